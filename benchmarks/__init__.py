@@ -1,0 +1,1 @@
+"""Speed workloads and published experiments. Run `python -m benchmarks --help`."""
