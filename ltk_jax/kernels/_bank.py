@@ -1,0 +1,250 @@
+"""A bank of kernels: every kind of kernel on every view of the training rows.
+
+`_raw` gives one view's kernels between any two sets of rows, and `_adjust` centres and normalises
+such a block from a few numbers per row. A stack is a loop over the views, so the compiled program
+does not grow with their number.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ltk_jax._inputs import Faults, any_fault, raise_first
+from ltk_jax._jax import compiled, divide, pytree, root, static
+from ltk_jax.kernels._kinds import Kind
+from ltk_jax.kernels._rows import (
+    Views,
+    as_matching_rows,
+    as_rows,
+    column_names,
+    resolve_views,
+    row_faults,
+)
+
+
+class _RowStatistics(NamedTuple):
+    """What adjusting needs to know of some rows, for each kernel: (..., kernels, rows)."""
+
+    means: jax.Array  # over the training rows; zero without centring
+    diagonal: jax.Array  # after centring
+
+
+@pytree
+class Bank:
+    """Kernels tied to their training rows, as an immutable pytree. `make_bank` builds one.
+
+    Kernels are ordered by view, then as they were listed.
+
+    Attributes:
+        X: The training rows, (m, d).
+        view_names: A name for each view.
+        views: The positions of each view's columns.
+    """
+
+    X: jax.Array
+    view_names: tuple[str, ...] = static()
+    views: Views = static()
+    _column_names: tuple[str, ...] | None = static()
+    _center: bool = static()
+    _normalize: str | None = static()
+    _kinds: tuple[Kind, ...]
+    _units: jax.Array  # (views, kinds): what each measure is multiplied by
+    _training: _RowStatistics  # (views, kernels of a view, m)
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """A name for each kernel, "view: kernel". It shows parameters, so read it outside `jit`."""
+        labels = [label for kind in self._kinds for label in kind._labels()]
+        return tuple(f"{view}: {label}" for view in self.view_names for label in labels)
+
+    def grams(self, X: Any = None) -> jax.Array:
+        """The training stack (n, m, m), or for new rows X the test stack (n, len(X), m).
+
+        New rows are centred and normalised to match the training stack, each by itself.
+        """
+        if X is not None:
+            X = as_matching_rows(X, "X", self.X, self._column_names, "the training data")
+        stack, faults = _stack(self, X)
+        raise_first(faults)
+        return stack
+
+
+def make_bank(
+    X: Any,
+    kernels: Kind | Sequence[Kind],
+    *,
+    views: Any = "all",
+    relative: bool = False,
+    center: bool = False,
+    normalize: str | None = None,
+) -> Bank:
+    """Put each of `kernels` on each view of the training rows X (m, d).
+
+    Args:
+        X: An array or a DataFrame.
+        kernels: One or a list of `Linear`, `Polynomial`, `Gaussian`, `Laplacian` and `Matern`.
+        views: "all" (one view of every column), "columns" (a view of each), "all+columns", a list
+            of views, or a dict of them by name. A view is a column, a list of columns or a slice;
+            a string is a column's name and an integer its position.
+        relative: Divide each view's distances (squared ones for `Gaussian` and `Matern`) by their
+            mean over all pairs of training rows, so that rates near 1 suit any view in any units.
+        center: Subtract the training rows' mean in feature space.
+        normalize: After centring, "trace" gives each training Gram a trace of 1, and "cosine"
+            gives each row a norm of 1 in feature space. What is zero stays zero.
+
+    >>> from ltk_jax.kernels import Gaussian, Linear
+    >>> X = [[0.0, 1.0], [1.0, 3.0], [2.0, 2.0]]
+    >>> bank = make_bank(X, [Gaussian([0.1, 1]), Linear()], views="columns", normalize="trace")
+    >>> bank.names[:4]
+    ('x0: gaussian(omega=0.1)', 'x0: gaussian(omega=1)', 'x0: linear', 'x1: gaussian(omega=0.1)')
+    >>> bank.grams().shape, bank.grams([[1.0, 1.0]]).shape
+    ((6, 3, 3), (6, 1, 3))
+    """
+    rows, names = as_rows(X, "X"), column_names(X)
+    if len(rows) == 0:
+        raise ValueError("X has no rows: a bank needs at least one training row.")
+    listed = tuple(kernels) if isinstance(kernels, Sequence) else (kernels,)
+    if not listed or not all(isinstance(kind, Kind) for kind in listed):
+        raise ValueError(
+            f"kernels must be a list such as [Gaussian([0.1, 1]), Linear()], not {kernels!r}."
+        )
+    if normalize not in (None, "trace", "cosine"):
+        raise ValueError(f'normalize must be "trace", "cosine" or None, not {normalize!r}.')
+    kinds = tuple(kind._cast(rows.dtype) for kind in listed)
+    view_names, columns = resolve_views(views, rows.shape[1], names)
+    unlearned: Any = None
+    bank = Bank(
+        rows, view_names, columns, names, bool(center), normalize, kinds, unlearned, unlearned
+    )
+    units, training, faults = _learn(bank, bool(relative))
+    raise_first(faults)
+    return dataclasses.replace(bank, _units=units, _training=training)
+
+
+@compiled("relative")
+def _learn(bank: Bank, relative: bool) -> tuple[jax.Array, _RowStatistics, Faults]:
+    units = jnp.stack([_units(bank, kind, relative) for kind in bank._kinds], axis=1)
+    bank = dataclasses.replace(bank, _units=units)
+
+    def statistics(view: jax.Array) -> _RowStatistics:
+        diagonal = _raw(bank, view, bank.X)
+        if not bank._center:
+            return _RowStatistics(jnp.zeros_like(diagonal), diagonal)
+        means = _raw(bank, view, bank.X, bank.X).mean(axis=2)
+        return _RowStatistics(means, _centered_diagonal(diagonal, means, means))
+
+    return units, _map_views(bank, statistics), _faults(bank)
+
+
+@compiled()
+def _stack(bank: Bank, X: jax.Array | None) -> tuple[jax.Array, Faults]:
+    faults = _faults(bank) if X is None else _faults(bank) | row_faults(X, "The new X")
+    refused = any_fault(faults)
+
+    def grams(view: jax.Array) -> jax.Array:
+        rows = training = _RowStatistics(*(array[view] for array in bank._training))
+        block = _raw(bank, view, bank.X if X is None else X, bank.X)
+        if X is not None:
+            rows = _RowStatistics(block.mean(axis=2), _raw(bank, view, X))
+            if bank._center:
+                diagonal = _centered_diagonal(rows.diagonal, rows.means, training.means)
+                rows = rows._replace(diagonal=diagonal)
+        return jnp.where(refused, jnp.nan, _adjust(bank, block, rows, training, training))
+
+    return jax.lax.collapse(_map_views(bank, grams), 0, 2), faults
+
+
+def _faults(bank: Bank) -> Faults:
+    faults = row_faults(bank.X, "X")
+    for kind in bank._kinds:
+        for message, applies in kind._faults().items():
+            faults[message] = applies | faults.get(message, False)
+    return faults
+
+
+def _map_views(bank: Bank, function: Callable[[jax.Array], Any]) -> Any:
+    # With the checkpoint, reverse mode recomputes each view and stores none of them.
+    return jax.lax.map(jax.checkpoint(function, prevent_cse=False), jnp.arange(len(bank.views)))
+
+
+def _padded_views(bank: Bank) -> np.ndarray:
+    """(views, widest view) positions, padded with one that is out of range and reads as 0."""
+    table = np.full((len(bank.views), max(map(len, bank.views))), bank.X.shape[1], np.int32)
+    for row, view in zip(table, bank.views, strict=True):
+        row[: len(view)] = view
+    return table
+
+
+def _take_columns(array: jax.Array, positions: Any) -> jax.Array:
+    return jnp.take(array, positions, axis=-1, mode="fill", fill_value=0)
+
+
+def _units(bank: Bank, kind: Kind, relative: bool) -> jax.Array:
+    if not relative or kind._measure.column_means is None:
+        return jnp.ones(len(bank.views), bank.X.dtype)
+    column_means = kind._measure.column_means(bank.X)
+    return divide(1, _take_columns(column_means, _padded_views(bank)).sum(axis=1))
+
+
+def _raw(bank: Bank, view: jax.Array, X: jax.Array, Z: jax.Array | None = None) -> jax.Array:
+    """One view's kernels before adjusting: (k, len(X), len(Z)), or with no Z their diagonals."""
+    positions = jnp.asarray(_padded_views(bank))[view]
+    # Kinds with the same measure, about the same origin, share one evaluation of it.
+    needs = [(k._measure, bank._center and k._centering_removes_origin) for k in bank._kinds]
+    distinct = list(dict.fromkeys(needs))
+
+    def measure(width: int) -> list[jax.Array]:
+        def read(rows: jax.Array, shifted: bool) -> jax.Array:
+            return _take_columns(rows - bank.X[0] if shifted else rows, positions[:width])
+
+        values = []
+        for (pairs, diagonal, _), shifted in distinct:
+            x = read(X, shifted)
+            values.append(diagonal(x) if Z is None else pairs(x, x if Z is X else read(Z, shifted)))
+        return values
+
+    # Views within a factor of four in width share a branch: few programs, and bounded padding.
+    widths = np.array([len(columns) for columns in bank.views])
+    classes, branch = np.unique(np.ceil(np.log2(widths) / 2), return_inverse=True)
+    branches = [functools.partial(measure, widths[branch == b].max()) for b in range(len(classes))]
+    measured = jax.lax.switch(jnp.asarray(branch)[view], branches)
+    return jnp.concatenate(
+        [
+            kind._values(measured[distinct.index(need)] * bank._units[view, k], bank._center)
+            for k, (kind, need) in enumerate(zip(bank._kinds, needs, strict=True))
+        ]
+    )
+
+
+def _centered_diagonal(raw: jax.Array, means: jax.Array, training_means: jax.Array) -> jax.Array:
+    """Zero where only rounding is left, which normalising would otherwise blow up."""
+    overall = training_means.mean(axis=1, keepdims=True)
+    diagonal = raw - 2 * means + overall
+    rounding = 8 * jnp.finfo(raw.dtype).eps * (abs(raw) + 2 * abs(means) + abs(overall))
+    return jnp.where(diagonal <= rounding, 0, diagonal)
+
+
+def _adjust(
+    bank: Bank,
+    block: jax.Array,
+    rows: _RowStatistics,
+    columns: _RowStatistics,
+    training: _RowStatistics,
+) -> jax.Array:
+    """Centre and normalise a block (k, rows, columns), in an order that keeps it symmetric."""
+    trace = training.diagonal.sum(axis=1)[:, None, None]
+    if bank._center:
+        overall = training.means.mean(axis=1)[:, None, None]
+        block = block - (rows.means[:, :, None] + columns.means[:, None, :]) + overall
+        block = jnp.where(trace == 0, 0, block)
+    if bank._normalize == "trace":
+        return block * divide(1, trace)
+    if bank._normalize == "cosine":
+        left, right = divide(1, root(rows.diagonal)), divide(1, root(columns.diagonal))
+        return block * (left[:, :, None] * right[:, None, :])
+    return block
