@@ -50,12 +50,12 @@ def problem_a(scale: int = 1) -> Problem:
 
 def problem_b(scale: int = 1) -> Problem:
     """One Sonar split of the SimpleMKL protocol: 793 * `scale` kernels on 146 rows."""
-    return _simplemkl_problem(*datasets.load_sonar(), scale)
+    return simplemkl_problem(*datasets.load_sonar(), scale)
 
 
 def problem_c(scale: int = 1) -> Problem:
     """One Pima split of the SimpleMKL protocol: 117 * `scale` kernels on 538 rows."""
-    return _simplemkl_problem(*datasets.load_pima(), scale)
+    return simplemkl_problem(*datasets.load_pima(), scale)
 
 
 def split(X: np.ndarray, y: np.ndarray, seed: int) -> tuple[np.ndarray, ...]:
@@ -65,7 +65,7 @@ def split(X: np.ndarray, y: np.ndarray, seed: int) -> tuple[np.ndarray, ...]:
     return X[train], y[train], X[test], y[test]
 
 
-def _simplemkl_problem(X: np.ndarray, y: np.ndarray, scale: int) -> Problem:
+def simplemkl_problem(X: np.ndarray, y: np.ndarray, scale: int = 1) -> Problem:
     """Above scale 1, the added kernels are Gaussians with log-spaced widths in the same range."""
     X, y, _, _ = split(X, y, seed=0)
     m, views = len(y), [X, *X.T[:, :, None]]

@@ -1,0 +1,64 @@
+"""The benchmark's judge and its peers must be right, or no ratio means anything."""
+
+import dataclasses
+import json
+from functools import partial
+
+import cvxpy as cp
+import numpy as np
+import pytest
+
+from benchmarks import harness, mkl, mkl_scipy, simplemkl
+from benchmarks.workloads import registered
+
+FEATURES = np.random.default_rng(0).normal(size=(4, 30, 3))
+LABELS = np.sign(FEATURES[0, :, 0] + FEATURES[1, :, 1] ** 3 + 0.5)
+
+
+def small_problem(hinge):
+    return mkl.Problem(FEATURES @ FEATURES.mT, LABELS, 2.0, hinge)
+
+
+@pytest.mark.parametrize("hinge", [False, True])
+def test_the_script_reaches_cvxpy_and_the_gap_covers_any_error(hinge):
+    problem, betas = small_problem(hinge), cp.Variable((4, 3))
+    fitted = sum(view @ beta for view, beta in zip(FEATURES, betas, strict=True))
+    margins = cp.multiply(LABELS, fitted + cp.Variable())
+    loss = cp.sum(cp.pos(1 - margins)) if hinge else cp.sum_squares(LABELS - fitted)
+    penalty = problem.gamma * cp.square(cp.sum(cp.norm(betas, axis=1)))
+    optimum = cp.Problem(cp.Minimize(loss + penalty)).solve(solver=cp.CLARABEL)
+
+    def error(answer):
+        fitted = answer.weights @ (problem.grams @ answer.coef)
+        return 1 - optimum / mkl.objective(problem, answer.coef, fitted, answer.intercept)
+
+    answer = mkl_scipy.solve(problem, 1e-5, start_value=1)
+    assert abs(error(answer)) <= 1e-5
+    assert mkl.gap(problem, answer) <= 1e-5
+    wrong = answer._replace(coef=1.3 * answer.coef, dual_coef=1.2 * answer.dual_coef + 0.01)
+    assert mkl.gap(problem, wrong) >= error(wrong) > 1e-3
+
+
+def test_the_bank_gives_the_kernels_of_the_numpy_protocol():
+    X = FEATURES[0]
+    bank = simplemkl.protocol_bank(mkl.split(X, LABELS, seed=0)[0])
+    np.testing.assert_allclose(bank.grams(), mkl.simplemkl_problem(X, LABELS).grams, atol=1e-14)
+
+
+def test_a_peer_that_is_not_installed_is_skipped():
+    peer = harness.Peer("absent", mkl_scipy.solve, requires=("no_such_solver",))
+    report = harness.time_peer(registered()["A"], peer, "float64", repeats=1)
+    assert report == {"skipped": "not installed: no_such_solver"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", harness.TOLERANCE)
+def test_a_comparison_is_written_with_both_gaps(dtype, tmp_path):
+    build = partial(mkl.Problem, **vars(small_problem(hinge=False)))
+    workload = dataclasses.replace(registered()["A"], build=build)
+    harness.write(tmp_path / "A.json", harness.compare(workload, dtype, repeats=1))
+    report = json.loads((tmp_path / "A.json").read_text())
+    for side in (report["ours"], *report["peers"].values()):
+        assert 0 <= side["gap"] + 1e-12 <= harness.TOLERANCE[dtype]
+    assert {"jax", "scipy", "scikit-learn"} <= set(report["versions"])
+    assert report["hardware"]["devices"]
