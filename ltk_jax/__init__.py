@@ -1,5 +1,6 @@
 """Learning the kernel, in JAX: every fit is compiled, differentiable and certified by a gap."""
 
+from ltk_jax import kernels, losses
 from ltk_jax._result import ConvergenceWarning, Result, Status
 
-__all__ = ["ConvergenceWarning", "Result", "Status"]
+__all__ = ["ConvergenceWarning", "Result", "Status", "losses", "kernels"]
