@@ -1,0 +1,222 @@
+"""Solve (D + A'A) u = b, for a diagonal D and a sparse A, without ever forming A'A.
+
+A QR factorisation of [sqrt(D); A] loses half as many digits as a Cholesky factorisation of the
+sum. It is multifrontal: while tracing, a minimum-degree order is cut into steps that each touch a
+few columns (a front), so that the compiled program is one scan over small dense factorisations.
+Chains, trees, stars and grids all have small fronts. A few long rows would spoil that, so they
+are left out and enter as a low-rank correction.
+"""
+
+import dataclasses
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.sparse
+import scipy.sparse.linalg
+from jax.scipy.linalg import solve_triangular
+
+from ltk_jax._frozen import Frozen
+from ltk_jax._jax import pytree
+
+_SMALLEST_FRONT = 24  # Below this, a call to LAPACK costs more than its arithmetic.
+_INPUTS = 2  # How many earlier steps' leftovers one step can absorb.
+
+
+class _Plan(NamedTuple):
+    """Index arrays for the scan. An index one past the end stands for padding."""
+
+    columns: np.ndarray  # (steps, width): each front, its pivots first
+    is_pivot: np.ndarray  # (steps, width)
+    inputs: np.ndarray  # (steps, _INPUTS): the steps whose leftovers are absorbed
+    input_columns: np.ndarray  # (steps, _INPUTS, width): where each column lies in that input
+    height: int  # rows of A in one step, at most
+    slots: tuple[np.ndarray, ...]  # each entry's step, row and column; out of range if long
+    long_rows: np.ndarray  # each entry's place among the long rows; out of range if short
+    n_long: int
+
+
+@dataclasses.dataclass
+class _Step:
+    """Work that waits to be done, on the columns `pivots` + `boundary`."""
+
+    boundary: list[int]
+    pivots: list[int] = dataclasses.field(default_factory=list)
+    rows: list[int] = dataclasses.field(default_factory=list)
+    inputs: list[int] = dataclasses.field(default_factory=list)
+
+
+def _group_into_steps(matrix: scipy.sparse.csr_array) -> list[_Step]:
+    """Walk up the elimination tree, pooling work until a front is full."""
+    size = matrix.shape[1]
+    whole = [_Step([], list(range(size)), np.flatnonzero(np.diff(matrix.indptr)).tolist())]
+    if size <= 2 * _SMALLEST_FRONT or np.diff(matrix.indptr).max(initial=0) > size // 2:
+        return whole
+    normal = (matrix.T @ matrix + scipy.sparse.eye_array(size)).tocsc()
+    rank = scipy.sparse.linalg.splu(
+        normal, "MMD_AT_PLUS_A", diag_pivot_thresh=0, options={"SymmetricMode": True}
+    ).perm_c
+    order, position = np.argsort(rank).tolist(), rank.tolist().__getitem__
+
+    own_rows: list[list[int]] = [[] for _ in range(size)]
+    reach = [{column} for column in range(size)]
+    indices, starts = matrix.indices.tolist(), matrix.indptr.tolist()
+    for row in whole[0].rows:
+        entries = indices[starts[row] : starts[row + 1]]
+        first = min(entries, key=position)
+        own_rows[first].append(row)
+        reach[first].update(entries)
+    fronts: list[list[int]] = [[] for _ in range(size)]
+    for column in order:
+        front = fronts[column] = sorted(reach[column], key=position)
+        reach[column].clear()
+        if len(front) > 1:
+            reach[front[1]].update(front[1:])
+    width = max(_SMALLEST_FRONT, 3 * max(map(len, fronts)) // 2)
+    if 2 * width > size:
+        return whole
+
+    steps: list[_Step] = []
+
+    def load(boundary: list[int], *parts: _Step) -> float:
+        return max(
+            sum(len(part.pivots) for part in parts) / (width - len(boundary)),
+            sum(len(part.rows) for part in parts) / (2 * width),
+            sum(len(part.inputs) for part in parts) / _INPUTS,
+        )
+
+    def pool(first: _Step, second: _Step) -> _Step:
+        boundary, parts = first.boundary, [first, second]
+        while load(boundary, *parts) > 1:
+            # A part that is only a leftover gains nothing by being done again.
+            parts.sort(key=lambda p: (len(p.pivots + p.rows + p.inputs[1:]) > 0, load(boundary, p)))
+            steps.append(parts.pop())
+            parts.append(_Step(boundary, inputs=[len(steps) - 1]))
+        a, b = parts
+        return _Step(boundary, a.pivots + b.pivots, a.rows + b.rows, a.inputs + b.inputs)
+
+    waiting: list[list[_Step]] = [[] for _ in range(size)]
+    finished = _Step([])
+    for column in order:
+        front, rows = fronts[column], own_rows[column]
+        batches = [_Step(front, rows=rows[i : i + width]) for i in range(0, len(rows), width)]
+        step = functools.reduce(pool, waiting[column] + batches, _Step(front))
+        step.pivots.append(column)
+        step.boundary = front[1:]
+        if step.boundary:
+            waiting[front[1]].append(step)
+        else:
+            finished = pool(finished, step)
+    return [*steps, finished] if steps else whole
+
+
+@functools.lru_cache(maxsize=16)
+def _plan(pattern: Frozen) -> _Plan:
+    rows, columns, (n_rows, size) = pattern.values
+    lengths = np.bincount(rows, minlength=n_rows)
+    # k rows cost k^2 per column as a correction, and their length squared in a front.
+    as_long_or_longer = n_rows - np.searchsorted(np.sort(lengths), lengths)
+    cheaper = (lengths > 2 * _SMALLEST_FRONT) & (2 * as_long_or_longer <= lengths)
+    is_long = lengths >= lengths[cheaper].min(initial=len(rows) + 1)
+    short = ~is_long[rows]
+    entries = (np.ones(short.sum()), (rows[short], columns[short]))
+    steps = _group_into_steps(scipy.sparse.csr_array(entries, shape=(n_rows, size)))
+
+    count, width = len(steps), max(len(step.pivots + step.boundary) for step in steps)
+    fronts, inputs = np.full((count + 1, width), size), np.full((count, _INPUTS), count)
+    row_step, row_slot = np.full(n_rows, count), np.zeros(n_rows, int)
+    for index, step in enumerate(steps):
+        fronts[index, : len(step.pivots + step.boundary)] = step.pivots + step.boundary
+        inputs[index, : len(step.inputs)] = step.inputs
+        row_step[step.rows], row_slot[step.rows] = index, np.arange(len(step.rows))
+
+    keys = (np.arange(count + 1)[:, None] * (size + 1) + fronts).ravel()
+    sorter = np.argsort(keys)
+
+    def place(step: np.ndarray, column: np.ndarray) -> np.ndarray:
+        """Where a column lies in a step's front, or `width` if it is not there."""
+        wanted = step * (size + 1) + column
+        found = sorter[np.searchsorted(keys, wanted, sorter=sorter)]
+        return np.where((keys[found] == wanted) & (column < size), found % width, width)
+
+    return _Plan(
+        columns=fronts[:-1],
+        is_pivot=np.arange(width) < np.array([len(step.pivots) for step in steps])[:, None],
+        inputs=inputs,
+        input_columns=place(inputs[:, :, None], fronts[:-1, None, :]),
+        height=max(1, *(len(step.rows) for step in steps)),
+        slots=(row_step[rows], row_slot[rows], place(row_step[rows], columns)),
+        long_rows=np.where(is_long, np.cumsum(is_long) - 1, n_rows)[rows],
+        n_long=int(is_long.sum()),
+    )
+
+
+@pytree
+class Factor:
+    """R' (I + V V') R, with R a product of small triangles and V = basis * singular values."""
+
+    triangles: jax.Array
+    columns: jax.Array
+    basis: jax.Array
+    shrinkage: jax.Array
+
+    def solve(self, rhs: jax.Array) -> jax.Array:
+        """The solution for a right-hand side of shape (size,) or (size, q)."""
+        half = _substitute(self.triangles, self.columns, rhs.reshape(len(rhs), -1), forward=True)
+        # Two square roots of the inverse: the second damps what the first loses to cancellation.
+        for _ in range(2 if self.shrinkage.size else 0):
+            half -= self.basis @ (self.shrinkage[:, None] * (self.basis.T @ half))
+        return _substitute(self.triangles, self.columns, half, forward=False).reshape(rhs.shape)
+
+
+def _substitute(
+    triangles: jax.Array, columns: jax.Array, rhs: jax.Array, forward: bool
+) -> jax.Array:
+    """Solve with R' (forward) or with R."""
+    if len(triangles) == 1:  # A single front holds the columns in their own order.
+        return solve_triangular(triangles[0], rhs, trans=int(forward))
+
+    def step(padded: jax.Array, front: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
+        triangle, where = front
+        solved = solve_triangular(triangle, padded[where], trans=int(forward))
+        return padded.at[where].set(solved), None
+
+    padded = jnp.pad(rhs, ((0, 1), (0, 0)))
+    return jax.lax.scan(step, padded, (triangles, columns), reverse=not forward)[0][:-1]
+
+
+def factorise(pattern: Frozen, values: jax.Array, diagonal: jax.Array) -> Factor:
+    """Factorise diag(`diagonal`) + A'A, for A with `values` at `pattern` (rows, columns, shape)."""
+    plan, dtype, size = _plan(pattern), diagonal.dtype, len(diagonal)
+    count, width = plan.columns.shape
+    blocks = jnp.zeros((count, plan.height, width), dtype).at[plan.slots].add(values, mode="drop")
+    roots = jnp.sqrt(diagonal)
+
+    def eliminate(leftovers: jax.Array, step: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
+        index, block, pivots, is_pivot, inputs, input_columns = step
+        absorbed = jnp.take_along_axis(
+            leftovers[inputs], input_columns[:, None, :], axis=2, mode="fill", fill_value=0
+        )
+        stack = jnp.concatenate([jnp.diag(pivots), block, absorbed.reshape(-1, width)])
+        triangle = jnp.linalg.qr(stack, mode="r")
+        leftovers = leftovers.at[index].set(jnp.where(is_pivot[:, None], 0, triangle))
+        return leftovers, jnp.where(is_pivot[:, None], triangle, jnp.eye(width, dtype=dtype))
+
+    if count == 1:
+        stack = jnp.concatenate([jnp.diag(roots), blocks[0]])
+        triangles = jnp.linalg.qr(stack, mode="r")[None]
+    else:
+        pivots = jnp.where(plan.is_pivot, jnp.append(roots, 0)[plan.columns], 0)
+        steps = (np.arange(count), blocks, pivots, plan.is_pivot, plan.inputs, plan.input_columns)
+        _, triangles = jax.lax.scan(eliminate, jnp.zeros((count + 1, width, width), dtype), steps)
+
+    columns = jnp.asarray(plan.columns)
+    long_rows = jnp.zeros((size, plan.n_long), dtype)
+    if not plan.n_long:
+        return Factor(triangles, columns, long_rows, jnp.zeros(0, dtype))
+    long_rows = long_rows.at[pattern.values[1], plan.long_rows].add(values, mode="drop")
+    whitened = _substitute(triangles, columns, long_rows, forward=True)
+    basis, singular_values, _ = jnp.linalg.svd(whitened, full_matrices=False)
+    return Factor(triangles, columns, basis, 1 - 1 / jnp.hypot(1, singular_values))
