@@ -2,7 +2,8 @@
 
 It has analytic gradients, reads half of each symmetric kernel through BLAS, skips zero weights,
 scales the objective for SLSQP's unit starting Hessian, and stops as soon as the best model and the
-best bound seen so far are within the tolerance.
+best bound seen so far are within the tolerance. `solve` gives SLSQP every kernel;
+`solve_on_working_sets` gives it a few at a time, which spares its cubic cost in their number.
 """
 
 import contextlib
@@ -44,37 +45,75 @@ def _fit_svm(problem: Problem, gram: np.ndarray, tol: float) -> tuple[np.ndarray
     return feasible(problem, c), svm.intercept_[0]
 
 
-def solve(problem: Problem, tol: float, start_value: float) -> Answer:
-    """The best answer found. The objective is scaled to `start_value` at uniform weights."""
-    grams, n = problem.grams, len(problem.grams)
+def _forms(grams: np.ndarray, chosen: np.ndarray, c: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """K_j c and c'K_j c for the chosen kernels."""
+    images = np.array([blas.dsymv(1.0, grams[j].T, c) for j in chosen])
+    return images, images @ c
+
+
+def _fit(problem: Problem, weights: np.ndarray, tol: float) -> tuple[np.ndarray, float]:
+    gram = _combine(problem.grams, weights)
+    return _fit_svm(problem, gram, tol / 10) if problem.hinge else _fit_ridge(problem, gram)
+
+
+def _slsqp(
+    problem: Problem, chosen: np.ndarray, start: np.ndarray, tol: float, start_value: float
+) -> tuple[Answer, float]:
+    """The best answer over the chosen kernels, and its objective."""
+    n = len(chosen)
     upper, lower, unit, model, dual_coef = np.inf, -np.inf, None, None, None
 
-    def value_and_gradient(weights):
+    def value_and_gradient(point):
         nonlocal upper, lower, unit, model, dual_coef
-        weights = np.where(weights > 1e-12, weights, 0)  # SLSQP leaves rounding where it means 0
+        weights = np.zeros(len(problem.grams))
+        weights[chosen] = np.where(point > 1e-12, point, 0)  # SLSQP leaves rounding for a 0
         weights /= weights.sum()
-        gram = _combine(grams, weights)
-        c, b = _fit_svm(problem, gram, tol / 10) if problem.hinge else _fit_ridge(problem, gram)
-        images = np.array([blas.dsymv(1.0, kernel.T, c) for kernel in grams])
-        forms = images @ c
-        if (primal := objective(problem, c, weights @ images, b)) < upper:
+        c, b = _fit(problem, weights, tol)
+        images, forms = _forms(problem.grams, chosen, c)
+        if (primal := objective(problem, c, weights[chosen] @ images, b)) < upper:
             upper, model = primal, (weights, c, b)
         if (bound := dual_value(problem, c, forms.max())) > lower:
             lower, dual_coef = bound, c
         if upper - lower <= tol * upper:
             raise _GapReached
-        value = dual_value(problem, c, weights @ forms)
+        value = dual_value(problem, c, weights[chosen] @ forms)
         unit = unit or value / start_value
         return value / unit, -problem.gamma * forms / unit
 
     with contextlib.suppress(_GapReached):
         minimize(
             value_and_gradient,
-            np.full(n, 1 / n),
+            start,
             jac=True,
             method="SLSQP",
             bounds=[(0, None)] * n,
             constraints={"type": "eq", "fun": lambda w: w.sum() - 1, "jac": lambda w: np.ones(n)},
             options={"ftol": 1e-16, "maxiter": 1000},
         )
-    return Answer(*model, dual_coef)
+    return Answer(*model, dual_coef), upper
+
+
+def solve(problem: Problem, tol: float, start_value: float) -> Answer:
+    """The best answer found. The objective is scaled to `start_value` at uniform weights."""
+    n = len(problem.grams)
+    return _slsqp(problem, np.arange(n), np.full(n, 1 / n), tol, start_value)[0]
+
+
+def solve_on_working_sets(problem: Problem, tol: float, start_value: float, size: int) -> Answer:
+    """As `solve`, in rounds over the kernels in use and the `size` others with the largest form."""
+    every = np.arange(len(problem.grams))
+    c, _ = _fit(problem, np.full(len(every), 1 / len(every)), tol=0.01)
+    weights, gap = np.zeros(len(every)), 1.0
+    _, forms = _forms(problem.grams, every, c)
+    for _ in range(100):
+        ranked = np.argsort(np.where(weights > 0, -np.inf, -forms))
+        chosen = ranked[: np.count_nonzero(weights) + size]
+        start = weights[chosen] if weights.any() else np.full(len(chosen), 1 / len(chosen))
+        answer, upper = _slsqp(problem, chosen, start, max(tol, gap / 100), start_value)
+        weights, (_, forms) = answer.weights, _forms(problem.grams, every, answer.dual_coef)
+        gap = 1 - dual_value(problem, answer.dual_coef, forms.max()) / upper
+        if gap <= tol:
+            break
+        if forms[chosen].max() == forms.max():  # nothing is left to add, so finish in one round
+            gap = 0
+    return answer

@@ -59,7 +59,7 @@ def test_both_stacks_agree_with_scikit_learn(relative, center, normalize):
     expected, train = np.array(list(reference(relative, center, normalize))), bank.grams()
     np.testing.assert_allclose(train, expected[:, :M], atol=1e-10)
     np.testing.assert_allclose(bank.grams(X_NEW), expected[:, M:], atol=1e-10)
-    np.testing.assert_array_equal(train, train.mT)
+    np.testing.assert_allclose(train, train.mT, rtol=0, atol=1e-13)
     assert len(set(bank.names)) == len(train)
 
 

@@ -20,7 +20,10 @@ def small_problem(hinge):
 
 
 @pytest.mark.parametrize("hinge", [False, True])
-def test_the_script_reaches_cvxpy_and_the_gap_covers_any_error(hinge):
+@pytest.mark.parametrize(
+    "solve", [mkl_scipy.solve, partial(mkl_scipy.solve_on_working_sets, size=1)]
+)
+def test_the_scripts_reach_cvxpy_and_the_gap_covers_any_error(solve, hinge):
     problem, betas = small_problem(hinge), cp.Variable((4, 3))
     fitted = sum(view @ beta for view, beta in zip(FEATURES, betas, strict=True))
     margins = cp.multiply(LABELS, fitted + cp.Variable())
@@ -32,7 +35,7 @@ def test_the_script_reaches_cvxpy_and_the_gap_covers_any_error(hinge):
         fitted = answer.weights @ (problem.grams @ answer.coef)
         return 1 - optimum / mkl.objective(problem, answer.coef, fitted, answer.intercept)
 
-    answer = mkl_scipy.solve(problem, 1e-5, start_value=1)
+    answer = solve(problem, 1e-5, start_value=1)
     assert abs(error(answer)) <= 1e-5
     assert mkl.gap(problem, answer) <= 1e-5
     wrong = answer._replace(coef=1.3 * answer.coef, dual_coef=1.2 * answer.dual_coef + 0.01)

@@ -16,14 +16,32 @@ def _fit(problem: mkl.Problem, tol: float, grams, y):
     return ltk.fit_mkl(grams, y, problem.gamma, loss=loss, fit_intercept=problem.hinge, tol=tol)
 
 
-def _workload(title: str, build, start_value: float) -> Workload:
-    """`start_value` is the scaling under which the script was fastest on this problem."""
-    script = Peer("SciPy SLSQP", partial(mkl_scipy.solve, start_value=start_value))
-    return Workload(title, build, _arrays, _fit, mkl.gap, [script])
+def _workload(title: str, build, whole: dict, in_rounds: dict) -> Workload:
+    """The two dicts hold the settings under which each script was fastest on this problem."""
+    peers = [
+        Peer("SciPy SLSQP", partial(mkl_scipy.solve, **whole)),
+        Peer("SciPy SLSQP on working sets", partial(mkl_scipy.solve_on_working_sets, **in_rounds)),
+    ]
+    return Workload(title, build, _arrays, _fit, mkl.gap, peers)
 
 
 WORKLOADS = {
-    "A": _workload("Square-loss MKL on MNIST, 128 kernels on 1,000 rows", mkl.problem_a, 3),
-    "B": _workload("Hinge MKL on Sonar, 793 kernels on 146 rows", mkl.problem_b, 0.3),
-    "C": _workload("Hinge MKL on Pima, 117 kernels on 538 rows", mkl.problem_c, 1),
+    "A": _workload(
+        "Square-loss MKL on MNIST, 128 kernels on 1,000 rows",
+        mkl.problem_a,
+        whole={"start_value": 3},
+        in_rounds={"start_value": 0.3, "size": 20},
+    ),
+    "B": _workload(
+        "Hinge MKL on Sonar, 793 kernels on 146 rows",
+        mkl.problem_b,
+        whole={"start_value": 0.3},
+        in_rounds={"start_value": 0.1, "size": 35},
+    ),
+    "C": _workload(
+        "Hinge MKL on Pima, 117 kernels on 538 rows",
+        mkl.problem_c,
+        whole={"start_value": 1},
+        in_rounds={"start_value": 1, "size": 30},
+    ),
 }

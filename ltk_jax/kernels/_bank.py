@@ -236,7 +236,7 @@ def _adjust(
     columns: _RowStatistics,
     training: _RowStatistics,
 ) -> jax.Array:
-    """Centre and normalise a block (k, rows, columns), in an order that keeps it symmetric."""
+    """Centre and normalise a block (k, rows, columns)."""
     trace = training.diagonal.sum(axis=1)[:, None, None]
     if bank._center:
         overall = training.means.mean(axis=1)[:, None, None]

@@ -1,7 +1,7 @@
 """Tables of features as people hold them, and the views that they name in them."""
 
 import numbers
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
@@ -70,7 +70,7 @@ def resolve_views(
         found = {"all": whole, "columns": singles, "all+columns": whole + singles}.get(views)
     elif isinstance(views, Mapping):
         found = [(str(key), _positions(view, width, names)) for key, view in views.items()]
-    elif np.iterable(views):
+    elif isinstance(views, Iterable):
         columns = [_positions(view, width, names) for view in views]
         found = [
             ("+".join(labels[j] for j in view) if len(view) <= 3 else f"view {v}", view)
@@ -90,7 +90,7 @@ def _positions(view: Any, width: int, names: tuple[str, ...] | None) -> tuple[in
     if isinstance(view, slice):
         view = range(width)[view]
     view = view.tolist() if hasattr(view, "tolist") else view
-    columns = [view] if isinstance(view, str) or not np.iterable(view) else list(view)
+    columns = [view] if isinstance(view, str) or not isinstance(view, Iterable) else list(view)
     if not columns:
         raise ValueError("A view is empty: give each view at least one column.")
     return tuple(_position(column, width, names) for column in columns)
