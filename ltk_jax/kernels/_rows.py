@@ -5,7 +5,6 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
-import numpy as np
 
 from ltk_jax._inputs import Faults, as_float, cast, not_finite
 
