@@ -103,3 +103,12 @@ def deliver(result: R, faults: Faults) -> R:
             ConvergenceWarning,
         )
     return result
+
+
+def blank_if_refused(result: R) -> R:
+    """NaN for every number of a fit whose input was refused, so that none is used by mistake."""
+    refused = result.status >= Status.BAD_INPUT
+    return jax.tree.map(
+        lambda x: jnp.where(refused, jnp.nan, x) if jnp.issubdtype(x.dtype, jnp.floating) else x,
+        result,
+    )

@@ -1,0 +1,124 @@
+"""From the arguments of the kernel fits to the `Problem` that they describe."""
+
+import math
+import operator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ltk_jax._core.operator import KernelOperator, StoredKernels
+from ltk_jax._core.problem import Problem
+from ltk_jax._core.start import Model
+from ltk_jax._core.weight_set import Ball, WeightSet
+from ltk_jax._inputs import Faults, as_float, cast, cast_scalar, is_traced
+from ltk_jax._risk import make_risk
+from ltk_jax.losses import Loss
+
+
+def as_kernels(grams: Any, name: str = "grams") -> KernelOperator:
+    """The operator for a stack (n, m, m), or the operator that `grams` already is."""
+    if isinstance(grams, KernelOperator):
+        return grams
+    grams = as_float(grams, name)
+    shape = grams.shape
+    if len(shape) == 3 and shape[1] == shape[2] and grams.size:
+        return StoredKernels(grams)
+    cure = "If it holds features, make kernels from them with ltk_jax.kernels."
+    if len(shape) == 3 and shape[0] == shape[1]:
+        cure = "Its kernels seem to lie on the last axis: use np.moveaxis(grams, -1, 0)."
+    elif len(shape) == 2 and shape[0] == shape[1]:
+        cure = "For a single kernel, use fit_kernel or pass grams[None]."
+    raise ValueError(f"{name} must be a stack of square kernels, (n, m, m), not {shape}. {cure}")
+
+
+def as_single_kernel(gram: Any) -> KernelOperator:
+    """The operator for one matrix (m, m)."""
+    gram = as_float(gram, "gram")
+    if gram.ndim != 2 or gram.shape[0] != gram.shape[1] or gram.size == 0:
+        raise ValueError(
+            f"gram must be one square kernel, (m, m), not {gram.shape}. If it holds features, make "
+            "a kernel from them with ltk_jax.kernels; for a stack of kernels, use fit_mkl."
+        )
+    return StoredKernels(gram[None])
+
+
+def make_problem(
+    kernels: KernelOperator,
+    y: Any,
+    gamma: Any,
+    p: Any,
+    loss: Loss,
+    sample_weight: Any,
+    fit_intercept: bool,
+) -> tuple[Problem, tuple[int, ...]]:
+    """The problem, and the shape of y's outputs: () or (k,)."""
+    (n, m), dtype = kernels.shape, kernels.dtype
+    risk, outputs = make_risk(y, m, dtype, loss, sample_weight, fit_intercept)
+    if p is None:
+        raise ValueError("p=None drops the ball, so it needs a bounded constraint. Give p >= 1.")
+    p = cast_scalar(p, "p", dtype)
+    ball = (
+        Ball.POWER if is_traced(p) else {1: Ball.SUM, math.inf: Ball.MAX}.get(float(p), Ball.POWER)
+    )
+    weight_set = WeightSet(p, np.zeros((), dtype), n, ball)
+    return Problem(kernels, risk, cast_scalar(gamma, "gamma", dtype), weight_set), outputs
+
+
+def gamma_faults(gamma: jax.Array) -> Faults:
+    message = (
+        "gamma must be positive and finite. For almost no penalty, use a small one, like 1e-8."
+    )
+    return Faults({message: ~((gamma > 0) & jnp.isfinite(gamma))})
+
+
+def problem_faults(problem: Problem) -> Faults:
+    """What is wrong with everything but the kernels."""
+    message = (
+        "p must be at least 1, since below that the problem is not convex. p=1 is the sparsest."
+    )
+    return Faults(
+        {
+            **problem.risk.faults(),
+            **gamma_faults(problem.gamma),
+            message: ~(problem.weight_set.p >= 1),
+        }
+    )
+
+
+def stopping_rule(tol: Any, max_iter: Any, dtype: Any) -> tuple[jax.Array, jax.Array]:
+    """`tol`, with its default for the dtype, and `max_iter`, as arrays."""
+    if tol is None:
+        tol = 1e-6 if dtype == np.float64 else 1e-3
+    if not is_traced(max_iter):
+        try:
+            max_iter = min(operator.index(max_iter), np.iinfo(np.int32).max)
+        except TypeError:
+            raise ValueError(f"max_iter must be an integer, not {max_iter!r}.") from None
+    return cast_scalar(tol, "tol", dtype), cast_scalar(max_iter, "max_iter", np.int32)
+
+
+def stopping_faults(tol: jax.Array, max_iter: jax.Array) -> Faults:
+    return Faults(
+        {
+            "tol must be zero or more. Leave it as None for the default.": ~(tol >= 0),
+            "max_iter must be zero or more.": max_iter < 0,
+        }
+    )
+
+
+def warm_model(init: Any, problem: Problem, outputs: tuple[int, ...]) -> Model | None:
+    """The starting point in an earlier result, if there is one."""
+    if init is None:
+        return None
+    (n, m), dtype = problem.kernels.shape, problem.kernels.dtype
+    weights = getattr(init, "weights", np.ones(1))
+    coef = getattr(init, "dual_coef", None)
+    if np.shape(weights) != (n,) or np.shape(coef) != (m, *outputs):
+        raise ValueError(
+            f"init must be the result of a fit of the same size: {n} weights, and a dual_coef of "
+            f"shape {(m, *outputs)}. Leave it as None to start afresh."
+        )
+    weights, coef, intercept = (cast(x, "init", dtype) for x in (weights, coef, init.intercept))
+    return Model(weights, coef.reshape(m, -1), intercept.reshape(-1))

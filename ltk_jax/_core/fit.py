@@ -1,0 +1,60 @@
+"""A `Problem` solved, checked and differentiable: what the public fits then give names to."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from ltk_jax._core.derivatives import differentiable
+from ltk_jax._core.operator import Gram
+from ltk_jax._core.problem import Problem
+from ltk_jax._core.solve import solve
+from ltk_jax._core.start import Model
+from ltk_jax._jax import root
+from ltk_jax._result import relative_gap
+
+
+class Fit(NamedTuple):
+    """A solution. `first` and `last` are the combinations that the solve began and ended with."""
+
+    model: Model
+    norms: jax.Array
+    objective: jax.Array
+    lower_bound: jax.Array
+    gap: jax.Array
+    shortfall: jax.Array
+    n_iter: jax.Array
+    first: Gram
+    last: Gram
+
+    def fields(self, outputs: tuple[int, ...]) -> dict[str, Any]:
+        """The fields of a `Result` other than the verdict's, for outputs of shape () or (k,)."""
+        coef = self.model.coef.reshape(-1, *outputs)
+        return {
+            "coef": coef,
+            "dual_coef": coef,
+            "intercept": self.model.intercept.reshape(outputs),
+            "objective": self.objective,
+            "lower_bound": self.lower_bound,
+            "n_iter": self.n_iter,
+        }
+
+
+def fit(problem: Problem, tol: jax.Array, max_iter: jax.Array, warm: Model | None) -> Fit:
+    """Solve, and attach the derivatives. The bound moves with the objective; the gap stays put."""
+    warm = jax.tree.map(lambda x: jnp.where(jnp.isfinite(x), x, 0), warm)
+    solution, first, last = solve(problem, tol, max_iter, warm)
+    model, objective, scores = differentiable(problem, solution)
+    null_loss = lax.stop_gradient(problem.risk.null_value())
+    return Fit(
+        model,
+        model.weights * root(scores / problem.gamma),
+        objective,
+        solution.lower_bound + (objective - solution.objective),
+        relative_gap(solution.objective, solution.lower_bound, null_loss),
+        solution.shortfall,
+        solution.n_iter,
+        first,
+        last,
+    )

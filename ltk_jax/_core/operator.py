@@ -1,0 +1,174 @@
+"""How solvers reach kernels: combine them with weights, and apply them to a vector.
+
+Vectors have a column per output, (m, k), and a batch of them is (q, m, k).
+"""
+
+from typing import Any, Protocol, runtime_checkable
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.scipy.linalg import solve_triangular
+
+from ltk_jax._jax import pytree
+
+
+class Whitener(Protocol):
+    """A factor F with F'F = (diag(1 / h) + K)^-1, for each output's column of h."""
+
+    def whiten(self, vectors: jax.Array) -> jax.Array:
+        """F applied to a batch: (q, m, k) to (q, any length, k)."""
+
+    def unwhiten(self, vectors: jax.Array) -> jax.Array:
+        """F' applied to a batch."""
+
+
+class Gram(Protocol):
+    """One combination K of an operator's kernels."""
+
+    def apply(self, coef: jax.Array) -> jax.Array:
+        """K c."""
+
+    def dense(self) -> jax.Array:
+        """K as a matrix. Solvers ask for it only when there are more kernels than rows."""
+
+    def whitener(self, h: jax.Array, jitter: jax.Array) -> Whitener:
+        """The factor for h >= 0, of shape (m, k) or (m, 1). It is NaN if K is indefinite.
+
+        `jitter` is a relative increase of the diagonal, which covers rounding.
+        """
+
+
+@runtime_checkable
+class KernelOperator(Protocol):
+    """n positive semidefinite kernels on m rows, as a pytree."""
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """(n, m)."""
+
+    @property
+    def dtype(self) -> Any:
+        """The dtype to compute in."""
+
+    def diagonals(self) -> jax.Array:
+        """Every kernel's diagonal, (n, m)."""
+
+    def combine(self, weights: jax.Array) -> Gram:
+        """sum_j weights_j K_j, at a cost that may count only nonzero weights. Not differentiable."""
+
+    def apply(self, coef: jax.Array, live: jax.Array | None = None) -> jax.Array:
+        """Every K_j c, (n, m, k); zero outside the mask `live`. Differentiable without a mask."""
+
+
+@pytree
+class CholeskyWhitener:
+    """F = L^-1 diag(sqrt h), where L L' = I + diag(sqrt h) K diag(sqrt h).
+
+    This form allows h = 0. Outputs share one factor when h has a single column.
+    """
+
+    scale: jax.Array
+    lower: jax.Array
+
+    @classmethod
+    def of(cls, matrix: jax.Array, h: jax.Array, jitter: jax.Array) -> "CholeskyWhitener":
+        scale = jnp.sqrt(h).T
+        scaled = scale[:, :, None] * matrix * scale[:, None, :]
+        shifted = jnp.where(jnp.eye(len(h), dtype=bool), 1 + scaled * (1 + jitter), scaled)
+        # LAPACK reads by columns, so the transpose is the one that needs no copy.
+        return cls(scale.T, lax.linalg.cholesky(shifted.mT, symmetrize_input=False))
+
+    def _solve(self, vectors: jax.Array, trans: int) -> jax.Array:
+        q, m, k = vectors.shape
+        columns = vectors.transpose(2, 0, 1).reshape(len(self.lower), -1, m).mT
+        solved = solve_triangular(self.lower, columns, trans=trans, lower=True)
+        return solved.mT.reshape(k, q, m).transpose(1, 2, 0)
+
+    def whiten(self, vectors: jax.Array) -> jax.Array:
+        return self._solve(self.scale * vectors, 0)
+
+    def unwhiten(self, vectors: jax.Array) -> jax.Array:
+        return self.scale * self._solve(vectors, 1)
+
+
+@pytree
+class DenseGram:
+    """A `Gram` held as its matrix."""
+
+    matrix: jax.Array
+
+    def apply(self, coef: jax.Array) -> jax.Array:
+        return self.matrix @ coef
+
+    def dense(self) -> jax.Array:
+        return self.matrix
+
+    def whitener(self, h: jax.Array, jitter: jax.Array) -> Whitener:
+        return CholeskyWhitener.of(self.matrix, h, jitter)
+
+
+# Below this many entries, reading the whole stack is quicker than choosing among its kernels.
+_SMALL_STACK = 2**19
+_KERNELS_PER_TURN = 4
+
+
+@pytree
+class StoredKernels:
+    """The `KernelOperator` of a stack in memory, (n, m, m).
+
+    Time goes into reading the stack, so a large one is read only where it is needed.
+    """
+
+    grams: jax.Array
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.grams.shape[0], self.grams.shape[1]
+
+    @property
+    def dtype(self) -> Any:
+        return self.grams.dtype
+
+    def diagonals(self) -> jax.Array:
+        return jnp.diagonal(self.grams, axis1=1, axis2=2)
+
+    def combine(self, weights: jax.Array) -> Gram:
+        n, m, _ = self.grams.shape
+        if self.grams.size <= _SMALL_STACK or n <= _KERNELS_PER_TURN:
+            return DenseGram((weights @ self.grams.reshape(n, -1)).reshape(m, m))
+        order, count = _listed(weights != 0)
+
+        def add(turn: jax.Array, total: jax.Array) -> jax.Array:
+            for offset in range(_KERNELS_PER_TURN):
+                place = _KERNELS_PER_TURN * turn + offset
+                j = order[jnp.minimum(place, count - 1)]
+                total += jnp.where(place < count, weights[j], 0) * self.grams[j]
+            return total
+
+        turns = -(-count // _KERNELS_PER_TURN)
+        return DenseGram(lax.fori_loop(0, turns, add, jnp.zeros((m, m), self.grams.dtype)))
+
+    def apply(self, coef: jax.Array, live: jax.Array | None = None) -> jax.Array:
+        n, m, _ = self.grams.shape
+
+        def every() -> jax.Array:
+            images = (self.grams.reshape(n * m, m) @ coef).reshape(n, *coef.shape)
+            return images if live is None else jnp.where(live[:, None, None], images, 0)
+
+        if live is None or self.grams.size <= _SMALL_STACK:
+            return every()
+        order, count = _listed(live)
+
+        def store(place: jax.Array, images: jax.Array) -> jax.Array:
+            return images.at[order[place]].set(self.grams[order[place]] @ coef)
+
+        def some() -> jax.Array:
+            return lax.fori_loop(0, count, store, jnp.zeros((n, *coef.shape), coef.dtype))
+
+        return lax.cond(3 * count > 2 * n, every, some)
+
+
+def _listed(mask: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The indices at which `mask` holds, in order and then padded, and their number."""
+    return jnp.argsort(~mask), jnp.sum(mask)

@@ -1,0 +1,65 @@
+"""The problem itself, with its objective and the lower bound that certifies it."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from ltk_jax._core.operator import KernelOperator
+from ltk_jax._core.weight_set import WeightSet
+from ltk_jax._jax import pytree, root
+from ltk_jax._risk import Risk
+
+
+@pytree
+class Problem:
+    """Minimise Q(K c + b) + gamma c'K c, with K = sum_j lambda_j K_j and lambda in `weight_set`.
+
+    `images` always means every K_j c, (n, m, k), and kernel j's score is gamma c'K_j c.
+    """
+
+    kernels: KernelOperator
+    risk: Risk
+    gamma: jax.Array
+    weight_set: WeightSet
+
+    def scores(self, coef: jax.Array, images: jax.Array) -> jax.Array:
+        return self.gamma * jnp.sum(images * coef, axis=(1, 2))
+
+    def score_rounding(self, coef: jax.Array, diagonals: jax.Array) -> jax.Array:
+        return self.gamma * form_rounding(coef, diagonals)
+
+    def reveals_indefinite(
+        self, coef: jax.Array, scores: jax.Array, diagonals: jax.Array
+    ) -> jax.Array:
+        """Whether some score is more negative than rounding in its kernel can explain."""
+        largest = self.gamma * jnp.sum(diagonals, axis=1) * jnp.sum(coef**2)
+        return jnp.any(scores < -psd_tolerance(coef.dtype) * largest)
+
+    def objective(self, coef: jax.Array, fitted: jax.Array, intercept: jax.Array) -> jax.Array:
+        """The primal value, given `fitted` = K c."""
+        return self.risk.value(fitted + intercept) + self.gamma * jnp.vdot(coef, fitted)
+
+    def lower_bound(self, coef: jax.Array, scores: jax.Array, diagonals: jax.Array) -> jax.Array:
+        """The bound that a feasible c proves, less an allowance for rounding."""
+        dual = 2 * self.gamma * coef
+        worst = self.weight_set.support(scores + self.score_rounding(coef, diagonals))
+        return self.risk.dual_value(dual) - self.risk.dual_rounding(dual) - worst
+
+
+def psd_tolerance(dtype: Any) -> float:
+    """How far below zero an eigenvalue may be, as a share of the trace.
+
+    It is wide enough for a kernel that was computed in float32 and then widened.
+    """
+    return max(1e-7, 100 * float(jnp.finfo(dtype).eps))
+
+
+def form_rounding(coef: jax.Array, diagonals: jax.Array) -> jax.Array:
+    """An allowance for the rounding in c'K c, for each kernel whose diagonal is given.
+
+    With v = |c| sqrt(diag K), the terms of the form are at most v_i v_l. Their errors would come
+    to eps ||v||_2^2 if independent and eps ||v||_1^2 if aligned; this is twice the geometric mean.
+    """
+    first, second = root(diagonals) @ jnp.abs(coef), root(diagonals @ coef**2)
+    return 2 * jnp.finfo(coef.dtype).eps * jnp.sum(first * second, axis=-1)

@@ -1,0 +1,114 @@
+"""The results of the fits on Gram matrices, and prediction from them."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ltk_jax._inputs import Faults, cast, is_traced, not_finite, raise_first, warn
+from ltk_jax._jax import compiled, pytree
+from ltk_jax._result import Result
+
+
+@pytree
+class KernelResult(Result):
+    """The `Result` of `fit_kernel`: f = K c, with `coef` c shaped like y.
+
+    Attributes:
+        norm: ||f||, taken across outputs.
+    """
+
+    norm: jax.Array
+
+    def predict(self, test_gram: Any) -> jax.Array:
+        """f + b, (m_test,) or (m_test, k), from the test-by-training kernel (m_test, m).
+
+        >>> import ltk_jax as ltk
+        >>> result = ltk.fit_kernel([[1, 0], [0, 3]], [2, 4], gamma=1.0)
+        >>> result.predict([[0.5, 1.0]]).round(6).tolist()
+        [1.5]
+        """
+        gram = _test_kernels(self, test_gram, "test_gram", ())
+        one = np.ones(1, gram.dtype)
+        return _parts(gram[None], one, self.coef, self.norm[None], "test_gram")[0] + self.intercept
+
+
+@pytree
+class MKLResult(Result):
+    """The `Result` of `fit_mkl`: f = sum_j f_j with f_j = lambda_j K_j c, and c shaped like y.
+
+    Attributes:
+        weights: lambda, (n,), exactly zero for a kernel that is strictly inactive.
+        norms: Each ||f_j||, (n,), taken across outputs.
+    """
+
+    weights: jax.Array
+    norms: jax.Array
+
+    def predict(self, test_grams: Any) -> jax.Array:
+        """f + b, (m_test,) or (m_test, k), from the test-by-training kernels (n, m_test, m).
+
+        >>> import ltk_jax as ltk
+        >>> result = ltk.fit_mkl([[[1, 0], [0, 0]], [[0, 0], [0, 1]]], [3, 3], gamma=1.0)
+        >>> result.predict([[[1, 0]], [[0, 2]]]).round(4).tolist()
+        [3.0]
+        """
+        return jnp.sum(self.predict_per_kernel(test_grams), axis=0) + self.intercept
+
+    def predict_per_kernel(self, test_grams: Any) -> jax.Array:
+        """Each f_j, (n, m_test) or (n, m_test, k). With the intercept they sum to `predict`.
+
+        >>> import ltk_jax as ltk
+        >>> result = ltk.fit_mkl([[[1, 0], [0, 0]], [[0, 0], [0, 1]]], [3, 3], gamma=1.0)
+        >>> result.predict_per_kernel([[[1, 0]], [[0, 2]]]).round(4).tolist()
+        [[1.0], [2.0]]
+        """
+        grams = _test_kernels(self, test_grams, "test_grams", self.weights.shape)
+        return _parts(grams, self.weights, self.coef, self.norms, "test_grams")
+
+
+def _test_kernels(result: Result, grams: Any, name: str, leading: tuple[int, ...]) -> Any:
+    if result.objective.ndim:
+        raise ValueError("This result is a batch of fits. Call predict inside jax.vmap.")
+    grams, m = cast(grams, name, result.coef.dtype), len(result.coef)
+    if grams.ndim != len(leading) + 2 or grams.shape[:-2] != leading or grams.shape[-1] != m:
+        wanted = ", ".join(map(str, (*leading, "m_test", m)))
+        raise ValueError(
+            f"{name} must have shape ({wanted}), not {grams.shape}. Each kernel is evaluated "
+            "between the test rows and the training rows, in that order: not test by test."
+        )
+    return grams
+
+
+def _parts(grams: Any, weights: Any, coef: jax.Array, norms: jax.Array, name: str) -> jax.Array:
+    parts, broken, foreign = _checked_parts(grams, weights, coef, norms)
+    message = f"{name} contains NaN or infinity. Look for missing values in the test features."
+    raise_first(Faults({message: broken}))
+    if not is_traced(foreign) and foreign:
+        warn(
+            f"{name} is symmetric but is not what the model was fitted on, so it looks test by "
+            "test. Evaluate each kernel between the test rows and the training rows."
+        )
+    return parts
+
+
+@compiled()
+def _checked_parts(
+    grams: jax.Array, weights: jax.Array, coef: jax.Array, norms: jax.Array
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Each f_j; whether `grams` spoils them; and whether it seems to be test by test.
+
+    With as many test rows as training rows, the shape cannot tell. But a test-by-training kernel
+    is symmetric only if the rows are the same, and then it reproduces the norms.
+    """
+    n, m_test, m = grams.shape
+    parts = jnp.einsum("j,jt...->jt...", weights, grams @ coef)
+    foreign = jnp.asarray(False)
+    if m_test == m > 1:
+        squared_norms = weights * (parts.reshape(n, -1) @ coef.ravel())
+        heaviest = grams[jnp.argmax(norms)]
+        foreign = jnp.allclose(heaviest, heaviest.T, atol=0) & (
+            jnp.sum(jnp.abs(squared_norms - norms**2)) > 0.01 * jnp.sum(norms**2)
+        )
+    return parts, not_finite(parts) & ~not_finite(coef), foreign

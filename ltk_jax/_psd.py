@@ -1,0 +1,88 @@
+"""Whether a stack holds kernels: the full check, and the cheap one that every fit makes."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from ltk_jax._core.problem import psd_tolerance
+from ltk_jax._inputs import Faults, as_float
+from ltk_jax._jax import compiled
+
+# A fit factors this many leading rows of every kernel, which costs less than a pass over them all.
+_SAMPLED_ROWS = 24
+
+
+def is_psd(grams: Any) -> jax.Array:
+    """Whether each matrix is finite, symmetric and positive semidefinite, up to rounding.
+
+    An eigenvalue may fall below zero by 1e-7 of the trace (1.2e-5 in float32). The check factors
+    every matrix, which usually costs more than a fit.
+
+    Args:
+        grams: A stack (n, m, m), or one matrix (m, m).
+
+    Returns:
+        Booleans, (n,) or ().
+
+    >>> import ltk_jax as ltk
+    >>> ltk.is_psd([[[2, 1], [1, 2]], [[1, 2], [2, 1]]]).tolist()
+    [True, False]
+    """
+    grams = as_float(grams, "grams")
+    if grams.ndim not in (2, 3) or grams.shape[-1] != grams.shape[-2] or grams.size == 0:
+        raise ValueError(f"grams must have shape (n, m, m) or (m, m), but has {grams.shape}.")
+    return _is_psd(grams)
+
+
+@compiled()
+def _is_psd(grams: jax.Array) -> jax.Array:
+    def passes(gram: jax.Array) -> jax.Array:
+        size = jnp.trace(gram)
+        return jnp.all(jnp.isfinite(gram)) & ~_asymmetric(gram) & ~_indefinite(gram, size)
+
+    return passes(grams) if grams.ndim == 2 else lax.map(passes, grams)
+
+
+def _asymmetric(gram: jax.Array) -> jax.Array:
+    allowed = 10 * psd_tolerance(gram.dtype) * jnp.max(jnp.abs(gram))
+    return jnp.any(jnp.abs(gram - gram.T) > allowed)
+
+
+def _indefinite(gram: jax.Array, trace: jax.Array) -> jax.Array:
+    shifted = gram / jnp.abs(trace) + psd_tolerance(gram.dtype) * jnp.eye(
+        len(gram), dtype=gram.dtype
+    )
+    last = lax.linalg.cholesky(shifted.T, symmetrize_input=False)[-1, -1]
+    return jnp.isnan(last) & jnp.any(gram != 0)
+
+
+def stack_faults(
+    name: str, grams: jax.Array, first: jax.Array, last: jax.Array, revealed: jax.Array
+) -> Faults:
+    """What a sample of each kernel, and a solve's `first` and `last` combinations, show is wrong.
+
+    `revealed` says that the solve met a negative quadratic form.
+    """
+    diagonals = jnp.diagonal(grams, axis1=1, axis2=2)
+    traces, corners = jnp.sum(diagonals, axis=1), grams[:, :_SAMPLED_ROWS, :_SAMPLED_ROWS]
+    hollow = (traces == 0) & jnp.any(grams[:, 0] != 0, axis=1)
+    asymmetric = jnp.any(jax.vmap(_asymmetric)(corners)) | _asymmetric(first)
+    indefinite = (
+        revealed
+        | jnp.any(diagonals < -psd_tolerance(grams.dtype) * traces[:, None])
+        | jnp.any(jax.vmap(_indefinite)(corners, traces))
+        | _indefinite(last, jnp.trace(last))
+    )
+    return Faults(
+        {
+            f"{name} holds a matrix with a zero diagonal, so it looks like distances rather than a "
+            "kernel. Turn squared distances D into a kernel with exp(-omega * D).": jnp.any(hollow),
+            f"{name} holds a matrix that is not symmetric. If it holds features, make kernels from "
+            "them with ltk_jax.kernels; if kernels lie on the last axis, use "
+            "np.moveaxis(grams, -1, 0); otherwise use (K + K.T) / 2.": asymmetric,
+            f"{name} holds a matrix that is not positive semidefinite. Find it with "
+            "ltk_jax.is_psd, then drop it or clip its negative eigenvalues to zero.": indefinite,
+        }
+    )
