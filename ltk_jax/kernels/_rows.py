@@ -63,9 +63,12 @@ def resolve_views(
 ) -> tuple[tuple[str, ...], Views]:
     """Each view's name, and the positions of its columns."""
     labels = names or tuple(f"x{j}" for j in range(width))
+    found: list[tuple[str, tuple[int, ...]]] | None
     if isinstance(views, str):
         whole = [("all", tuple(range(width)))]
-        singles = [(label, (j,)) for j, label in enumerate(labels)]
+        singles: list[tuple[str, tuple[int, ...]]] = [
+            (label, (j,)) for j, label in enumerate(labels)
+        ]
         found = {"all": whole, "columns": singles, "all+columns": whole + singles}.get(views)
     elif isinstance(views, Mapping):
         found = [(str(key), _positions(view, width, names)) for key, view in views.items()]
