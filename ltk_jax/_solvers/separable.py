@@ -51,7 +51,8 @@ def _residuals(problem: _Problem, point: _Iterate) -> tuple[tuple[jax.Array, ...
     stationarity = cost - pull - z - region.apply_transposed(y)
     ratios = point.ratios * (x + shift) - magnitudes
     force = 1 + jnp.max(pull + z + region.absolute().apply_transposed(y))
-    relative = [rows / (1 + jnp.max(x) + slack), stationarity / force, ratios]
+    reach = jnp.max(x) + slack + 1 / (1 + jnp.max(point.ratios))
+    relative = [rows / reach, stationarity / force, ratios]
     return (rows, stationarity, ratios), jnp.max(jnp.abs(jnp.concatenate(relative)))
 
 
@@ -60,9 +61,19 @@ def _advance(problem: _Problem, point: _Iterate, residuals: tuple[jax.Array, ...
     region, size = problem.region, problem.region.size
     primal, dual, g = point
     rows, stationarity, ratios = residuals
-    stiffness, shifted = dual / primal, primal[:size] + problem.shift
-    factor = region.factor(stiffness[:size] + g**2 / shifted, stiffness[size:])
-    mu = jnp.mean(primal * dual)
+    eps, mu, shifted = (
+        jnp.finfo(g.dtype).eps,
+        jnp.mean(primal * dual),
+        primal[:size] + problem.shift,
+    )
+    (x, slack), (z, y) = (jnp.split(part, [size]) for part in (primal, dual))
+    # Two proximal terms, which leave the answer alone. One lets rows give way by their rounding,
+    # for redundant rows. The other holds x still along a face where every point is optimal.
+    give = 100 * eps / (1 + jnp.max(g)) / jnp.max(y, initial=1)
+    yielding, diagonal = slack + give * y, z / x + g**2 / shifted + eps**0.45
+    factor = region.factor(diagonal, y / yielding)
+    # Complementarity must not outrun the ratios, or x jams against the boundary.
+    floor = jnp.minimum(mu / 2, jnp.max(jnp.abs(stationarity) * shifted * jnp.minimum(g, 1)) / 10)
 
     def longest(step: _Iterate) -> jax.Array:
         shrinking = jnp.concatenate([-divide(*pair) for pair in zip(step, point, strict=True)])
@@ -71,13 +82,26 @@ def _advance(problem: _Problem, point: _Iterate, residuals: tuple[jax.Array, ...
     def direction(corrects: jax.Array, earlier: _Iterate) -> _Iterate:
         length = jnp.minimum(1, longest(earlier))
         reached = jnp.mean((primal + length * earlier.primal) * (dual + length * earlier.dual))
-        target = corrects * mu * jnp.clip((reached / mu) ** 3, 1e-3, 1)
-        centring = (target - length * earlier.primal * earlier.dual) / primal - dual
+        target = corrects * jnp.maximum(floor, mu * jnp.clip((reached / mu) ** 3, 1e-3, 1))
+        centring = target - length * earlier.primal * earlier.dual - primal * dual
         ratio_error = ratios + length * earlier.ratios * earlier.primal[:size]
-        rhs = centring[:size] - stationarity - g * ratio_error / shifted
-        dx = factor.solve(rhs + region.apply_transposed(centring[size:] - stiffness[size:] * rows))
-        change = jnp.concatenate([dx, region.apply(dx) + rows])
-        return _Iterate(change, centring - stiffness * change, -(ratio_error + g * dx) / shifted)
+        rhs = centring[:size] / x - stationarity - g * ratio_error / shifted
+
+        # The rows' multipliers are corrected, never recomputed from dx, whose rounding the stiff
+        # rows would magnify.
+        def refine(_: int, step: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+            dx, d_slack, dy = step
+            more = factor.solve(rhs - diagonal * dx + region.apply_transposed(dy))
+            more_slack = region.apply(more)
+            return dx + more, d_slack + more_slack, dy - y / yielding * more_slack
+
+        start = (jnp.zeros_like(g), rows, (centring[size:] - y * rows) / yielding)
+        dx, d_slack, dy = jax.lax.fori_loop(0, 1 + 2 * corrects, refine, start)
+        return _Iterate(
+            jnp.concatenate([dx, d_slack + give * dy]),
+            jnp.concatenate([(centring[:size] - z * dx) / x, dy]),
+            -(ratio_error + g * dx) / shifted,
+        )
 
     step = jax.lax.fori_loop(0, 2, direction, jax.tree.map(jnp.zeros_like, point))
     length = jnp.minimum(1, 0.99 * longest(step))
@@ -88,16 +112,23 @@ def _iterate(problem: _Problem) -> tuple[_Iterate, jax.Array]:
     """The best iterate on a problem of unit scale, and whether it is good enough."""
     region, eps = problem.region, jnp.finfo(problem.cost.dtype).eps
     x, magnitudes = jnp.ones_like(problem.cost), jnp.sqrt(problem.squares)
-    primal = jnp.concatenate([x, jnp.maximum(1, region.apply(x) - region.rhs)])
-    start = _Iterate(primal, 1 / primal, magnitudes / (x + problem.shift))
+    primal = jnp.concatenate([x, jnp.maximum(0.1, region.apply(x) - region.rhs)])
+    # Multipliers grow slowly and shrink fast, and high-order differences need large ones.
+    start = _Iterate(primal, 30 / primal, magnitudes / (x + problem.shift))
     # Exact zeros need complementarity below the rounding level, which residuals cannot reach.
-    goal, enough = eps / 64, eps**0.6 / 16
+    goal, enough = eps / 16, eps**0.45
 
     def turn(state: tuple) -> tuple:
         point, best, least, idle, count = state
         residuals, infeasibility = _residuals(problem, point)
-        mu = jnp.mean(point.primal * point.dual) / (1 + jnp.mean(point.ratios * magnitudes))
-        error = jnp.maximum(mu, infeasibility / 1024)
+        size = 1 + jnp.sum(
+            jnp.abs(problem.cost) * point.primal[: len(x)] + point.ratios * magnitudes
+        )
+        gap = jnp.sum(point.primal * point.dual) / size
+        # What the rows' errors are worth: with large multipliers, far more than their size.
+        worth = jnp.abs(jnp.sum(point.dual[len(x) :] * residuals[0])) / size
+        doubt = jnp.maximum(gap + worth, infeasibility)
+        error = jnp.where(doubt <= enough, jnp.maximum(gap, infeasibility * eps**0.2), doubt)
         idle = jnp.where((error < least / 2) | (least > enough), 0, idle + 1)
         idle = jnp.where(jnp.isfinite(error), idle, _PATIENCE)
         best, least = select(error < least, (point, error), (best, least))
@@ -164,8 +195,9 @@ def maximise_linear(region: Inequalities, scores: jax.Array) -> Solution:
     """The largest scores'lambda over the region, with multipliers for `Inequalities.bound`."""
     size = jax.lax.stop_gradient(jnp.max(jnp.abs(scores)))
     size = jnp.where(size > 0, size, 1)
-    x, value, y, converged = minimise(region, -scores / size, jnp.zeros_like(scores), 0.0)
-    return Solution(x, -size * value, size * y, converged)
+    n, zeros = len(scores), jnp.zeros_like(scores)  # Weights that sum to 1 are each about 1 / n.
+    x, value, y, converged = minimise(region.in_units_of(1 / n), -scores / size, zeros, 0.0)
+    return Solution(x / n, -size * value / n, size * y, converged)
 
 
 def is_empty(region: Inequalities) -> jax.Array:
