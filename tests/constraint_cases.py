@@ -20,6 +20,11 @@ class Case(NamedTuple):
         squares = np.sum(np.reshape(beta, (len(beta), -1)) ** 2, axis=1)
         return np.sqrt(squares if self.groups is None else self.groups @ squares)
 
+    def violation(self, weights):
+        """By how much the weights miss the set."""
+        w = cp.Variable(len(weights), value=np.asarray(weights))
+        return max([-min(weights), *(np.max(rule.violation()) for rule in self.rules(w))])
+
 
 class Decay(sets.Constraint):
     """A set from outside the package: rate * lambda_j >= lambda_{j + lag}."""
@@ -132,12 +137,13 @@ def reference_omega(case, beta):
     return solve(cp.Minimize(value), rules), w.value
 
 
-def reference_prox(case, v, scaling):
-    """The minimum and the minimiser."""
-    beta = cp.Variable(v.shape)
+def reference_prox(case, v, scaling, design=None):
+    """The minimum and the minimiser; with a design, of the regression on it."""
+    design = np.eye(len(v)) if design is None else design
+    beta = cp.Variable((design.shape[1], *v.shape[1:]))
     norms, links = _norms_model(case, beta)
     value, rules, _ = _omega_model(case, norms)
-    objective = cp.Minimize(cp.sum_squares(beta - v) / 2 + scaling * value)
+    objective = cp.Minimize(cp.sum_squares(design @ beta - v) / 2 + scaling * value)
     return solve(objective, rules + links), beta.value
 
 

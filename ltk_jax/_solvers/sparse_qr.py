@@ -141,7 +141,7 @@ def _plan(pattern: Frozen) -> _Plan:
         found = sorter[np.searchsorted(keys, wanted, sorter=sorter)]
         return np.where((keys[found] == wanted) & (column < size), found % width, width)
 
-    return _Plan(
+    plan = _Plan(
         columns=fronts[:-1],
         is_pivot=np.arange(width) < np.array([len(step.pivots) for step in steps])[:, None],
         inputs=inputs,
@@ -151,6 +151,8 @@ def _plan(pattern: Frozen) -> _Plan:
         long_rows=np.where(is_long, np.cumsum(is_long) - 1, n_rows)[rows],
         n_long=int(is_long.sum()),
     )
+    # JAX remembers how it converted an array, so one that is kept must suit 32-bit mode too.
+    return jax.tree.map(lambda a: a.astype(np.int32) if np.ndim(a) and a.dtype != bool else a, plan)
 
 
 @pytree

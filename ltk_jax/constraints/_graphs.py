@@ -81,7 +81,7 @@ def topological_order(edges: np.ndarray, n: int, name: str) -> np.ndarray:
             seen.add(node)
             node = back[node]
         raise ValueError(f"{name} has a cycle through node {node}: remove one of its links.")
-    return np.array(order, np.int64)
+    return np.array(order, np.int32)
 
 
 def chain_edges(n: int) -> np.ndarray:

@@ -52,7 +52,7 @@ class Groups(Constraint):
                 raise ValueError(f"its shape is {labels.shape}")
             if np.any(labels != labels):
                 raise ValueError("some are NaN")
-            group = np.unique(labels, return_inverse=True)[1]
+            group = np.unique(labels, return_inverse=True)[1].astype(np.int32)
         except (TypeError, ValueError) as error:
             raise ValueError(
                 f"labels must be one sortable label a coordinate, with none missing ({error})."
