@@ -107,7 +107,7 @@ class Inequalities:
         values, rhs = self.values / divisors[self.rows], self.rhs / divisors
         return dataclasses.replace(self, values=values, rhs=rhs), divisors
 
-    def in_units_of(self, unit: jax.Array) -> "Inequalities":
+    def in_units_of(self, unit: jax.Array | float) -> "Inequalities":
         """The set of x / unit."""
         return dataclasses.replace(self, rhs=self.rhs / unit, upper=self.upper / unit)
 

@@ -13,6 +13,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ltk_jax._solvers.implicit import known_value
+
 
 def _at(array: jax.Array, index: jax.Array) -> jax.Array:
     return jax.lax.dynamic_index_in_dim(array, index, keepdims=False, allow_negative_indices=False)
@@ -33,8 +35,8 @@ def _block_means(values: jax.Array, blocks: jax.Array) -> jax.Array:
     return means + total(values - means) / counts
 
 
-def _chain_blocks(values: jax.Array) -> jax.Array:
-    """Pool adjacent violators, in at most 2n turns: each either pools or takes the next value."""
+def _pool_violators(values: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The fit and its blocks, in at most 2n turns: each either pools or takes the next value."""
     n = len(values)
 
     # The open block covers start..end-1. Closed blocks lie on a stack, whose entry 0 is a guard.
@@ -50,14 +52,16 @@ def _chain_blocks(values: jax.Array) -> jax.Array:
 
     zero, guard = jnp.int32(0), jnp.full(n + 1, jnp.inf, values.dtype)
     state = (guard, jnp.zeros(n + 1, jnp.int32), zero, values[0], zero, zero + 1, guard[0], zero)
-    _, starts, depth, *_ = jax.lax.while_loop(lambda state: state[5] <= n, turn, state)
+    means, starts, depth, *_ = jax.lax.while_loop(lambda state: state[5] <= n, turn, state)
     firsts = jnp.where(jnp.arange(n + 1) <= depth, starts, 0)
-    return jnp.cumsum(jnp.zeros(n, jnp.int32).at[firsts].set(1)) - 1
+    blocks = jnp.cumsum(jnp.zeros(n, jnp.int32).at[firsts].set(1)) - 1
+    return means[blocks + 1], blocks
 
 
 def decreasing_fit(values: jax.Array) -> jax.Array:
     """The closest sequence that never increases, in linear time."""
-    return _block_means(values, _chain_blocks(jax.lax.stop_gradient(values)))
+    fit, blocks = _pool_violators(jax.lax.stop_gradient(values))
+    return known_value(lambda pair: _block_means(*pair), fit, (values, blocks))
 
 
 def _forest_blocks(values: jax.Array, parents: jax.Array) -> jax.Array:
@@ -76,7 +80,7 @@ def _forest_blocks(values: jax.Array, parents: jax.Array) -> jax.Array:
         excess = values - means + 4 * eps * jnp.abs(means)  # Ties stay together.
         above = jnp.where(blocks == nodes, n, parents)
 
-        def gather(carry: tuple[jax.Array, ...], _: None) -> tuple[tuple[jax.Array, ...], None]:
+        def gather(carry: tuple, _: None) -> tuple[tuple, None]:
             gains, node, total = carry
             gains = _put(gains, _at(above, node), total)
             node = node - 1
@@ -90,7 +94,7 @@ def _forest_blocks(values: jax.Array, parents: jax.Array) -> jax.Array:
         # A node that starts a new block is marked by adding n to its name; its subtree inherits.
         names = jnp.where((gains < 0) & (blocks != nodes), nodes + n, blocks)
 
-        def inherit(carry: tuple[jax.Array, ...], _: None) -> tuple[tuple[jax.Array, ...], None]:
+        def inherit(carry: tuple, _: None) -> tuple[tuple, None]:
             names, node, name = carry
             names = _put(names, node, name)
             node = node + 1

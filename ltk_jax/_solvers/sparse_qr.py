@@ -196,7 +196,7 @@ def factorise(pattern: Frozen, values: jax.Array, diagonal: jax.Array) -> Factor
     blocks = jnp.zeros((count, plan.height, width), dtype).at[plan.slots].add(values, mode="drop")
     roots = jnp.sqrt(diagonal)
 
-    def eliminate(leftovers: jax.Array, step: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
+    def eliminate(leftovers: jax.Array, step: tuple) -> tuple[jax.Array, jax.Array]:
         index, block, pivots, is_pivot, inputs, input_columns = step
         absorbed = jnp.take_along_axis(
             leftovers[inputs], input_columns[:, None, :], axis=2, mode="fill", fill_value=0

@@ -28,6 +28,9 @@ class Orthant(OrderCone):
     def _isotonic(self, values: jax.Array) -> jax.Array:
         return values
 
+    def _roundings(self, n: int) -> int:
+        return 0
+
 
 class Box(Constraint):
     """lower <= lambda <= upper: favours coefficients whose sizes lie between the bounds.

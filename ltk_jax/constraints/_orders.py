@@ -30,6 +30,10 @@ class OrderCone(Constraint):
         """The closest values that obey the order."""
         raise NotImplementedError
 
+    def _roundings(self, n: int) -> int:
+        """How many machine epsilons the largest mean can be wrong by."""
+        return 8 + n
+
     def inequalities(self, n: int) -> tuple[Any, Any]:
         """One sparse row lambda_i - lambda_j >= 0 for each edge."""
         return differences(self._edges(n)), None
@@ -66,7 +70,7 @@ class OrderCone(Constraint):
             return super()._support(scores, normalised)
         scores = jax.lax.stop_gradient(scores)
         # Rounding the scores up covers the error of the means, and of ties between them.
-        rounding = (8 + 2 * len(scores).bit_length()) * jnp.finfo(scores.dtype).eps
+        rounding = self._roundings(len(scores)) * jnp.finfo(scores.dtype).eps
         best, _ = self._best_mean(scores + rounding * jnp.abs(scores))
         return best if normalised else jnp.where(best > 0, jnp.inf, best)
 
@@ -85,6 +89,9 @@ class Wedge(OrderCone):
 
     def _isotonic(self, values: jax.Array) -> jax.Array:
         return decreasing_fit(values)
+
+    def _roundings(self, n: int) -> int:
+        return 8 + 2 * n.bit_length()  # JAX adds a cumulative sum up as a tree.
 
     def _best_mean(self, scores: jax.Array) -> tuple[jax.Array, jax.Array | bool]:
         counts = jnp.arange(1, len(scores) + 1, dtype=scores.dtype)
