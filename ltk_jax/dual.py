@@ -13,12 +13,13 @@ import jax
 import jax.numpy as jnp
 
 from ltk_jax import _arguments
+from ltk_jax._continuous.bound import continuous_lower_bound
 from ltk_jax._core.problem import Problem
 from ltk_jax._inputs import Faults, any_fault, cast, not_finite, raise_first
 from ltk_jax._jax import compiled
 from ltk_jax.losses import Loss, Square
 
-__all__ = ["lower_bound"]
+__all__ = ["continuous_lower_bound", "lower_bound"]
 
 
 def lower_bound(

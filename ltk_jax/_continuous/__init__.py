@@ -1,0 +1,1 @@
+"""Mixtures over a family of kernels: the search, its certificate, and the fit."""

@@ -1,0 +1,202 @@
+"""The fit of a mixture over a whole family of kernels."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ltk_jax import _arguments
+from ltk_jax._continuous import checks
+from ltk_jax._continuous.derivatives import differentiable
+from ltk_jax._continuous.domain import Domain, make_domain
+from ltk_jax._continuous.mixture import Mixture
+from ltk_jax._continuous.results import ContinuousResult
+from ltk_jax._continuous.rounds import Rounds
+from ltk_jax._inputs import Faults, any_fault, cast, cast_scalar, raise_first
+from ltk_jax._jax import compiled, select
+from ltk_jax._psd import is_psd
+from ltk_jax._result import Status, blank_if_refused, deliver, relative_gap, verdict
+from ltk_jax._risk import Risk, make_risk
+from ltk_jax.kernels._families import FiniteFamily, KernelFamily, RateFamily, cast_family
+from ltk_jax.kernels._rows import column_names
+from ltk_jax.losses import Loss, Square
+
+# An earlier result's params, weights, dual coefficients and intercept.
+_Warm = tuple[jax.Array, jax.Array, jax.Array, jax.Array]
+
+
+def fit_continuous(
+    family: KernelFamily,
+    X: Any,
+    y: Any,
+    gamma: Any,
+    *,
+    key: Any = None,
+    n_starts: int = 8,
+    max_kernels: int | None = None,
+    line_search: bool = False,
+    loss: Loss = Square(),
+    sample_weight: Any = None,
+    fit_intercept: bool = False,
+    tol: Any = None,
+    max_iter: int = 50,
+    init: ContinuousResult | None = None,
+) -> ContinuousResult:
+    """Minimise E(K) over every mixture K = sum_j lambda_j G(omega_j) of a family's kernels.
+
+    The result is `certified` over the whole family for one or two Gaussian or Laplacian rates, and
+    for a finite family, as long as rounding allows. Otherwise its gap is measured against the best
+    kernel that the search found. docs/continuous.md has the method and its limits.
+
+    Args:
+        family: One of the families in `ltk_jax.kernels`.
+        X: The training rows, (m, d). Their dtype is the computation's.
+        key, n_starts: As in `search_kernel`. A family that can be certified needs neither.
+        max_kernels: The most kernels to hold. By default 16 for one or two rates, up to 64 for a
+            finite family, and otherwise 32.
+        line_search: Whether to take the plain step instead: the best mix of the current kernel
+            and one new one, with nothing refitted or moved. It is much slower.
+        max_iter: The most rounds. Like the three options above, it is static under `jit`.
+        init: An earlier result on as many rows, to start from. Its omegas are moved into the box.
+        y, gamma, loss, sample_weight, fit_intercept, tol: As in `fit_mkl`.
+
+    Raises:
+        ValueError: For wrong shapes, and in an eager call for bad values. Under a trace, bad
+            values give a `status` instead.
+
+    >>> import ltk_jax as ltk
+    >>> family = ltk.kernels.GaussianFamily(0.1, 10)
+    >>> result = ltk.fit_continuous(family, [[0], [1], [2]], [1, 2, 1], gamma=1e-4)
+    >>> bool(result.certified and result.converged), result.params.shape
+    (True, (16, 1))
+    >>> result.predict([[1]]).round(2).tolist()
+    [2.0]
+    """
+    columns = column_names(X)
+    family, X = cast_family(family, X)
+    risk, outputs = make_risk(y, len(X), X.dtype, loss, sample_weight, fit_intercept)
+    max_iter = checks.count(max_iter, "max_iter", 0)
+    size = family._size
+    if max_kernels is None:
+        max_kernels = 16 if isinstance(family, RateFamily) and size <= 2 else 32
+        if isinstance(family, FiniteFamily):
+            max_kernels = min(len(family.params), 64)
+    result, faults, warnings = _checked_fit(
+        family,
+        X,
+        risk,
+        cast_scalar(gamma, "gamma", X.dtype),
+        _arguments.stopping_rule(tol, max_iter, X.dtype)[0],
+        checks.as_key(key),
+        _warm_start(init, size, risk, outputs),
+        n_starts=checks.count(n_starts, "n_starts", 1),
+        slots=checks.count(max_kernels, "max_kernels", 1),
+        line_search=bool(line_search),
+        max_iter=max_iter,
+        outputs=outputs,
+        columns=columns,
+    )
+    raise_first(faults)
+    checks.warn_of(warnings)
+    return deliver(result, faults)
+
+
+def _warm_start(init: Any, size: int, risk: Risk, outputs: tuple[int, ...]) -> _Warm | None:
+    if init is None:
+        return None
+    shape = (len(risk.y), *outputs)
+    if not isinstance(init, ContinuousResult) or (
+        (init.params.shape[1:], init.dual_coef.shape) != ((size,), shape)
+    ):
+        raise ValueError(
+            f"init must be a result of fit_continuous with {size} parameter(s) and a dual_coef of "
+            f"shape {shape}. Leave it as None to start afresh."
+        )
+    params, weights, coef, intercept = (
+        cast(x, "init", risk.y.dtype)
+        for x in (init.params, init.weights, init.dual_coef, init.intercept)
+    )
+    return params, weights, coef.reshape(risk.y.shape), intercept.reshape(-1)
+
+
+def _filling(slots: int, positions: jax.Array, weights: jax.Array) -> Mixture:
+    """The mixture of the first kernels, with the remaining slots empty."""
+    index = np.arange(slots)
+    given = np.where(index < len(weights), index, 0)
+    weights = weights[given] * (index == given)
+    return Mixture(positions[given], weights / jnp.sum(weights), weights > 0)
+
+
+def _start(
+    domain: Domain, risk: Risk, slots: int, line_search: bool, warm: _Warm | None
+) -> tuple[Mixture, jax.Array, jax.Array]:
+    positions = domain.chart.spread(1 if line_search else slots)
+    mixture = _filling(slots, positions, jnp.ones_like(positions[:, 0]))
+    cold = mixture, jnp.zeros_like(risk.y), jnp.zeros_like(risk.y[0])
+    if warm is None:
+        return cold
+    params, weights, coef, intercept = warm
+    start = _filling(slots, domain.chart.position(params), weights), coef, intercept
+    return select(jnp.isfinite(sum(jnp.sum(part) for part in warm)), start, cold)
+
+
+@compiled("n_starts", "slots", "line_search", "max_iter", "outputs", "columns")
+def _checked_fit(
+    family: KernelFamily,
+    X: jax.Array,
+    risk: Risk,
+    gamma: jax.Array,
+    tol: jax.Array,
+    key: jax.Array,
+    warm: _Warm | None,
+    n_starts: int,
+    slots: int,
+    line_search: bool,
+    max_iter: int,
+    outputs: tuple[int, ...],
+    columns: tuple[str, ...] | None,
+) -> tuple[ContinuousResult, Faults, Faults]:
+    moving = make_domain(family, X), risk, gamma
+    domain, risk, gamma, tol, warm = lax.stop_gradient((*moving, tol, warm))
+    faults = checks.family_faults(*lax.stop_gradient((family, X)), domain) | risk.faults()
+    faults |= _arguments.gamma_faults(gamma) | _arguments.stopping_faults(tol, jnp.int32(max_iter))
+
+    key = jax.random.wrap_key_data(key, impl="threefry2x32")
+    rounds = Rounds(domain, risk, gamma, tol, key, X.shape[1], n_starts, max_iter, line_search)
+    state = rounds.run(*_start(domain, risk, slots, line_search, warm), any_fault(faults))
+    best, mixture = differentiable(*moving, state.best), state.best.mixture
+
+    broken = faults.get(checks.NOT_FINITE, False) | (state.shortfall == Status.BAD_INPUT)
+    faults[checks.NOT_FINITE] = broken
+    indefinite = state.shortfall == Status.NOT_PSD
+    if not isinstance(family, RateFamily):
+        indefinite |= ~is_psd(mixture.kernels(domain, len(X)).combine(mixture.weights).dense())
+    refusal = jnp.select(
+        [any_fault(faults), indefinite], [Status.BAD_INPUT, Status.NOT_PSD], Status.CONVERGED
+    )
+    faults[checks.NOT_PSD] = indefinite
+
+    order = jnp.argsort(-mixture.weights)
+    params = moving[0].chart.params(best.mixture.positions)
+    gap = relative_gap(state.best.objective, state.lower_bound, risk.null_value())
+    coef = best.coef.reshape(-1, *outputs)
+    result = ContinuousResult(
+        coef=coef,
+        dual_coef=coef,
+        intercept=best.intercept.reshape(outputs),
+        objective=best.objective,
+        lower_bound=state.lower_bound + (best.objective - state.best.objective),
+        n_iter=state.n_iter,
+        **verdict(gap, tol, state.shortfall, refusal, state.certified),
+        params=params[jnp.where(mixture.in_use[order], order, order[0])],
+        weights=best.mixture.weights[order],
+        objective_history=state.history[:, 0],
+        gap_history=state.history[:, 1],
+        family=family,
+        X=X,
+        columns=columns,
+    )
+    warnings = checks.range_warnings(lax.stop_gradient(family), domain)
+    return blank_if_refused(result), faults, warnings

@@ -1,0 +1,85 @@
+"""The results of `search_kernel` and `fit_continuous`, and prediction from the latter."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from ltk_jax._continuous.mixture import apply_mixture
+from ltk_jax._inputs import Faults, any_fault, not_finite, raise_first
+from ltk_jax._jax import compiled, pytree, static
+from ltk_jax._result import Result
+from ltk_jax.kernels._families import KernelFamily
+from ltk_jax.kernels._family_grams import CHUNK_ENTRIES
+from ltk_jax.kernels._rows import as_matching_rows, row_faults
+
+
+@pytree
+class SearchResult:
+    """What `search_kernel` found.
+
+    Attributes:
+        params: The best omega, (P,).
+        value: c'G(omega) c there.
+        upper_bound: A proven bound on c'G c over the whole family, or infinity if there is none.
+    """
+
+    params: jax.Array
+    value: jax.Array
+    upper_bound: jax.Array
+
+
+@pytree
+class ContinuousResult(Result):
+    """The `Result` of `fit_continuous`: f = sum_j lambda_j G(omega_j) c, with c shaped like y.
+
+    Attributes:
+        params: The omegas, (max_kernels, P), heaviest first. Unused rows repeat the first.
+        weights: lambda, (max_kernels,), which sums to 1 and is exactly zero where unused.
+        objective_history, gap_history: Their values at the start and after each round,
+            (max_iter + 1,). Entries past `n_iter` repeat the last. Only the last gap is certified.
+        family, X: The family and the training rows, which `predict` needs.
+        columns: The column names of X, if it had any.
+    """
+
+    params: jax.Array
+    weights: jax.Array
+    objective_history: jax.Array
+    gap_history: jax.Array
+    family: KernelFamily
+    X: jax.Array
+    columns: tuple[str, ...] | None = static()
+
+    def predict(self, X: Any) -> jax.Array:
+        """f + b, (m_test,) or (m_test, k), at the rows X (m_test, d); see `fit_continuous`."""
+        if self.objective.ndim:
+            raise ValueError("This result is a batch of fits. Call predict inside jax.vmap.")
+        rows = as_matching_rows(X, "X", self.X, self.columns, "the training X")
+        values, faults = _predict(self.family, self.X, self.params, self.weights, self.coef, rows)
+        raise_first(faults)
+        return values + self.intercept
+
+
+@compiled()
+def _predict(
+    family: KernelFamily,
+    X: jax.Array,
+    params: jax.Array,
+    weights: jax.Array,
+    coef: jax.Array,
+    rows: jax.Array,
+) -> tuple[jax.Array, Faults]:
+    def predict(chunk: jax.Array) -> jax.Array:
+        return apply_mixture(family._grams(chunk, X), params, weights, coef.reshape(len(X), -1))
+
+    count = max(1, -(-len(rows) * len(X) // CHUNK_ENTRIES))
+    padded = jnp.concatenate(
+        [rows, X[jnp.zeros(-len(rows) % count or count * (not len(rows)), int)]]
+    )
+    values = lax.map(predict, padded.reshape(count, -1, X.shape[1]))
+    values = values.reshape(len(padded), *coef.shape[1:])[: len(rows)]
+    faults = row_faults(rows, "X")
+    message = "The family's kernel is NaN or infinite between a row of X and a training row."
+    faults[message] = not_finite(values) & ~not_finite(coef)
+    return jnp.where(any_fault(faults), jnp.nan, values), faults

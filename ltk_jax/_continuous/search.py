@@ -1,0 +1,132 @@
+"""Step 2 of the algorithm: which kernels of a family make c'G c largest."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from ltk_jax._continuous.certificate import bound_form, survey_form
+from ltk_jax._continuous.domain import Box, Catalogue, Domain
+from ltk_jax._jax import root
+from ltk_jax._solvers.ascent import ascend
+from ltk_jax.kernels._family_grams import CHUNK_ENTRIES, BlockGrams
+
+_SCREENED_PER_START = 16
+_MOST_STEPS = 150
+PEAKS = 4  # how many an interpolant gives
+
+
+class Peaks(NamedTuple):
+    """Positions with their values of c'G c.
+
+    A value is -inf for a place left empty, and NaN if some kernel met was not finite.
+    """
+
+    positions: jax.Array
+    values: jax.Array
+
+    def plus(self, other: "Peaks") -> "Peaks":
+        return jax.tree.map(lambda *parts: jnp.concatenate(parts), self, other)
+
+
+def has_few_rates(domain: Domain) -> bool:
+    """Whether `survey` and `prove` apply."""
+    return isinstance(domain.grams, BlockGrams) and len(domain.grams.distances) <= 2
+
+
+def _measured(domain: Domain, coef: jax.Array, positions: jax.Array) -> Peaks:
+    values = lax.map(lambda position: domain.form(position, coef), positions)
+    return Peaks(positions, jnp.where(jnp.isfinite(values), values, jnp.nan))
+
+
+def survey(domain: Domain, coef: jax.Array) -> Peaks:
+    """A quick look over the whole box."""
+    assert isinstance(domain.grams, BlockGrams)
+    assert isinstance(domain.chart, Box)
+    return _measured(domain, coef, survey_form(domain.grams.distances, domain.chart, coef, PEAKS))
+
+
+def prove(domain: Domain, coef: jax.Array, width: int, slack: jax.Array) -> tuple[Peaks, jax.Array]:
+    """The highest peaks, and a bound over the whole box. `width` is the number of columns."""
+    assert isinstance(domain.grams, BlockGrams)
+    assert isinstance(domain.chart, Box)
+    positions, bound = bound_form(domain.grams.distances, domain.chart, coef, width, slack, PEAKS)
+    return _measured(domain, coef, positions), jnp.where(jnp.isnan(bound), jnp.inf, bound)
+
+
+def enumerate_all(domain: Domain, coef: jax.Array) -> tuple[Peaks, jax.Array]:
+    """Every kernel of a finite family, and a bound that allows for rounding in their forms."""
+    assert isinstance(domain.chart, Catalogue)
+    (m, k), eps = coef.shape, jnp.finfo(coef.dtype).eps
+
+    def bounded_form(position: jax.Array) -> tuple[jax.Array, jax.Array]:
+        gram = domain.gram(position)
+        value = jnp.sum(jnp.sum(coef * (gram @ coef), axis=0))
+        size = jnp.vdot(jnp.abs(coef), jnp.abs(gram) @ jnp.abs(coef))
+        value = jnp.where(jnp.isfinite(size), value, jnp.nan)
+        return value, value + 1.02 * eps * (m + k + 8) * size
+
+    positions = jnp.arange(len(domain.chart.table), dtype=coef.dtype)[:, None]
+    values, bounds = lax.map(bounded_form, positions)
+    return Peaks(positions, values), jnp.max(bounds)
+
+
+def climb(
+    domain: Domain,
+    coef: jax.Array,
+    key: jax.Array,
+    n_starts: int,
+    negligible: Callable[[jax.Array], jax.Array],
+    kept: jax.Array,
+    in_use: jax.Array,
+) -> Peaks:
+    """Ascend from the best of many screened points, and from the `kept` positions `in_use`."""
+    extent = domain.chart.extent
+    points = _screened(key, _SCREENED_PER_START * n_starts, len(extent), coef.dtype)
+    screened = _measured(domain, coef, points.reshape(-1, len(extent))).values
+    # The best of each group, not the best overall, which would all lie on one hill.
+    best = jnp.argmax(screened.reshape(points.shape[:2]), axis=1)
+    starts = jnp.concatenate([points[jnp.arange(n_starts), best], kept[jnp.argsort(~in_use)]])
+    count = n_starts + jnp.sum(in_use)
+
+    def from_one(start: jax.Array) -> Peaks:
+        form = jax.value_and_grad(lambda point: domain.form(point / extent, coef))
+        point, value = ascend(form, start * extent, 0 * extent, extent, negligible, _MOST_STEPS)
+        return Peaks(jnp.where(point < extent, point / extent, 1), value)
+
+    batch = max(1, min(CHUNK_ENTRIES // 32 // len(coef) ** 2, len(starts), 16))
+
+    def from_batch(turn: jax.Array, found: Peaks) -> Peaks:
+        chosen = jnp.minimum(turn * batch + jnp.arange(batch), count - 1)
+        new = jax.vmap(from_one)(starts[chosen])
+        return jax.tree.map(lambda old, part: old.at[chosen].set(part), found, new)
+
+    nothing = Peaks(starts, jnp.full(len(starts), -jnp.inf, starts.dtype))
+    positions, values = lax.fori_loop(0, -(-count // batch), from_batch, nothing)
+    broken = jnp.any(jnp.isnan(screened)) | jnp.any(values == jnp.inf)
+    return Peaks(positions, jnp.where(broken, jnp.nan, values))
+
+
+def _screened(key: jax.Array, count: int, size: int, dtype: jnp.dtype) -> jax.Array:
+    """Randomly shifted Sobol points, in groups: (groups, points of a group, size).
+
+    In many dimensions nearly all of a cube is alike, so there the groups take turns: points with
+    a few coordinates above their lower bounds, points near the diagonal, and plain points.
+    """
+    from scipy.stats import qmc
+
+    dimensions = min(size + 1, qmc.Sobol.MAXDIM)
+    sobol = qmc.Sobol(dimensions, scramble=False).random_base2((count - 1).bit_length())[:count]
+    sobol = jnp.asarray(sobol, dtype)[:, jnp.arange(size + 1) % dimensions]
+    draws = jax.random.uniform(key, (count + 1, size + 1), dtype)
+    points = ((sobol + draws[0]) % 1).reshape(-1, _SCREENED_PER_START, size + 1)
+    level, plain = points[..., :1], points[..., 1:]
+    if size <= 2:
+        return plain
+    raised = draws[1:, 1:].reshape(plain.shape)
+    few = raised <= jnp.maximum(min(2.5 / size, 0.5), jnp.min(raised, axis=-1, keepdims=True))
+    turn = (jnp.arange(len(points)) % 4)[:, None, None]
+    diagonal = level * (0.8 + 0.2 * plain)
+    return jnp.select([turn == 1, turn == 3], [diagonal, plain], jnp.where(few, root(plain), 0))

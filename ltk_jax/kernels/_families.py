@@ -1,0 +1,305 @@
+"""Families of kernels G(omega), for `fit_continuous` and `search_kernel`."""
+
+import abc
+import dataclasses
+from collections.abc import Callable
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ltk_jax._inputs import Faults, as_float, cast, not_finite, raise_first
+from ltk_jax._jax import divide, pytree, static
+from ltk_jax.kernels._family_grams import BlockGrams, ColumnGrams, FamilyGrams, PointwiseGrams
+from ltk_jax.kernels._measures import MANHATTAN_DISTANCE, SQUARED_DISTANCE, Measure
+from ltk_jax.kernels._rows import as_rows, row_faults
+
+# With more blocks than this, no block's distances are stored.
+_STORED_BLOCKS = 16
+
+
+class KernelFamily(abc.ABC):
+    """Kernels with a vector of parameters."""
+
+    @property
+    @abc.abstractmethod
+    def _size(self) -> int:
+        """The number of parameters, after `_cast`."""
+
+    @abc.abstractmethod
+    def _cast(self, X: jax.Array) -> Self:
+        """With its numbers as arrays of X's dtype, their shapes checked against X."""
+
+    @abc.abstractmethod
+    def _faults(self) -> Faults: ...
+
+    @abc.abstractmethod
+    def _grams(self, X: jax.Array, Z: jax.Array | None = None) -> FamilyGrams:
+        """The family between X and Z, which by default is X."""
+
+
+def _box_faults(lower: jax.Array, upper: jax.Array, hint: str = "") -> Faults:
+    return Faults(
+        {
+            "lower and upper must be finite: the search needs a bounded box.": not_finite(
+                upper - lower
+            ),
+            f"lower exceeds upper: the bounds are reversed, so swap them.{hint}": jnp.any(
+                lower > upper
+            ),
+        }
+    )
+
+
+@pytree
+class RateFamily(KernelFamily):
+    """exp(-sum_b omega_b D_b), where D_b sums |x_j - t_j|^power over block b's columns."""
+
+    lower: Any
+    upper: Any
+    blocks: Any = static(default=None)
+
+    _measure: ClassVar[Measure]
+    _power: ClassVar[int]
+
+    def __post_init__(self) -> None:
+        blocks = self.blocks
+        if blocks is None or (isinstance(blocks, str) and blocks == "columns"):
+            return
+        labels = np.asarray(blocks, dtype=object)
+        if labels.ndim != 1 or not all(np.ndim(label) == 0 for label in labels):
+            raise ValueError(
+                'blocks must be None, "columns", or a flat list with one label for each column, '
+                f"such as [0, 0, 1] for two blocks. Got {blocks!r}."
+            )
+        object.__setattr__(self, "blocks", tuple(np.asarray(blocks).tolist()))
+
+    @classmethod
+    def from_widths(cls, narrowest: Any, widest: Any, blocks: Any = None) -> Self:
+        """The family whose widths sigma lie between two bounds, each one number or (P,).
+
+        The rate is 1 / sigma^2 for a Gaussian and 1 / sigma for a Laplacian. `widest` may be `inf`.
+
+        >>> family = GaussianFamily.from_widths(0.5, 4)
+        >>> float(family.lower), float(family.upper)
+        (0.0625, 4.0)
+        """
+        narrowest, widest = (
+            as_float(1.0 * width if isinstance(width, int) else width, name)
+            for width, name in ((narrowest, "narrowest"), (widest, "widest"))
+        )
+        message = "Widths must be positive, with narrowest no greater than widest."
+        bad = ~jnp.all((narrowest > 0) & (narrowest <= widest))
+        raise_first(Faults({message: bad}))
+        return cls(jnp.where(bad, jnp.nan, widest**-cls._power), narrowest**-cls._power, blocks)
+
+    @classmethod
+    def from_data(cls, X: Any, blocks: Any = None) -> Self:
+        """The family that runs from nearly constant to nearly the identity on the rows X (m, d).
+
+        With s_b the mean distance in block b, the bounds are 0.01 / (P s_b) and 10 r / s_b, where
+        r is m^(2/d) for a Gaussian and m^(1/d) for a Laplacian: roughly how much closer than
+        average a nearest neighbour is. A constant block gets the rate 0.
+
+        >>> family = GaussianFamily.from_data([[0.0, 5.0], [2.0, 5.0]], blocks="columns")
+        >>> family.lower.round(6).tolist(), family.upper.round(6).tolist()
+        ([0.0025, 0.0], [10.0, 0.0])
+        """
+        X = _training_rows(X)
+        raise_first(row_faults(X, "X"))
+        (m, d), column_means = X.shape, cls._measure.column_means
+        assert column_means is not None
+        index = cls(0, 0, blocks)._block_of_column(d)
+        unit = divide(1, jax.ops.segment_sum(column_means(X), index, index.max() + 1))
+        return cls(0.01 / len(unit) * unit, 10 * m ** (cls._power / d) * unit, blocks)
+
+    def _block_of_column(self, width: int) -> np.ndarray:
+        if self.blocks is None:
+            return np.zeros(width, np.int32)
+        if self.blocks == "columns":
+            return np.arange(width, dtype=np.int32)
+        if len(self.blocks) != width:
+            raise ValueError(
+                f"blocks has {len(self.blocks)} labels but X has {width} columns: give each "
+                'column the label of its block, or pass "columns" for one rate per column.'
+            )
+        return np.unique(self.blocks, return_inverse=True)[1].astype(np.int32)
+
+    @property
+    def _size(self) -> int:
+        return len(self.lower)
+
+    def _cast(self, X: jax.Array) -> Self:
+        count = int(self._block_of_column(X.shape[1]).max()) + 1
+
+        def bound(name: str) -> Any:
+            value = cast(getattr(self, name), name, X.dtype)
+            if value.shape not in ((), (1,), (count,)):
+                raise ValueError(
+                    f"{name} must be one number, or one for each of the {count} block(s), but has "
+                    f'shape {value.shape}. For one rate per column, pass blocks="columns".'
+                )
+            return value * np.ones(count, X.dtype)
+
+        return dataclasses.replace(self, lower=bound("lower"), upper=bound("upper"))
+
+    def _faults(self) -> Faults:
+        negative = "A bound is negative. Rates are 0 or more, as in exp(-omega * distance)."
+        hint = f" The widest kernel has the lowest rate; see {type(self).__name__}.from_widths."
+        return Faults(
+            {
+                negative: jnp.any((self.lower < 0) | (self.upper < 0)),
+                **_box_faults(self.lower, self.upper, hint),
+            }
+        )
+
+    def _grams(self, X: jax.Array, Z: jax.Array | None = None) -> FamilyGrams:
+        index = self._block_of_column(X.shape[1])
+        if index.max() >= _STORED_BLOCKS:
+            return ColumnGrams(X, Z, jnp.asarray(index), self._power)
+        # Blocks are padded to one width with a column that reads as 0, so one loop serves them all.
+        sizes = np.bincount(index)
+        columns = np.full((len(sizes), sizes.max()), len(index), np.int32)
+        for block, size in enumerate(sizes):
+            columns[block, :size] = np.flatnonzero(index == block)
+
+        def distances(block: jax.Array) -> jax.Array:
+            x, z = (
+                jnp.take(rows, block, axis=1, mode="fill", fill_value=0)
+                for rows in (X, X if Z is None else Z)
+            )
+            return self._measure.pairs(x, z)
+
+        return BlockGrams(jax.lax.map(distances, columns))
+
+
+@pytree
+class GaussianFamily(RateFamily):
+    """exp(-sum_b omega_b ||x_b - t_b||^2), with each rate omega_b between two bounds.
+
+    Attributes:
+        lower, upper: Bounds on the rates, 0 or more: each one number, or one per block, (P,).
+        blocks: None for one rate, "columns" for one per column, or each column's label, (d,).
+            Blocks are in the sorted order of their labels. Static under `jit`.
+
+    >>> GaussianFamily(0.01, [10, 100], blocks=[0, 0, 1]).blocks
+    (0, 0, 1)
+    """
+
+    _measure = SQUARED_DISTANCE
+    _power = 2
+
+
+@pytree
+class LaplacianFamily(RateFamily):
+    """exp(-sum_b omega_b ||x_b - t_b||_1), with the arguments of `GaussianFamily`.
+
+    >>> float(LaplacianFamily.from_widths(0.5, 4).lower)
+    0.25
+    """
+
+    _measure = MANHATTAN_DISTANCE
+    _power = 1
+
+
+@pytree
+class _UserFamily(KernelFamily):
+    fn: Callable[..., Any] = static()
+
+    def __post_init__(self) -> None:
+        if not callable(self.fn):
+            raise ValueError(f"fn must be a function fn(omega, x, t), not {self.fn!r}.")
+
+    def _grams(self, X: jax.Array, Z: jax.Array | None = None) -> FamilyGrams:
+        return PointwiseGrams(X, X if Z is None else Z, self.fn)
+
+
+@pytree
+class Family(_UserFamily):
+    """Any kernel `fn(omega, x, t)`, with omega in a box.
+
+    Attributes:
+        fn: Gives one number from omega (P,) and two rows (d,), in `jax.numpy`. It must be positive
+            semidefinite and differentiable in omega throughout the box. Static under `jit`, so
+            define it once: each new function compiles anew.
+        lower, upper: The box, (P,). One number stands for every parameter.
+
+    >>> import jax.numpy as jnp
+    >>> def cauchy(omega, x, t):
+    ...     return 1 / (1 + omega[0] * jnp.sum((x - t) ** 2))
+    >>> Family(cauchy, [0.01], [100.0]).upper
+    [100.0]
+    """
+
+    lower: Any
+    upper: Any
+
+    @property
+    def _size(self) -> int:
+        return len(self.lower)
+
+    def _cast(self, X: jax.Array) -> Self:
+        lower, upper = cast(self.lower, "lower", X.dtype), cast(self.upper, "upper", X.dtype)
+        count = max(lower.size, upper.size, 1)
+        if not {lower.shape, upper.shape} <= {(), (count,)}:
+            raise ValueError(
+                "lower and upper must each hold one bound per parameter, (P,), but have shapes "
+                f"{lower.shape} and {upper.shape}."
+            )
+        ones = np.ones(count, X.dtype)
+        return dataclasses.replace(self, lower=lower * ones, upper=upper * ones)
+
+    def _faults(self) -> Faults:
+        return _box_faults(self.lower, self.upper)
+
+
+@pytree
+class FiniteFamily(_UserFamily):
+    """The kernels `fn(omega, x, t)` at each omega of a list. Only those in use are stored.
+
+    Attributes:
+        fn: As in `Family`, but it need not be differentiable.
+        params: The omegas, (n, P). A flat list is read as (n, 1).
+
+    >>> import jax.numpy as jnp
+    >>> def polynomial(omega, x, t):
+    ...     return (1 + x @ t / 10) ** omega[0]
+    >>> FiniteFamily(polynomial, [1, 2, 3]).params
+    [1, 2, 3]
+    """
+
+    params: Any
+
+    @property
+    def _size(self) -> int:
+        return self.params.shape[1]
+
+    def _cast(self, X: jax.Array) -> Self:
+        params = cast(self.params, "params", X.dtype)
+        if params.ndim not in (1, 2) or params.size == 0:
+            raise ValueError(
+                f"params must list at least one omega, (n,) or (n, P), not shape {params.shape}."
+            )
+        return dataclasses.replace(self, params=params.reshape(len(params), -1))
+
+    def _faults(self) -> Faults:
+        return Faults({"params holds NaN or infinity: drop those.": not_finite(self.params)})
+
+
+def _training_rows(X: Any) -> jax.Array:
+    rows = as_rows(X, "X")
+    if len(rows) == 0:
+        raise ValueError("X has no rows: a family needs at least one training row.")
+    return rows
+
+
+def cast_family(family: Any, X: Any) -> tuple[KernelFamily, jax.Array]:
+    """A caller's family and training rows, as arrays whose shapes agree."""
+    if not isinstance(family, KernelFamily):
+        raise ValueError(
+            "family must be a GaussianFamily, LaplacianFamily, Family or FiniteFamily from "
+            f"ltk_jax.kernels, not a {type(family).__name__}. It comes before X."
+        )
+    rows = _training_rows(X)
+    return family._cast(rows), rows
