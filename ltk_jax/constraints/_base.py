@@ -111,6 +111,11 @@ class Constraint:
         """Whether `_step` is exact and cheap enough to call in every iteration of a solver."""
         return False
 
+    @property
+    def _is_separable(self) -> bool:
+        """Whether no rule links two weights, so that `_step` takes a shift for each."""
+        return False
+
     def _weight_index(self, n: int) -> np.ndarray | None:
         """Each coordinate's weight, or None if each has its own."""
         return None

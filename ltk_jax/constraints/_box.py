@@ -22,6 +22,10 @@ class Orthant(OrderCone):
         7.0
     """
 
+    @property
+    def _is_separable(self) -> bool:
+        return True
+
     def _edges(self, n: int) -> np.ndarray:
         return np.zeros((0, 2), int)
 
@@ -72,6 +76,10 @@ class Box(Constraint):
 
     @property
     def _has_fast_prox(self) -> bool:
+        return True
+
+    @property
+    def _is_separable(self) -> bool:
         return True
 
     def _inequalities(self, n: int, dtype: Any) -> Inequalities:

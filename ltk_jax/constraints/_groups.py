@@ -86,6 +86,10 @@ class Groups(Constraint):
     def _has_fast_prox(self) -> bool:
         return self.norm == 2 and self.inner._has_fast_prox
 
+    @property
+    def _is_separable(self) -> bool:
+        return self.norm == 2 and self.inner._is_separable
+
     def _weight_index(self, n: int) -> np.ndarray | None:
         if self.norm == 1:
             return None
