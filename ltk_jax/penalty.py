@@ -14,14 +14,13 @@ from ltk_jax._inputs import (
     Faults,
     any_fault,
     as_float,
-    cast_leaves,
     cast_scalar,
     not_finite,
     raise_first,
 )
 from ltk_jax._jax import compiled, divide, root
 from ltk_jax.constraints import Constraint
-from ltk_jax.constraints._base import EMPTY
+from ltk_jax.constraints._base import EMPTY, as_constraint, require_cone
 
 __all__ = ["dual_norm", "omega", "optimal_weights", "prox"]
 
@@ -47,13 +46,7 @@ def _prepare(vector: Any, name: str, constraint: Constraint) -> tuple[jax.Array,
             f"{name} must have shape (d,) or (d, k) and not be empty, but its shape is "
             f"{array.shape}. For a batch, use jax.vmap."
         )
-    if not isinstance(constraint, Constraint):
-        raise ValueError(
-            f"constraint must be a set such as ltk.constraints.Wedge(), not {constraint!r}."
-        )
-    return array, cast_leaves(
-        constraint, f"Each number in {type(constraint).__name__}", array.dtype
-    )
+    return array, as_constraint(constraint, array.dtype)
 
 
 def _measure(vector: jax.Array, name: str, constraint: Constraint) -> _Measured:
@@ -102,11 +95,7 @@ def _prox(v: jax.Array, constraint: Constraint, scaling: Any, gamma: Any) -> tup
 @compiled()
 def _dual_norm(u: jax.Array, constraint: Constraint) -> tuple[Any, Faults]:
     squares, unit, faults = _measure(u, "u", constraint)
-    if not constraint._is_cone(len(u)):
-        raise ValueError(
-            f"dual_norm needs a cone, and this {type(constraint).__name__} is not a cone, so its "
-            "Omega is no norm. Use a set with no bounds, budget or b."
-        )
+    require_cone(constraint, len(u), "dual_norm")
     best, converged = constraint._best_mean(squares)
     return _unless_faulty(unit * root(best), faults, converged)
 

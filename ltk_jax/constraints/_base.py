@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from ltk_jax._frozen import Frozen
-from ltk_jax._inputs import Faults, _as_real, cast, not_finite
+from ltk_jax._inputs import Faults, _as_real, cast, cast_leaves, not_finite
 from ltk_jax._jax import static
-from ltk_jax._solvers.inequalities import Inequalities
+from ltk_jax._solvers.inequalities import Inequalities, best_in_box, sum_upward
 from ltk_jax._solvers.separable import is_empty, maximise_linear, minimise
 
 EMPTY = "The set is empty: no lambda >= 0 meets all its inequalities. Relax or drop some."
@@ -181,9 +181,47 @@ class Constraint:
         attempts = [region.bound(scores, y, False) for y in (multipliers, 0 * region.rhs)]
         return functools.reduce(jnp.fmin, attempts)
 
+    def _surplus(self, scores: jax.Array, n: int) -> tuple[jax.Array, jax.Array]:
+        """A share t <= 1 that makes the sup of sum_j lambda_j (t scores_j - 1) finite, and a bound.
+
+        It is finite once no direction in which Lambda is unbounded has a mean score above 1.
+        """
+        if self._is_cone(n):
+            return 1 / jnp.maximum(self._support(scores, True), 1), jnp.zeros((), scores.dtype)
+        self, scores = jax.lax.stop_gradient((self, scores))
+        region, eps = self._over_weights(scores), jnp.finfo(scores.dtype).eps
+        rays = dataclasses.replace(region, rhs=0 * region.rhs).normalised()
+        share = 1 / jnp.maximum(maximise_linear(rays, scores).value * (1 + eps**0.6), 1)
+        multipliers = maximise_linear(region, share * scores - 1).multipliers
+        # Whatever their errors, shrinking the multipliers with the scores makes the bound finite.
+        prices, _ = region.relax(share * scores, multipliers)
+        unbounded = region.upper[: len(scores)] == jnp.inf
+        repair = 1 / jnp.max(prices * (1 + 8 * eps), where=unbounded, initial=1)
+        prices, constant = region.relax(repair * share * scores, repair * multipliers)
+        rest = best_in_box(jnp.where(unbounded, 0, prices - 1), region.upper[: len(scores)])
+        return repair * share, sum_upward(jnp.append(rest, constant))
+
     def _over_weights(self, per_weight: jax.Array) -> Inequalities:
         """`_inequalities`, sized by an array with one entry per weight."""
         return self._inequalities(len(per_weight), per_weight.dtype)
+
+
+def as_constraint(constraint: Any, dtype: Any) -> Constraint:
+    """The argument `constraint`, with its numbers in `dtype`."""
+    if not isinstance(constraint, Constraint):
+        raise ValueError(
+            f"constraint must be a set such as ltk.constraints.Wedge(), not {constraint!r}."
+        )
+    return cast_leaves(constraint, f"Each number in {type(constraint).__name__}", dtype)
+
+
+def require_cone(constraint: Constraint, n: int, who: str) -> None:
+    """Raise ValueError, naming the function or option `who`, unless the set is a cone."""
+    if not constraint._is_cone(n):
+        raise ValueError(
+            f"{who} needs a cone, and this {type(constraint).__name__} is not a cone, so its "
+            "Omega is no norm. Use a set with no bounds, budget or b."
+        )
 
 
 def _items(value: Any) -> Any:

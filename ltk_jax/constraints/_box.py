@@ -121,6 +121,12 @@ class Box(Constraint):
         barred = jnp.any((squares > 0) & (weights + offset == 0))
         return Step(weights, jnp.where(barred, jnp.inf, value))
 
+    def _surplus(self, scores: jax.Array, n: int) -> tuple[jax.Array, jax.Array]:
+        unbounded = self._bounds(n, scores.dtype)[1] == jnp.inf
+        highest = scores * (1 + 8 * jnp.finfo(scores.dtype).eps)
+        share = 1 / jnp.max(jax.lax.stop_gradient(highest), where=unbounded, initial=1)
+        return share, self._support(share * scores - 1, False)
+
     def _support(self, scores: jax.Array, normalised: bool) -> jax.Array:
         self, scores = jax.lax.stop_gradient((self, scores))
         lower, upper = self._bounds(len(scores), scores.dtype)

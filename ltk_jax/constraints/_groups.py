@@ -137,5 +137,8 @@ class Groups(Constraint):
     def _best_mean(self, scores: jax.Array) -> tuple[jax.Array, jax.Array | bool]:
         return self.inner._best_mean(self._best_of_each(scores))
 
+    def _surplus(self, scores: jax.Array, n: int) -> tuple[jax.Array, jax.Array]:
+        return self.inner._surplus(self._best_of_each(scores), self._n_groups)
+
     def _support(self, scores: jax.Array, normalised: bool) -> jax.Array:
         return self.inner._support(self._best_of_each(scores), normalised)
