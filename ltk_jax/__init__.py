@@ -1,11 +1,21 @@
 """Learning the kernel, in JAX: every fit is compiled, differentiable and certified by a gap."""
 
-from ltk_jax import constraints, dual, kernels, losses, penalty
+from ltk_jax import constraints, dual, kernels, losses, penalty, tasks
 from ltk_jax._continuous.fit import fit_continuous
 from ltk_jax._continuous.results import ContinuousResult, SearchResult
 from ltk_jax._continuous.single import search_kernel
 from ltk_jax._kernel_results import KernelResult, MKLResult
 from ltk_jax._mkl import fit_kernel, fit_mkl
+from ltk_jax._multitask.fits import fit_task_clusters, fit_task_features, fit_task_mixture
+from ltk_jax._multitask.nonlinear import fit_kernel_task_features
+from ltk_jax._multitask.results import (
+    KernelTaskFeaturesResult,
+    TaskClustersResult,
+    TaskFeaturesResult,
+    TaskMixtureResult,
+    TaskResult,
+)
+from ltk_jax._multitask.transfer import fit_new_tasks
 from ltk_jax._psd import is_psd
 from ltk_jax._result import ConvergenceWarning, Result, Status
 
@@ -13,18 +23,29 @@ __all__ = [
     "ContinuousResult",
     "ConvergenceWarning",
     "KernelResult",
+    "KernelTaskFeaturesResult",
     "MKLResult",
     "Result",
     "SearchResult",
     "Status",
+    "TaskClustersResult",
+    "TaskFeaturesResult",
+    "TaskMixtureResult",
+    "TaskResult",
     "constraints",
     "dual",
     "fit_continuous",
     "fit_kernel",
+    "fit_kernel_task_features",
     "fit_mkl",
+    "fit_new_tasks",
+    "fit_task_clusters",
+    "fit_task_features",
+    "fit_task_mixture",
     "is_psd",
     "kernels",
     "losses",
     "penalty",
     "search_kernel",
+    "tasks",
 ]

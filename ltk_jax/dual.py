@@ -17,9 +17,22 @@ from ltk_jax._continuous.bound import continuous_lower_bound
 from ltk_jax._core.problem import Problem
 from ltk_jax._inputs import Faults, any_fault, cast, not_finite, raise_first
 from ltk_jax._jax import compiled
+from ltk_jax._multitask.bounds import (
+    kernel_task_features_lower_bound,
+    task_clusters_lower_bound,
+    task_features_lower_bound,
+    task_mixture_lower_bound,
+)
 from ltk_jax.losses import Loss, Square
 
-__all__ = ["continuous_lower_bound", "lower_bound"]
+__all__ = [
+    "continuous_lower_bound",
+    "kernel_task_features_lower_bound",
+    "lower_bound",
+    "task_clusters_lower_bound",
+    "task_features_lower_bound",
+    "task_mixture_lower_bound",
+]
 
 
 def lower_bound(

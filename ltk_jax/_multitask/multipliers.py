@@ -1,0 +1,218 @@
+"""The method of multipliers with Newton steps: the way through kinks and bad conditioning.
+
+The penalty is smoothed by adding a shift to D, and a kink by a quadratic zone. Both are centred
+on the latest multipliers, U and t, so the answer is exact without the smoothing going to zero.
+Between updates of the centres, Newton's method minimises a smooth convex function of (V, b).
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from ltk_jax._jax import divide, pytree, select
+from ltk_jax._multitask.penalty import Frame
+from ltk_jax._multitask.problem import Candidate, TaskProblem
+from ltk_jax._multitask.system import Sides, factor_system
+
+_PATIENCE = 40  # steps without progress that count as a stall
+_MOST_TRIALS = 30  # in one line search
+_STEP_ACCURACY = 0.03  # of the conjugate gradients inside a Newton step
+_SETTLED = 0.1  # the centres move once a step promises less than this share of their change
+_FAST = 0.01  # unless that change then falls by this factor, the smoothing is hardened
+_HARDENING = 4
+
+
+class _Centre(NamedTuple):
+    U: jax.Array
+    t: jax.Array
+    shift: jax.Array
+    zone: jax.Array
+
+
+class _View(NamedTuple):
+    """The smoothed problem at (V, b). `exact` is the nearby V of exact rank.
+
+    Where a piece's t is at a bound, `beyond` says how far past it t would go.
+    """
+
+    V: jax.Array
+    intercept: jax.Array
+    z: jax.Array
+    exact: jax.Array
+    U: jax.Array
+    frame: Frame
+    t: jax.Array
+    beyond: jax.Array
+    value: jax.Array
+
+
+@pytree
+class _State:
+    view: _View
+    centre: _Centre
+    softness: jax.Array  # the relative sizes of the shift and the zone
+    last_changes: jax.Array
+    damping: jax.Array
+    jitter: jax.Array
+    best: Candidate
+    idle: jax.Array
+    n_iter: jax.Array
+
+
+def _view(problem: TaskProblem, centre: _Centre, V: jax.Array, b: jax.Array) -> _View:
+    risk, z = problem.risk, problem.predict(V, b)
+    point = V + centre.shift * centre.U
+    exact, U, frame = problem.penalty.prox(point, centre.shift)
+    if risk.loss._curvature is None:
+        t = unclipped = risk.split(-jax.grad(risk.value)(z))
+        value = risk.value(z)
+    else:
+        sign, gain, lower, upper = risk.pieces
+        force = gain - sign * z
+        unclipped = (force + centre.zone * centre.t) / (risk.loss._curvature + centre.zone)
+        t = jnp.clip(unclipped, lower, upper)
+        each = t * force - risk.loss._psi(t) - centre.zone * (t - centre.t) ** 2 / 2
+        value = jnp.sum(risk.weight * each)
+    value += problem.gamma * jnp.vdot(U, point)
+    return _View(V, b, z, exact, U, frame, t, jnp.abs(unclipped - t), value)
+
+
+def _largest_t(problem: TaskProblem, t: jax.Array) -> jax.Array:
+    largest = jnp.max(jnp.abs(t) * (problem.risk.weight > 0))
+    return jnp.where(largest > 0, largest, 1)
+
+
+def _curvatures(problem: TaskProblem, state: _State) -> jax.Array:
+    """Each row's curvature. A flat row gets some, so that a step seldom carries it past a kink."""
+    risk, view = problem.risk, state.view
+    if risk.loss._curvature is None:
+        return (risk.derivatives(view.z)[1] + state.damping * risk.join(view.t * view.t * risk.y))[
+            :, 0
+        ]
+    flat = state.damping / (1 + view.beyond / _largest_t(problem, view.t))
+    shares = jnp.sum(jnp.where(view.beyond > 0, flat, 1), axis=0)
+    return (risk.weight * shares)[:, 0] / (risk.loss._curvature + state.centre.zone)
+
+
+def _line_search(
+    problem: TaskProblem, centre: _Centre, start: _View, move: Sides
+) -> tuple[_View, jax.Array, jax.Array]:
+    """A point near the minimum along `move`, its step length, and the decrease first promised.
+
+    It goes by slopes, which stay accurate after differences of values have drowned in rounding.
+    """
+    dz, eps = problem.change(move.V, move.intercept), jnp.finfo(start.value.dtype).eps
+
+    def slope_at(view: _View) -> jax.Array:
+        pull = jnp.vdot(problem.risk.join(view.t), dz)
+        return 2 * problem.gamma * jnp.vdot(view.U, move.V) - pull
+
+    promise = -slope_at(start)
+
+    def trial(state: tuple) -> tuple:
+        _, _, length, (low, low_slope), high, _, count = state
+        V, b = start.V + length * move.V, start.intercept + length * move.intercept
+        view = _view(problem, centre, V, b)
+        slope = slope_at(view)
+        no_worse = view.value <= start.value + 8 * eps * jnp.abs(start.value)
+        good = (slope <= 0) | (no_worse & (slope <= promise / 2))
+        good &= (count == 0) | (slope >= -promise / 2)
+        (low, low_slope), high = select(
+            slope < 0, ((length, slope), high), ((low, low_slope), (length, slope))
+        )
+        share = jnp.clip(jnp.nan_to_num(low_slope / (low_slope - high[1])), 0.2, 0.8)
+        return view, length, low + share * (high[0] - low), (low, low_slope), high, good, count + 1
+
+    one = jnp.ones_like(promise)
+    view, length, *_ = lax.while_loop(
+        lambda state: ~state[5] & (state[6] < _MOST_TRIALS),
+        trial,
+        (start, 0 * one, one, (0 * one, -promise), (one, one), ~(promise > 0), 0),
+    )
+    return select(jnp.isfinite(view.value), view, start), length, promise
+
+
+def refine(
+    problem: TaskProblem,
+    start: Candidate,
+    tol: jax.Array,
+    n_iter: jax.Array,
+    max_iter: jax.Array,
+) -> tuple[Candidate, jax.Array]:
+    """The candidate with the least gap, and the count of steps, which goes on from `n_iter`."""
+    rows, risk, penalty, gamma = problem.rows, problem.risk, problem.penalty, problem.gamma
+    one, eps = jnp.ones_like(tol), float(jnp.finfo(tol.dtype).eps)
+    typical_value = penalty.largest(tol.dtype)
+    typical_gain = divide(jnp.sum(risk.weight * jnp.abs(risk.y)), jnp.sum(risk.weight))
+    typical_gain = jnp.where(typical_gain > 0, typical_gain, 1)
+    # A multiplier's rounding error is eps over its softness, and that of t enters the bound.
+    hardest = jnp.stack([one * eps**0.6, jnp.clip(3 * eps / tol, eps**0.6, 1e-3)])
+
+    def centred(U: jax.Array, t: jax.Array, softness: jax.Array) -> _Centre:
+        zone = softness[1] * typical_gain / _largest_t(problem, t) * risk.has_kinks
+        return _Centre(U, t, softness[0] * typical_value, zone)
+
+    def iterate(state: _State) -> _State:
+        view, centre = state.view, state.centre
+        frame = view.frame.completed(penalty.spectrum.lower)
+        h = _curvatures(problem, state)
+        solve = factor_system(
+            problem, h, view.U, frame, centre.shift, state.damping / 10, state.jitter
+        )
+        c = risk.join(view.t) / (2 * gamma)
+        totals = rows.totals(c[:, 0]) * risk.fit_intercept
+        sides = Sides(problem.collect(c) - view.U, totals, 0 * view.U, 0 * one, 0 * one)
+        move = solve(sides, _STEP_ACCURACY)
+        view, length, promise = _line_search(problem, centre, view, move)
+        found = problem.certify(view.exact, view.intercept, view.U, view.frame, view.t)
+
+        changes = jnp.stack(
+            [
+                2 * gamma * centre.shift * jnp.sum((view.U - centre.U) ** 2),
+                centre.zone * jnp.sum(risk.weight * (view.t - centre.t) ** 2),
+            ]
+        )
+        settled = promise <= _SETTLED * jnp.sum(changes)
+        slow = (changes > _FAST * state.last_changes) & (changes > 0.01 * jnp.sum(changes))
+        softness = jnp.maximum(state.softness / jnp.where(settled & slow, _HARDENING, 1), hardest)
+        progress = (found.gap < 0.9 * state.best.gap) | jnp.any(softness < state.softness)
+        progress |= length * promise > eps**0.5 * found.objective
+        damping = state.damping * jnp.where(length == 1, 0.2, jnp.where(length < 0.5, 3, 1))
+        sound = jnp.isfinite(promise)
+        new_centre = centred(view.U, view.t, softness)
+        return dataclasses.replace(
+            state,
+            view=lax.cond(
+                settled, lambda: _view(problem, new_centre, view.V, view.intercept), lambda: view
+            ),
+            centre=select(settled, new_centre, centre),
+            softness=softness,
+            last_changes=jnp.where(settled, changes, state.last_changes),
+            damping=jnp.clip(damping, eps**0.75, 1),
+            jitter=jnp.where(sound, 1, 10) * state.jitter,
+            best=state.best.or_better(found),
+            idle=jnp.where(progress, 0, state.idle + 1),
+            n_iter=state.n_iter + 1,
+        )
+
+    def unfinished(state: _State) -> jax.Array:
+        return (state.best.gap > tol) & (state.n_iter < max_iter) & (state.idle < _PATIENCE)
+
+    softness = jnp.clip(jnp.sqrt(jnp.abs(start.gap)), 1e-2, 1) * jnp.array([0.1, 1], tol.dtype)
+    centre = centred(start.U, start.t, softness)
+    first = _State(
+        _view(problem, centre, start.V, start.intercept),
+        centre,
+        softness,
+        0 * softness,
+        softness[1] / 10,
+        eps * one,
+        start,
+        0 * n_iter,
+        n_iter,
+    )
+    last = lax.while_loop(unfinished, iterate, first)
+    return last.best, last.n_iter

@@ -1,0 +1,173 @@
+"""The penalties: Omega(V) = min over D of <V, D^-1 V>, for sets of D given by their eigenvalues.
+
+V is W itself, or for a mixture the parts that W is the sum of. Throughout, V = D U.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from ltk_jax._jax import divide, pytree, static
+from ltk_jax._multitask.ridge import Solver, factor_apart, factor_shared
+from ltk_jax._multitask.rows import TaskRows
+from ltk_jax._multitask.spectra import Spectrum
+
+
+@pytree
+class Frame:
+    """D's eigenvectors (d, k), or None if D is diagonal; its eigenvalues; and those of U'U.
+
+    Directions outside the basis have the lowest eigenvalue allowed, and a score of zero.
+    """
+
+    basis: jax.Array | None
+    values: jax.Array
+    scores: jax.Array
+
+    def inward(self, matrix: jax.Array) -> jax.Array:
+        return matrix if self.basis is None else matrix @ self.basis
+
+    def outward(self, matrix: jax.Array) -> jax.Array:
+        return matrix if self.basis is None else matrix @ self.basis.T
+
+    def completed(self, lower: jax.Array | float) -> "Frame":
+        """The same frame with a square basis."""
+        if self.basis is None or self.basis.shape[0] == self.basis.shape[1]:
+            return self
+        d, k = self.basis.shape
+        others = jnp.linalg.qr(self.basis, mode="complete")[0][:, k:]
+        return Frame(
+            jnp.hstack([self.basis, others]),
+            jnp.pad(self.values, (0, d - k), constant_values=lower),
+            jnp.pad(self.scores, (0, d - k)),
+        )
+
+
+@pytree
+class Penalty:
+    """A D that acts on the columns of W. Subclasses override what differs."""
+
+    spectrum: Spectrum
+    diagonal: bool = static()
+
+    def lift(self, V: jax.Array) -> jax.Array:
+        """W, (T, d)."""
+        return V
+
+    def lower(self, matrix: jax.Array) -> jax.Array:
+        """The transpose of `lift`."""
+        return matrix
+
+    def parts(self, coef: jax.Array, weights: Any) -> jax.Array:
+        """The V of least penalty that lifts to `coef`, given a mixture's `weights`."""
+        return coef
+
+    def stretch(self) -> jax.Array | float:
+        """The most that `lift` multiplies a squared norm by, for one eigenvalue's entries."""
+        return 1.0
+
+    def spread(self, values: jax.Array) -> jax.Array:
+        """One number per eigenvalue, laid out against V in the eigenbasis."""
+        return values
+
+    def pool(self, matrix: jax.Array) -> jax.Array:
+        """The transpose of `spread`."""
+        return jnp.sum(matrix, axis=0)
+
+    def split(self, matrix: jax.Array) -> tuple[jax.Array, jax.Array | float]:
+        """The part that D acts on, and the rest, on which `fixed` acts."""
+        return matrix, 0.0
+
+    def fixed(self) -> jax.Array | float:
+        return 0.0
+
+    def unrooted(self, values: jax.Array, matrix: jax.Array) -> jax.Array | float:
+        """Zero, with the derivatives in the kernel that `lift` does not carry, applied to (T, d)."""
+        return 0.0
+
+    def factor(
+        self, rows: TaskRows, kernel: jax.Array, shift: jax.Array, jitter: jax.Array
+    ) -> tuple[Solver, jax.Array | float]:
+        """(X'X + (D + shift)^-1)^-1, and each entry's leverage. `kernel` holds D + shift."""
+        own = jnp.sqrt(kernel)
+        blocks = factor_apart(rows, own, jitter)
+        return lambda force: own * blocks.solve(own * force), blocks.leverage
+
+    def prox(
+        self, point: jax.Array, shift: jax.Array, rough: bool = False
+    ) -> tuple[jax.Array, jax.Array, Frame]:
+        """The V that minimises Omega(V) + ||V - point||^2 / shift, with its U and its frame.
+
+        `rough` is quicker, but resolves singular values only to the square root of precision.
+        """
+        moving, rest = self.split(point)
+        if self.diagonal:
+            basis = None
+        elif rough and point.shape[0] >= point.shape[1]:
+            basis = jnp.linalg.eigh(moving.T @ moving, symmetrize_input=False)[1]
+        else:
+            basis = jnp.linalg.svd(moving, full_matrices=False)[2].T
+        coordinates = moving if basis is None else moving @ basis
+        norms = jnp.sqrt(self.pool(coordinates**2))
+        ratios = divide(norms, jnp.max(norms))
+        ratios = jnp.where(ratios > 8 * jnp.finfo(point.dtype).eps, ratios, 0)
+        values = self.spectrum.best(ratios, shift)
+        frame = Frame(basis, values, (norms / (values + shift)) ** 2)
+        coordinates /= self.spread(values + shift)
+        rest /= self.fixed() + shift
+        V = frame.outward(coordinates * self.spread(values)) + self.fixed() * rest
+        return V, frame.outward(coordinates) + rest, frame
+
+    def fixed_score(self, U: jax.Array) -> jax.Array:
+        return self.fixed() * len(U) * jnp.sum(jnp.square(self.split(U)[1]))
+
+    def value(self, U: jax.Array, frame: Frame) -> jax.Array:
+        """Omega(V), from what `prox` returned."""
+        return frame.values @ frame.scores + self.fixed_score(U)
+
+    def support(self, U: jax.Array) -> jax.Array:
+        """The largest <U, D U> over the set."""
+        moving, _ = self.split(U)
+        if self.diagonal:
+            scores = self.pool(moving**2)
+        else:
+            tall = moving if U.shape[0] >= U.shape[1] else moving.T
+            scores = jnp.maximum(jnp.linalg.eigvalsh(tall.T @ tall, symmetrize_input=False), 0)
+        return self.spectrum.support(scores) + self.fixed_score(U)
+
+    def largest(self, dtype: jnp.dtype) -> jax.Array:
+        """The largest eigenvalue that D can have."""
+        return self.spectrum.support(jnp.ones(1, dtype))
+
+
+@pytree
+class ClusterPenalty(Penalty):
+    """D acts on W less its mean over tasks, and the number `mean`, no smaller than D, on the rest.
+
+    A matrix over tasks with bounded eigenvalues gives the same penalty as one over columns, since
+    either way it depends only on singular values. So nothing of size T x T is needed.
+    """
+
+    mean: jax.Array
+
+    def split(self, matrix: jax.Array) -> tuple[jax.Array, jax.Array]:
+        average = jnp.mean(matrix, axis=0)
+        return matrix - average, average
+
+    def fixed(self) -> jax.Array:
+        return self.mean
+
+    def factor(
+        self, rows: TaskRows, kernel: jax.Array, shift: jax.Array, jitter: jax.Array
+    ) -> tuple[Solver, jax.Array]:
+        own = jnp.sqrt(kernel)
+        shared = jnp.sqrt(jnp.maximum(self.mean + shift - kernel, 0) / rows.n_tasks)
+        blocks = factor_apart(rows, own, jitter)
+        ridge = factor_shared(rows, blocks, own, shared, jitter)
+
+        def solve(force: jax.Array) -> jax.Array:
+            parts = ridge(jnp.vstack([shared * jnp.sum(force, axis=0), own * force]))
+            return shared * parts[0] + own * parts[1:]
+
+        return solve, blocks.leverage

@@ -1,0 +1,165 @@
+"""The results of the linear task fits, and prediction from them."""
+
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ltk_jax._inputs import Faults, is_traced, not_finite, raise_first
+from ltk_jax._jax import compiled, pytree, static
+from ltk_jax._multitask.arguments import as_table, as_task
+from ltk_jax._result import Result
+
+_UNSEEN = "The fit has not seen that task: fit it with ltk_jax.fit_new_tasks."
+
+
+def require_single(result: Result) -> None:
+    if result.objective.ndim:
+        raise ValueError("This result is a batch of fits. Use it inside jax.vmap.")
+
+
+def known_tasks(result: Result, task: Any, n_rows: int) -> jax.Array:
+    """The task of each test row, from an index for each or one for all."""
+    if np.isscalar(task) or getattr(task, "ndim", 1) == 0:
+        task = (jnp if is_traced(task) else np).full(n_rows, task)
+    return as_task(task, n_rows, len(result.intercept), _UNSEEN)[0]
+
+
+@pytree
+class TaskResult(Result):
+    """A `Result` with a linear model for each task: `coef` is W, (T, d), and `intercept` (T,)."""
+
+    _columns: ClassVar[str] = "as in the fit"
+
+    def predict(self, X: Any, task: Any) -> jax.Array:
+        """<w_t, x> + b_t for each row of X, (m_test,). `task` is an index per row, or one for all.
+
+        Under a trace, an index that is not one of the fit's tasks gives NaN.
+
+        >>> import ltk_jax as ltk
+        >>> fit = ltk.fit_task_features([[1], [1]], [2, -4], [0, 1], gamma=1.0)
+        >>> [round(value, 3) for value in fit.predict([[3], [3]], [1, 0]).tolist()]
+        [-6.0, 3.0]
+        """
+        require_single(self)
+        X = self._rows(as_table(X, self.coef.dtype))
+        values, broken = _predict(X, known_tasks(self, task, len(X)), self.coef, self.intercept)
+        raise_first(Faults({"X contains NaN or infinity. Drop those rows, or fill them.": broken}))
+        return values
+
+    def _rows(self, X: jax.Array) -> jax.Array:
+        if X.shape[1] != (d := self.coef.shape[1]):
+            raise ValueError(f"X must have {d} columns, {self._columns}, but has {X.shape[1]}.")
+        return X
+
+
+@compiled()
+def _predict(
+    X: jax.Array, task: jax.Array, coef: jax.Array, intercept: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    values = jnp.sum(X * coef[task], axis=1) + intercept[task]
+    return jnp.where(task < 0, jnp.nan, values), not_finite(X)
+
+
+@pytree
+class TaskMixtureResult(TaskResult):
+    """The `TaskResult` of `fit_task_mixture`.
+
+    Attributes:
+        weights: lambda, (n,), exactly zero for a task kernel that is strictly inactive.
+    """
+
+    weights: jax.Array
+    _scale: jax.Array | None  # of the independent kernel, if the task kernels were a pair
+
+
+@pytree
+class TaskFeaturesResult(TaskResult):
+    """The `TaskResult` of `fit_task_features`.
+
+    Attributes:
+        feature_kernel: D, (d, d).
+        importances: D's eigenvalues from the largest down, (d,). Unused features get exactly zero.
+        features: The matching unit eigenvectors as rows, (d, d), each with its largest entry
+            positive. `X @ features[:k].T` projects onto the k most important.
+    """
+
+    feature_kernel: jax.Array
+    importances: jax.Array
+    features: jax.Array
+
+
+@pytree
+class KernelTaskFeaturesResult(TaskResult):
+    """The `TaskResult` of `fit_kernel_task_features`, whose `coef` is (T, m).
+
+    In the place of X, `predict` takes the kernel between test and training rows, (m_test, m).
+
+    Attributes:
+        importances: D's eigenvalues from the largest down, (k,). k is min(T, m), or m if D = I.
+        features: The matching functions, of unit norm, as coefficients on the training rows,
+            (k, m). `test_gram @ features.T` evaluates them.
+    """
+
+    importances: jax.Array
+    features: jax.Array
+    _columns: ClassVar[str] = "the kernel between its rows and each training row"
+
+
+@pytree
+class TaskClustersResult(TaskResult):
+    """The `TaskResult` of `fit_task_clusters`.
+
+    Attributes:
+        feature_kernel: (d, d): the matrix over columns that gives the same penalty as the one
+            over tasks. It is large along the directions that separate the clusters.
+        n_clusters: The fit's argument.
+    """
+
+    feature_kernel: jax.Array
+    _within: jax.Array
+    _mean: jax.Array
+    n_clusters: int = static()
+
+    def task_kernel(self) -> jax.Array:
+        """The learned kernel over tasks, mean 11'/T + P S P, of shape (T, T).
+
+        >>> import ltk_jax as ltk
+        >>> fit = ltk.fit_task_clusters([[1]] * 4, [2, 2, -2, -2], [0, 1, 2, 3], 1.0, 2, within=0)
+        >>> [abs(round(value, 3)) for value in fit.task_kernel()[0].tolist()]
+        [0.5, 0.5, 0.0, 0.0]
+        """
+        require_single(self)
+        return _task_kernel(self.coef, self.feature_kernel, self._within, self._mean)
+
+    def clusters(self) -> np.ndarray:
+        """Each task's cluster, (T,), numbered in order of appearance. It cannot be traced.
+
+        This is k-means, from fixed seeds, in the feature space of the learned task kernel.
+
+        >>> import ltk_jax as ltk
+        >>> fit = ltk.fit_task_clusters([[1]] * 4, [2, -3, 3, -2], [0, 1, 2, 3], 1.0, 2)
+        >>> fit.clusters().tolist()
+        [0, 1, 0, 1]
+        """
+        from sklearn.cluster import KMeans
+
+        require_single(self)
+        coef, kernel = np.asarray(self.coef, float), np.asarray(self.feature_kernel, float)
+        left, _, right = np.linalg.svd(coef - coef.mean(axis=0), full_matrices=False)
+        excess = np.sum(right @ kernel * right, axis=1) - float(self._within)
+        points = left * np.sqrt(excess.clip(0))
+        labels = KMeans(self.n_clusters, n_init=10, random_state=0).fit_predict(points)
+        _, first, labels = np.unique(labels, return_index=True, return_inverse=True)
+        return np.argsort(np.argsort(first))[labels]
+
+
+@compiled()
+def _task_kernel(
+    coef: jax.Array, feature_kernel: jax.Array, within: jax.Array, mean: jax.Array
+) -> jax.Array:
+    (T, d), centred = coef.shape, coef - jnp.mean(coef, axis=0)
+    inverse = jnp.linalg.pinv(centred, rtol=jnp.finfo(coef.dtype).eps ** 0.5)
+    excess = centred @ (feature_kernel - within * jnp.eye(d, dtype=coef.dtype)) @ inverse
+    return (excess + excess.T) / 2 + within * jnp.eye(T, dtype=coef.dtype) + (mean - within) / T

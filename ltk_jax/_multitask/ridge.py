@@ -1,0 +1,115 @@
+"""Ridge regression for all tasks at once: the inverse of I + B'B, where B predicts the rows."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.scipy.linalg import cho_solve, solve_triangular
+
+from ltk_jax._multitask.rows import TaskRows
+
+Solver = Callable[[jax.Array], jax.Array]
+
+
+class Blocks(NamedTuple):
+    """The tasks' own problems, for w_t = own * s_t.
+
+    Attributes:
+        solve: Applies (I + B'B)^-1 to coefficients (T, d).
+        leverage: The diagonal of I - (I + B'B)^-1, (T, d).
+        remainder: X'(I + B B')^-1 X: what the tasks leave for shared coefficients to explain.
+    """
+
+    solve: Solver
+    leverage: jax.Array
+    remainder: jax.Array
+
+
+def _factor_shifted(matrix: jax.Array, jitter: jax.Array) -> jax.Array:
+    """The Cholesky factor of I + matrix, whose diagonal grows by the share `jitter`."""
+    shifted = jnp.where(jnp.eye(matrix.shape[-1], dtype=bool), 1 + matrix * (1 + jitter), matrix)
+    return lax.linalg.cholesky(shifted.mT, symmetrize_input=False)
+
+
+def _square(matrices: jax.Array, vectors: jax.Array) -> jax.Array:
+    """M'M v for each task."""
+    return jnp.sum(matrices * jnp.sum(matrices * vectors[:, None], axis=2)[..., None], axis=1)
+
+
+def _by_columns(grams: jax.Array, own: jax.Array, jitter: jax.Array) -> Blocks:
+    factor = _factor_shifted(own[:, None] * grams * own, jitter)
+    identity = jnp.broadcast_to(jnp.eye(len(own), dtype=own.dtype), grams.shape)
+    inverse = solve_triangular(factor, identity, lower=True)
+    absorbed = solve_triangular(factor, own[:, None] * grams, lower=True).reshape(-1, len(own))
+    total = jnp.sum(grams, axis=0)
+    remainder = total + jitter * jnp.diag(jnp.diagonal(total)) - absorbed.T @ absorbed
+    return Blocks(lambda g: _square(inverse, g), 1 - jnp.sum(inverse**2, axis=1), remainder)
+
+
+def _by_rows(tiled: jax.Array, own: jax.Array, jitter: jax.Array) -> Blocks:
+    design = tiled * own
+    white = solve_triangular(_factor_shifted(design @ design.mT, jitter), tiled, lower=True)
+    flat = white.reshape(-1, len(own))
+    leverage = own**2 * jnp.sum(white**2, axis=1)
+    return Blocks(lambda g: g - own * _square(white, own * g), leverage, flat.T @ flat)
+
+
+def factor_apart(rows: TaskRows, own: jax.Array, jitter: jax.Array) -> Blocks:
+    """Factor each task by its rows or its columns, whichever its tier has fewer of."""
+    alike = len(rows.tiers) == 1
+    order = jnp.arange(rows.n_tasks) if alike else jnp.argsort(-rows.sizes())
+    members, blocks = jnp.split(order, [tier.count for tier in rows.tiers[:-1]]), []
+    for tasks, tier in zip(members, rows.tiers, strict=True):
+        if tier.height < len(own):
+            blocks.append(_by_rows(rows.tiles(tasks, 0, tier.height), own, jitter))
+        else:
+            blocks.append(_by_columns(rows.grams(tasks), own, jitter))
+    if alike:
+        return blocks[0]
+    (large, small), back = blocks, jnp.argsort(order)
+    return Blocks(
+        lambda g: jnp.vstack([large.solve(g[members[0]]), small.solve(g[members[1]])])[back],
+        jnp.vstack([large.leverage, small.leverage])[back],
+        large.remainder + small.remainder,
+    )
+
+
+def factor_shared(
+    rows: TaskRows, blocks: Blocks, own: jax.Array, shared: jax.Array, jitter: jax.Array
+) -> Solver:
+    """The solver for w_t = shared * s_0 + own * s_t, on coefficients (1 + T, d)."""
+    factor = _factor_shifted(shared[:, None] * blocks.remainder * shared, jitter)
+
+    def solve(g: jax.Array) -> jax.Array:
+        explained = rows.predict(own * blocks.solve(g[1:])) @ rows.X
+        common = cho_solve((factor, True), g[0] - shared * explained)
+        rest = g[1:] - own * rows.collect(rows.X @ (shared * common))
+        return jnp.vstack([common, blocks.solve(rest)])
+
+    return solve
+
+
+def factor_coupled(rows: TaskRows, mixing: jax.Array, jitter: jax.Array) -> Solver:
+    """The solver for W = mixing @ s, by one dense factor of side min(m, T d)."""
+    (m, d), T = rows.X.shape, rows.n_tasks
+    if m <= T * d:
+        kernel = (mixing @ mixing.T)[rows.task][:, rows.task] * (rows.X @ rows.X.T)
+        factor = _factor_shifted(kernel, jitter)
+        return lambda g: (
+            g - mixing.T @ rows.collect(cho_solve((factor, True), rows.predict(mixing @ g)))
+        )
+    basis, upper = jnp.linalg.qr(mixing.T)
+    coupled = jnp.einsum("at,tibj->aibj", upper, _scaled_grams(rows, upper))
+    factor = _factor_shifted(coupled.reshape(T * d, T * d), jitter)
+
+    def solve(g: jax.Array) -> jax.Array:
+        inside = basis.T @ g
+        return g + basis @ (cho_solve((factor, True), inside.ravel()).reshape(T, d) - inside)
+
+    return solve
+
+
+def _scaled_grams(rows: TaskRows, upper: jax.Array) -> jax.Array:
+    return rows.grams(jnp.arange(rows.n_tasks))[:, :, None, :] * upper.T[:, None, :, None]
