@@ -1,0 +1,1 @@
+"""Linear models under the penalty Omega."""
