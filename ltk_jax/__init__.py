@@ -5,7 +5,7 @@ from ltk_jax._continuous.fit import fit_continuous
 from ltk_jax._continuous.results import ContinuousResult, SearchResult
 from ltk_jax._continuous.single import search_kernel
 from ltk_jax._kernel_results import KernelResult, MKLResult
-from ltk_jax._mkl import fit_kernel, fit_mkl
+from ltk_jax._mkl import fit_kernel, fit_mkl, fit_structured_mkl
 from ltk_jax._multitask.fits import fit_task_clusters, fit_task_features, fit_task_mixture
 from ltk_jax._multitask.nonlinear import fit_kernel_task_features
 from ltk_jax._multitask.results import (
@@ -39,6 +39,7 @@ __all__ = [
     "fit_kernel_task_features",
     "fit_mkl",
     "fit_new_tasks",
+    "fit_structured_mkl",
     "fit_task_clusters",
     "fit_task_features",
     "fit_task_mixture",

@@ -8,12 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ltk_jax._constrained import UNBOUNDED
 from ltk_jax._core.operator import KernelOperator, StoredKernels
-from ltk_jax._core.problem import Problem
-from ltk_jax._core.start import Model
+from ltk_jax._core.problem import Model, Problem
 from ltk_jax._core.weight_set import Ball, WeightSet
 from ltk_jax._inputs import Faults, as_float, cast, cast_scalar, is_traced
 from ltk_jax._risk import make_risk
+from ltk_jax.constraints._base import Constraint, as_constraint
 from ltk_jax.losses import Loss
 
 
@@ -56,14 +57,22 @@ def make_problem(
     """The problem, and the shape of y's outputs: () or (k,)."""
     (n, m), dtype = kernels.shape, kernels.dtype
     risk, outputs = make_risk(y, m, dtype, loss, sample_weight, fit_intercept)
-    if p is None:
-        raise ValueError("p=None drops the ball, so it needs a bounded constraint. Give p >= 1.")
-    p = cast_scalar(p, "p", dtype)
-    ball = (
-        Ball.POWER if is_traced(p) else {1: Ball.SUM, math.inf: Ball.MAX}.get(float(p), Ball.POWER)
-    )
+    ball, p = Ball.NONE if p is None else Ball.POWER, cast_scalar(1 if p is None else p, "p", dtype)
+    if ball is Ball.POWER and not is_traced(p):
+        ball = {1: Ball.SUM, math.inf: Ball.MAX}.get(float(p), ball)
     weight_set = WeightSet(p, np.zeros((), dtype), n, ball)
     return Problem(kernels, risk, cast_scalar(gamma, "gamma", dtype), weight_set), outputs
+
+
+def checked_constraint(constraint: Any, problem: Problem, is_priced: bool) -> Constraint | None:
+    """The argument `constraint`, if it suits the problem. Only a fit in a ball may have none."""
+    n = problem.weight_set.n
+    if constraint is not None or is_priced:
+        constraint = as_constraint(constraint, problem.kernels.dtype)
+        constraint._check_size(n)
+    if problem.weight_set.ball is Ball.NONE and (constraint is None or constraint._is_cone(n)):
+        raise ValueError(UNBOUNDED)
+    return constraint
 
 
 def gamma_faults(gamma: jax.Array) -> Faults:
@@ -108,11 +117,14 @@ def stopping_faults(tol: jax.Array, max_iter: jax.Array) -> Faults:
     )
 
 
-def warm_model(init: Any, problem: Problem, outputs: tuple[int, ...]) -> Model | None:
+def warm_model(
+    init: Any, problem: Problem, outputs: tuple[int, ...], constraint: Constraint | None = None
+) -> Model | None:
     """The starting point in an earlier result, if there is one."""
     if init is None:
         return None
     (n, m), dtype = problem.kernels.shape, problem.kernels.dtype
+    n = n if constraint is None else constraint._n_weights(n)
     weights = getattr(init, "weights", np.ones(1))
     coef = getattr(init, "dual_coef", None)
     if np.shape(weights) != (n,) or np.shape(coef) != (m, *outputs):

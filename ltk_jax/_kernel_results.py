@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ltk_jax._frozen import Frozen
 from ltk_jax._inputs import Faults, cast, is_traced, not_finite, raise_first, warn
-from ltk_jax._jax import compiled, pytree
+from ltk_jax._jax import compiled, pytree, static
 from ltk_jax._result import Result
 
 
@@ -36,15 +37,19 @@ class KernelResult(Result):
 
 @pytree
 class MKLResult(Result):
-    """The `Result` of `fit_mkl`: f = sum_j f_j with f_j = lambda_j K_j c, and c shaped like y.
+    """The `Result` of `fit_mkl` and `fit_structured_mkl`: f = sum_j f_j with f_j = lambda_j K_j c.
+
+    `coef` is c, shaped like y.
 
     Attributes:
-        weights: lambda, (n,), exactly zero for a kernel that is strictly inactive.
+        weights: lambda, (n,), exactly zero for a kernel that is strictly inactive. Under
+            `Groups(norm=2)` there is one for each group, in sorted label order.
         norms: Each ||f_j||, (n,), taken across outputs.
     """
 
     weights: jax.Array
     norms: jax.Array
+    _groups: Frozen | None = static(default=None, repr=False)
 
     def predict(self, test_grams: Any) -> jax.Array:
         """f + b, (m_test,) or (m_test, k), from the test-by-training kernels (n, m_test, m).
@@ -64,8 +69,9 @@ class MKLResult(Result):
         >>> result.predict_per_kernel([[[1, 0]], [[0, 2]]]).round(4).tolist()
         [[1.0], [2.0]]
         """
-        grams = _test_kernels(self, test_grams, "test_grams", self.weights.shape)
-        return _parts(grams, self.weights, self.coef, self.norms, "test_grams")
+        grams = _test_kernels(self, test_grams, "test_grams", self.norms.shape)
+        weights = self.weights if self._groups is None else self.weights[self._groups.values[0]]
+        return _parts(grams, weights, self.coef, self.norms, "test_grams")
 
 
 def _test_kernels(result: Result, grams: Any, name: str, leading: tuple[int, ...]) -> Any:

@@ -1,21 +1,24 @@
 """Fits with one kernel, and with the best combination of finitely many."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from ltk_jax import _arguments
+from ltk_jax._constrained import MISSES_BALL, constrained, priced, set_faults
+from ltk_jax._core.derivatives import scores_of
+from ltk_jax._core.features import PooledKernels
 from ltk_jax._core.fit import fit
 from ltk_jax._core.operator import StoredKernels
-from ltk_jax._core.problem import Problem
-from ltk_jax._core.start import Model
+from ltk_jax._core.problem import Model, Problem
 from ltk_jax._inputs import Faults, any_fault, not_finite
-from ltk_jax._jax import compiled
+from ltk_jax._jax import compiled, root
 from ltk_jax._kernel_results import KernelResult, MKLResult
 from ltk_jax._psd import stack_faults
 from ltk_jax._result import Result, Status, blank_if_refused, deliver, verdict
+from ltk_jax.constraints import Constraint
 from ltk_jax.losses import Loss, Square
 
 
@@ -48,7 +51,7 @@ def fit_kernel(
     problem, outputs = _arguments.make_problem(
         kernels, y, gamma, jnp.inf, loss, sample_weight, fit_intercept
     )
-    result = _fit(problem, outputs, tol, max_iter, init, "gram")
+    result = _fit(problem, None, tol, max_iter, init, _Form(outputs, "gram"))
     shared = {name: getattr(result, name) for name in Result.__annotations__}
     return KernelResult(**shared, norm=result.norms[0])
 
@@ -59,6 +62,7 @@ def fit_mkl(
     gamma: Any,
     *,
     p: Any = 1.0,
+    constraint: Constraint | None = None,
     loss: Loss = Square(),
     sample_weight: Any = None,
     fit_intercept: bool = False,
@@ -66,9 +70,9 @@ def fit_mkl(
     max_iter: int = 200,
     init: Result | None = None,
 ) -> MKLResult:
-    """Minimise E(sum_j lambda_j K_j) over lambda >= 0 with ||lambda||_p <= 1.
+    """Minimise E(sum_j lambda_j K_j) over lambda in Lambda with ||lambda||_p <= 1.
 
-    With q = 2p / (p + 1), this is the same as minimising
+    With no constraint and q = 2p / (p + 1), this is the same as minimising
     sum_i w_i L(y_i, sum_j f_j(x_i) + b) + gamma (sum_j ||f_j||^q)^(2/q).
 
     Args:
@@ -76,7 +80,10 @@ def fit_mkl(
             the computation's.
         y: The targets, (m,), or (m, k) for outputs that share the weights.
         gamma: The penalty's strength, positive.
-        p: At least 1. At 1 few kernels are kept; at `inf` every weight is 1.
+        p: At least 1. At 1 few kernels are kept; at `inf` every weight is as near 1 as
+            Lambda allows. None drops the ball, and needs a bounded Lambda.
+        constraint: Lambda, one of `ltk_jax.constraints`, with a coordinate for each kernel. By
+            default it is all of lambda >= 0.
         loss: One of `ltk_jax.losses`.
         sample_weight: w, (m,), zero or more. By default all ones.
         fit_intercept: Whether to fit b, which is not penalised.
@@ -99,51 +106,107 @@ def fit_mkl(
     problem, outputs = _arguments.make_problem(
         _arguments.as_kernels(grams), y, gamma, p, loss, sample_weight, fit_intercept
     )
-    return _fit(problem, outputs, tol, max_iter, init, "grams")
+    constraint = _arguments.checked_constraint(constraint, problem, is_priced=False)
+    return _fit(problem, constraint, tol, max_iter, init, _Form(outputs))
+
+
+def fit_structured_mkl(
+    grams: Any,
+    y: Any,
+    gamma: Any,
+    constraint: Constraint,
+    *,
+    loss: Loss = Square(),
+    sample_weight: Any = None,
+    fit_intercept: bool = False,
+    tol: Any = None,
+    max_iter: int = 200,
+    init: Result | None = None,
+) -> MKLResult:
+    """Minimise sum_i w_i L(y_i, sum_j f_j(x_i) + b) + gamma Omega(||f_1||, ..., ||f_n|| | Lambda).
+
+    The weights are not normalised: they are the lambda in Lambda that attains Omega, in the units
+    of the norms. A large enough gamma makes every f_j zero.
+
+    Args:
+        grams: The kernels, each symmetric and positive semidefinite, (n, m, m).
+        constraint: Lambda, one of `ltk_jax.constraints`, with a coordinate for each kernel.
+        y, gamma, loss, sample_weight, fit_intercept, tol, max_iter, init: As in `fit_mkl`.
+
+    >>> import ltk_jax as ltk
+    >>> grams = [[[1, 0], [0, 0]], [[0, 0], [0, 1]]]
+    >>> result = ltk.fit_structured_mkl(grams, [1, 7], 5.0, ltk.constraints.Wedge())
+    >>> result.weights.round(3).tolist(), result.norms.round(3).tolist()
+    ([2.5, 2.5], [0.5, 3.5])
+    """
+    problem, outputs = _arguments.make_problem(
+        _arguments.as_kernels(grams), y, gamma, 1, loss, sample_weight, fit_intercept
+    )
+    checked = _arguments.checked_constraint(constraint, problem, is_priced=True)
+    return _fit(problem, checked, tol, max_iter, init, _Form(outputs, is_priced=True))
+
+
+class _Form(NamedTuple):
+    """The shape of y's outputs, the kernels' name in messages, and whether the penalty is Omega."""
+
+    outputs: tuple[int, ...]
+    name: str = "grams"
+    is_priced: bool = False
 
 
 def _fit(
-    problem: Problem, outputs: tuple[int, ...], tol: Any, max_iter: Any, init: Any, name: str
+    problem: Problem, constraint: Constraint | None, tol: Any, max_iter: Any, init: Any, form: _Form
 ) -> MKLResult:
     tol, max_iter = _arguments.stopping_rule(tol, max_iter, problem.kernels.dtype)
-    warm = _arguments.warm_model(init, problem, outputs)
-    return deliver(*_checked_fit(problem, tol, max_iter, warm, outputs=outputs, name=name))
+    warm = _arguments.warm_model(init, problem, form.outputs, constraint)
+    return deliver(*_checked_fit(problem, constraint, tol, max_iter, warm, form=form))
 
 
-@compiled("outputs", "name")
+@compiled("form")
 def _checked_fit(
-    problem: Problem,
+    stated: Problem,
+    constraint: Constraint | None,
     tol: jax.Array,
     max_iter: jax.Array,
     warm: Model | None,
-    outputs: tuple[int, ...],
-    name: str,
+    form: _Form,
 ) -> tuple[MKLResult, Faults]:
-    faults = Faults(
-        {**_arguments.problem_faults(problem), **_arguments.stopping_faults(tol, max_iter)}
-    )
-    fitted = fit(problem, tol, jnp.where(any_fault(faults), 0, max_iter), warm)
+    bad = Faults({**_arguments.problem_faults(stated), **_arguments.stopping_faults(tol, max_iter)})
+    problem, empty, not_psd = priced(stated) if form.is_priced else stated, Faults(), Faults()
+    if constraint is not None:
+        problem = constrained(problem, constraint, form.is_priced)
+        bad_set, empty = set_faults(problem, constraint, stated.weight_set.n)
+        bad.update(bad_set)
+    fitted = fit(problem, tol, jnp.where(any_fault(bad) | any_fault(empty), 0, max_iter), warm)
+    if constraint is not None:
+        empty[MISSES_BALL] = fitted.shortfall == Status.INFEASIBLE
 
-    not_psd = Faults()
-    if isinstance(problem.kernels, StoredKernels):
-        grams = lax.stop_gradient(problem.kernels.grams)
+    if isinstance(stated.kernels, StoredKernels):
+        grams = lax.stop_gradient(stated.kernels.grams)
         # A bad entry always reaches the gap, so only then is the stack read again to look for one.
-        faults[f"{name} contains NaN or infinity. Look for missing values in the features."] = (
+        bad[f"{form.name} contains NaN or infinity. Look for missing values in the features."] = (
             lax.cond(
                 jnp.isfinite(fitted.gap), lambda: jnp.asarray(False), lambda: not_finite(grams)
             )
         )
         revealed = fitted.shortfall == Status.NOT_PSD
-        not_psd = stack_faults(name, grams, fitted.first.dense(), fitted.last.dense(), revealed)
+        first, last = fitted.first.dense(), fitted.last.dense()
+        not_psd = stack_faults(form.name, grams, first, last, revealed)
     refusal = jnp.select(
-        [any_fault(faults), any_fault(not_psd)],
-        [Status.BAD_INPUT, Status.NOT_PSD],
+        [any_fault(bad), any_fault(empty), any_fault(not_psd)],
+        [Status.BAD_INPUT, Status.INFEASIBLE, Status.NOT_PSD],
         Status.CONVERGED,
     )
+
+    weights, norms, groups = fitted.model.weights, fitted.norms, None
+    if isinstance(problem.kernels, PooledKernels):
+        forms = scores_of(stated, fitted.model.coef) / stated.gamma
+        norms, groups = problem.kernels.spread(weights) * root(forms), problem.kernels.index
     result = MKLResult(
-        **fitted.fields(outputs),
+        **fitted.fields(form.outputs),
         **verdict(fitted.gap, tol, fitted.shortfall, refusal),
-        weights=fitted.model.weights,
-        norms=fitted.norms,
+        weights=weights,
+        norms=norms,
+        _groups=groups,
     )
-    return blank_if_refused(result), Faults({**faults, **not_psd})
+    return blank_if_refused(result), Faults({**bad, **empty, **not_psd})

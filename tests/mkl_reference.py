@@ -84,4 +84,6 @@ def assert_certifies(result, truth, tol=1e-6, slack=2e-8):
     assert result.certified
     assert 0 <= result.gap <= tol
     assert result.lower_bound <= truth + slack * abs(truth)
-    assert -slack * abs(truth) <= result.objective - truth <= (result.gap + slack) * result.objective
+    assert (
+        -slack * abs(truth) <= result.objective - truth <= (result.gap + slack) * result.objective
+    )

@@ -8,9 +8,8 @@ from jax import lax
 
 from ltk_jax._core.derivatives import differentiable
 from ltk_jax._core.operator import Gram
-from ltk_jax._core.problem import Problem
+from ltk_jax._core.problem import Model, Problem
 from ltk_jax._core.solve import solve
-from ltk_jax._core.start import Model
 from ltk_jax._jax import root
 from ltk_jax._result import relative_gap
 
@@ -19,6 +18,7 @@ class Fit(NamedTuple):
     """A solution. `first` and `last` are the combinations that the solve began and ended with."""
 
     model: Model
+    dual_coef: jax.Array
     norms: jax.Array
     objective: jax.Array
     lower_bound: jax.Array
@@ -30,10 +30,9 @@ class Fit(NamedTuple):
 
     def fields(self, outputs: tuple[int, ...]) -> dict[str, Any]:
         """The fields of a `Result` other than the verdict's, for outputs of shape () or (k,)."""
-        coef = self.model.coef.reshape(-1, *outputs)
         return {
-            "coef": coef,
-            "dual_coef": coef,
+            "coef": self.model.coef.reshape(-1, *outputs),
+            "dual_coef": self.dual_coef.reshape(-1, *outputs),
             "intercept": self.model.intercept.reshape(outputs),
             "objective": self.objective,
             "lower_bound": self.lower_bound,
@@ -49,6 +48,7 @@ def fit(problem: Problem, tol: jax.Array, max_iter: jax.Array, warm: Model | Non
     null_loss = lax.stop_gradient(problem.risk.null_value())
     return Fit(
         model,
+        solution.bound.coef + (model.coef - solution.model.coef),
         model.weights * root(scores / problem.gamma),
         objective,
         solution.lower_bound + (objective - solution.objective),

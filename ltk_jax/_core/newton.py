@@ -1,141 +1,167 @@
-"""One primal-dual interior-point step on the dual variable and the kernel weights together.
+"""Newton's equations for the dual variable and the kernel weights together.
 
-Every inequality is a pair: a slack and its multiplier, whose product is driven to zero. The pairs
-lie in one flat vector: the bounds of the loss's pieces, then lambda >= 0, then the ball.
+They are linearised about a probe, which is the model that was last evaluated, and give directions
+from an interior point nearby. So a probe may lie on the boundary without wasting its evaluation.
 """
 
-import math
+import dataclasses
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 
 from ltk_jax._core.operator import Gram
-from ltk_jax._core.problem import Problem
-from ltk_jax._core.saddle import Sides, WeightBlock, factor_saddle
+from ltk_jax._core.pairs import Pairs, Point
+from ltk_jax._core.saddle import RowSystem, WeightSides, WeightSystem
 from ltk_jax._core.weight_set import Ball
-from ltk_jax._jax import divide, pytree
+from ltk_jax._jax import divide
 
 
-@pytree
-class Point:
-    """An iterate, or a direction. `t` holds the variables of the loss's pieces, (pieces, m, k)."""
+class Rows:
+    """The rows' equations at an interior point, with the probe's combination of kernels."""
 
-    t: jax.Array
-    intercept: jax.Array
-    slack: jax.Array
-    multiplier: jax.Array
+    def __init__(self, pairs: Pairs, point: Point, gram: Gram, jitter: jax.Array) -> None:
+        problem, risk = pairs.problem, pairs.problem.risk
+        self.pairs, self.point, self.jitter = pairs, point, jitter
+        self.sign, gain, _, _ = risk.pieces
+        self.dual = risk.join(point.t)
+        self.total = -jnp.sum(self.dual, axis=0)
+        z = gram.apply(self.dual / (2 * problem.gamma)) + point.intercept
+        slack, multiplier = pairs.rows(point.slack), pairs.rows(point.multiplier)
+        slope, curvature = risk.loss._psi_derivatives(point.t, slack[-1] if len(slack) else point.t)
+        self.force = self.sign * (gain - slope + jnp.sum(pairs.sides * multiplier, axis=0)) - z
+        self.give = 1 / (curvature + jnp.sum(multiplier / slack, axis=0))
+        h = risk.weight * jnp.sum(self.give, axis=0)
+        self.system = RowSystem(problem, gram, h if pairs.n_rows else h[:, :1], jitter)
 
-    def moved(self, direction: "Point", length: jax.Array) -> "Point":
-        return jax.tree.map(lambda x, dx: x + length * dx, self, direction)
+    def pooled(self, force: jax.Array) -> jax.Array:
+        """A row's force, from those on its pieces."""
+        return force[0] if len(force) == 1 else jnp.sum(self.give * force, 0) / self.give.sum(0)
 
+    def shared(self, force: jax.Array, da: jax.Array) -> jax.Array:
+        """The pieces' steps, from their row's. Differences of forces avoid cancellation."""
+        weight = self.pairs.problem.risk.weight
+        dt = divide(da, weight)
+        if len(force) > 1:
+            contrast = jnp.sum(self.give * (force[:, None] - force), axis=1)
+            dt = self.give * (contrast + dt) / jnp.sum(self.give, axis=0)
+        return jnp.where(weight > 0, self.sign * dt, 0)
 
-class Pairs:
-    """Where each of a problem's inequalities lies in the flat vector."""
+    def corrected(self) -> tuple[jax.Array, jax.Array]:
+        """t and the intercept after a step with the weights still: exact for the square loss.
 
-    def __init__(self, problem: Problem) -> None:
-        self.problem = problem
-        sign, _, lower, upper = problem.risk.pieces
-        present = [(bound, side) for bound, side in ((lower, 1), (upper, -1)) if bound is not None]
-        self.row_shape = (len(present), *sign.shape)
-        self.bounds, self.sides = (
-            jnp.array([pair[i] for pair in present], sign.dtype).reshape(-1, 1, 1, 1)
-            for i in (0, 1)
+        Scores are quadratic in c, so they mislead unless c already suits the weights.
+        """
+        pairs, point = self.pairs, self.point
+        da, db = self.system.solve(self.system.reduce(self.pooled(self.force)), self.total)
+        dt = self.shared(self.force, da)
+        length = 1 / jnp.max(-pairs.sides * dt / pairs.rows(point.slack) / 0.9, initial=1)
+        sound = jnp.isfinite(jnp.sum(dt))
+        return (
+            point.t + jnp.where(sound, length * dt, 0),
+            point.intercept + jnp.where(sound, length * db, 0),
         )
-        self.n_rows = math.prod(self.row_shape)
-        self.weights = slice(self.n_rows, self.n_rows + problem.weight_set.n)
-
-    def rows(self, flat: jax.Array) -> jax.Array:
-        """The entries for the pieces' bounds, as (sides, pieces, m, k)."""
-        return flat[: self.n_rows].reshape(self.row_shape)
-
-    def join(self, rows: jax.Array | float, weights: jax.Array, ball: jax.Array) -> jax.Array:
-        rows = jnp.broadcast_to(jnp.asarray(rows, weights.dtype), self.row_shape)
-        return jnp.concatenate([rows.ravel(), weights, jnp.reshape(ball, 1).astype(weights.dtype)])
-
-    def shares(self, free: jax.Array) -> jax.Array:
-        """Each pair's product counts in the gap with this factor: zero takes it out of play."""
-        weight = self.problem.risk.weight
-        return self.join(weight, free.astype(weight.dtype), jnp.any(free))
-
-    def barriers(self, free: jax.Array) -> jax.Array:
-        """Each pair's product on the central path, per unit of mu."""
-        weight = self.problem.risk.weight
-        typical = divide(jnp.sum(weight), jnp.sum(weight > 0, dtype=weight.dtype))
-        return self.join(divide(weight > 0, typical), free.astype(weight.dtype), jnp.any(free))
 
 
-def linearise(
-    pairs: Pairs,
-    point: Point,
-    gram: Gram,
-    images: jax.Array,
-    z: jax.Array,
-    free: jax.Array,
-    jitter: jax.Array,
-) -> Callable[[jax.Array], Point]:
-    """Factor Newton's equations, and return the direction for a given change in each product."""
-    problem = pairs.problem
-    risk, weight_set = problem.risk, problem.weight_set
-    sign, gain, _, _ = risk.pieces
-    dual = risk.join(point.t)
-    in_play = pairs.shares(free) > 0
-    slack = jnp.where(in_play, point.slack, 1)
-    stiffness = point.multiplier / slack
+class Newton:
+    """The whole system, about a probe with variables `x`, dual variable `dual` and `images`."""
 
-    headroom = pairs.rows(point.slack)[-1] if len(pairs.sides) else point.t
-    slope, curvature = risk.loss._psi_derivatives(point.t, headroom)
-    row_force = gain - slope - sign * z + jnp.sum(pairs.sides * pairs.rows(point.multiplier), 0)
-    give = 1 / (curvature + jnp.sum(pairs.rows(stiffness), axis=0))
-    total_give = jnp.sum(give, axis=0)
-    h = risk.weight * (total_give if pairs.n_rows else total_give[:, :1])
+    def __init__(
+        self,
+        rows: Rows,
+        x: jax.Array,
+        dual: jax.Array,
+        images: jax.Array,
+        scores: jax.Array,
+        free: jax.Array,
+    ) -> None:
+        self.rows, self.x, self.free, self.pairs = rows, x, free, rows.pairs
+        weight_set = self.pairs.problem.weight_set
+        if weight_set.is_fixed:
+            return
+        self.images = rows.system.reduce(images)
+        self.weights = WeightSystem(weight_set, self.images, free, rows.jitter)
+        if self.pairs.n_rows:
+            scores += images.reshape(len(images), -1) @ (rows.dual - dual).ravel()
+        self.scores = weight_set.padded(scores)
 
-    weights, nu = point.slack[pairs.weights], point.multiplier[-1]
-    normal = weight_set.normal(weights)
-    pull = problem.scores(dual / (2 * problem.gamma), images) + point.multiplier[pairs.weights]
-    weight_curvature = stiffness[pairs.weights]
-    if weight_set.ball is Ball.POWER:
-        # The two are equal at the optimum. The larger keeps lambda^p from overshooting at large p.
-        weight_curvature += (weight_set.p - 1) * jnp.maximum(nu * normal, pull) / weights
-    block = WeightBlock(images, free, weight_curvature, normal, slack[-1] / nu)
-    solve = factor_saddle(
-        gram,
-        problem.gamma,
-        h,
-        None if weight_set.is_fixed else block,
-        z.shape[1],
-        risk.fit_intercept,
-        jitter,
-    )
-    ball_residual = weight_set.room(weights) - point.slack[-1]
+    def directions(self, point: Point) -> Callable[[jax.Array], Point]:
+        """Factor at `point`, and return the direction for a given change in each pair's product.
 
-    def direction(change: jax.Array) -> Point:
-        push = change / slack
-        force = sign * (row_force + jnp.sum(pairs.sides * pairs.rows(push), axis=0))
-        step = solve(
-            Sides(
-                jnp.sum(give * force, axis=0) / total_give,
-                pull - nu * normal + push[pairs.weights],
-                -jnp.sum(dual, axis=0),
-                ball_residual - change[-1] / nu,
+        The square loss has no pairs, and its c follows from the weights. Its directions leave c
+        alone, and may start from any point. The others must start from that of `rows`.
+        """
+        pairs, rows, weight_set = self.pairs, self.rows, self.pairs.problem.weight_set
+        in_play = pairs.shares(self.free) > 0
+        slack = jnp.where(in_play, point.slack, 1)
+        stiffness = point.multiplier / slack
+        weight_step = None if weight_set.is_fixed else self._weight_steps(point, stiffness)
+        offset = point.slack[pairs.x] - self.x
+
+        def direction(change: jax.Array) -> Point:
+            push, n = change / slack, weight_set.n
+            zero = step = jax.tree.map(jnp.zeros_like, point)
+            if pairs.n_rows:
+                force = rows.force + rows.sign * jnp.sum(pairs.sides * pairs.rows(push), axis=0)
+                reduced = rows.system.reduce(rows.pooled(force))
+            if weight_step is not None:
+                pull = self.images.pull(reduced, rows.total) if pairs.n_rows else zero.slack[:n]
+                step = weight_step(change, push, weight_set.padded(pull))
+            if pairs.n_rows:
+                if weight_step is not None:
+                    reduced = reduced.after(self.images, (offset + step.slack[pairs.x])[:n])
+                da, db = rows.system.solve(reduced, rows.total)
+                dt = rows.shared(force, da)
+                moves = (pairs.sides * dt).ravel()
+                pushes = push[: len(moves)] - stiffness[: len(moves)] * moves
+                step = Point(
+                    dt,
+                    db,
+                    jnp.concatenate([moves, step.slack[len(moves) :]]),
+                    jnp.concatenate([pushes, step.multiplier[len(moves) :]]),
+                )
+            return dataclasses.replace(
+                step,
+                slack=jnp.where(in_play, step.slack, 0),
+                multiplier=jnp.where(in_play, step.multiplier, 0),
             )
+
+        return direction
+
+    def _weight_steps(
+        self, point: Point, stiffness: jax.Array
+    ) -> Callable[[jax.Array, jax.Array, jax.Array], Point]:
+        """The weights' part of a direction, given the rows' pull on them."""
+        pairs, weight_set = self.pairs, self.pairs.problem.weight_set
+        x, y, nu = point.slack[pairs.x], point.multiplier[pairs.region], point.multiplier[-1]
+        normal, curvature = weight_set.normal(x), stiffness[pairs.x]
+        force = self.scores - self.weights.apply(x - self.x) + point.multiplier[pairs.x]
+        force -= weight_set.padded(jnp.broadcast_to(weight_set.price, weight_set.n))
+        if weight_set.region is not None:
+            force += weight_set.region.apply_transposed(y)
+        if weight_set.ball is Ball.POWER:
+            # The two are equal at the optimum. The larger keeps lambda^p from overshooting.
+            bend = jnp.maximum(nu * normal, jnp.where(normal > 0, force, 0))
+            curvature += (weight_set.p - 1) * divide(bend, x)
+        if weight_set.has_ball:
+            force -= nu * normal
+        slack = point.slack[pairs.region]
+        solve = self.weights.factor(
+            curvature, stiffness[pairs.region], normal, point.slack[-1] / nu
         )
-        # Share out the row's step; written with differences, a lone piece suffers no cancellation.
-        contrast = jnp.sum(give * (force[:, None] - force), axis=1)
-        dt = sign * give * (contrast + divide(step.rows, risk.weight)) / total_give
-        dt = jnp.where(risk.weight > 0, dt, 0)
-        dslack = pairs.join(
-            pairs.sides * dt, step.weights, (change[-1] - slack[-1] * step.ball) / nu
-        )
-        dmultiplier = (push - stiffness * dslack).at[-1].set(step.ball)
-        return Point(dt, step.total, *(jnp.where(in_play, d, 0) for d in (dslack, dmultiplier)))
+        excess, room = weight_set.slacks(x) - slack, weight_set.room(x) - point.slack[-1]
 
-    return direction
+        def step(change: jax.Array, push: jax.Array, pull: jax.Array) -> Point:
+            wanted = change[pairs.region] / y
+            rhs = WeightSides(force + pull + push[pairs.x], wanted - excess, room - change[-1] / nu)
+            dx, dy, dnu = solve(rhs)
+            return Point(
+                jnp.zeros_like(point.t),
+                jnp.zeros_like(point.intercept),
+                pairs.join(
+                    0, dx, wanted - slack * dy / y, (change[-1] - point.slack[-1] * dnu) / nu
+                ),
+                pairs.join(0, push[pairs.x] - stiffness[pairs.x] * dx, dy, dnu),
+            )
 
-
-def reach(point: Point, direction: Point) -> jax.Array:
-    """How far along `direction` every slack and multiplier stays positive; may be infinite."""
-    falls = jnp.maximum(
-        divide(-direction.slack, point.slack), divide(-direction.multiplier, point.multiplier)
-    )
-    return 1 / jnp.maximum(jnp.max(falls), 0)
+        return step

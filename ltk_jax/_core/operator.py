@@ -30,7 +30,7 @@ class Gram(Protocol):
         """K c."""
 
     def dense(self) -> jax.Array:
-        """K as a matrix. Solvers ask for it only when there are more kernels than rows."""
+        """K as a matrix. Only the checks on a stored stack ask for it."""
 
     def whitener(self, h: jax.Array, jitter: jax.Array) -> Whitener:
         """The factor for h >= 0, of shape (m, k) or (m, 1). It is NaN if K is indefinite.
@@ -171,4 +171,4 @@ class StoredKernels:
 
 def _listed(mask: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The indices at which `mask` holds, in order and then padded, and their number."""
-    return jnp.argsort(~mask), jnp.sum(mask)
+    return lax.top_k(mask.astype(jnp.float32), len(mask))[1], jnp.sum(mask)

@@ -12,8 +12,26 @@ from ltk_jax._risk import Risk
 
 
 @pytree
+class Model:
+    """f = sum_j weights_j K_j coef + intercept, with shapes (n,), (m, k) and (k,)."""
+
+    weights: jax.Array
+    coef: jax.Array
+    intercept: jax.Array
+
+
+@pytree
+class Bound:
+    """A lower bound, with the c and the multipliers of the region's rows that prove it."""
+
+    value: jax.Array
+    coef: jax.Array
+    multipliers: jax.Array
+
+
+@pytree
 class Problem:
-    """Minimise Q(K c + b) + gamma c'K c, with K = sum_j lambda_j K_j and lambda in `weight_set`.
+    """Minimise Q(K c + b) + gamma c'K c + the weights' cost, with K = sum_j lambda_j K_j.
 
     `images` always means every K_j c, (n, m, k), and kernel j's score is gamma c'K_j c.
     """
@@ -26,9 +44,6 @@ class Problem:
     def scores(self, coef: jax.Array, images: jax.Array) -> jax.Array:
         return self.gamma * jnp.sum(images * coef, axis=(1, 2))
 
-    def score_rounding(self, coef: jax.Array, diagonals: jax.Array) -> jax.Array:
-        return self.gamma * form_rounding(coef, diagonals)
-
     def reveals_indefinite(
         self, coef: jax.Array, scores: jax.Array, diagonals: jax.Array
     ) -> jax.Array:
@@ -36,15 +51,16 @@ class Problem:
         largest = self.gamma * jnp.sum(diagonals, axis=1) * jnp.sum(coef**2)
         return jnp.any(scores < -psd_tolerance(coef.dtype) * largest)
 
-    def objective(self, coef: jax.Array, fitted: jax.Array, intercept: jax.Array) -> jax.Array:
-        """The primal value, given `fitted` = K c."""
-        return self.risk.value(fitted + intercept) + self.gamma * jnp.vdot(coef, fitted)
-
-    def lower_bound(self, coef: jax.Array, scores: jax.Array, diagonals: jax.Array) -> jax.Array:
-        """The bound that a feasible c proves, less an allowance for rounding."""
+    def bound(
+        self, coef: jax.Array, scores: jax.Array, diagonals: jax.Array, multipliers: jax.Array
+    ) -> Bound:
+        """What a c that suits the loss proves, shrunk if need be, less an allowance for rounding."""
+        scores += self.gamma * form_rounding(coef, diagonals)
+        worst, share = self.weight_set.support(scores, multipliers, self.risk.null_value())
+        coef = coef if share is None else jnp.sqrt(share) * coef
         dual = 2 * self.gamma * coef
-        worst = self.weight_set.support(scores + self.score_rounding(coef, diagonals))
-        return self.risk.dual_value(dual) - self.risk.dual_rounding(dual) - worst
+        value = self.risk.dual_value(dual) - self.risk.dual_rounding(dual) - worst
+        return Bound(value, coef, multipliers)
 
 
 def psd_tolerance(dtype: Any) -> float:

@@ -1,146 +1,175 @@
 """The linear system behind both a Newton step and a derivative.
 
-In the dual variable a, the weights lambda, the intercept b and the ball's multiplier nu:
+In the dual variable a, the intercept b, the weights x, and the multipliers y and nu:
 
-    (1 / h + K / (2 gamma)) da + V' dlambda + db = rows         V_j = K_j c
-                       B dlambda - V da + q dnu = weights      B: the curvature in lambda
-                                           1'da = total        only with an intercept
-                               q'dlambda - e dnu = ball
+    (1 / h + K / (2 gamma)) da + V'dx + db = rows         V_j = K_j c
+                                      1'da = total        only with an intercept
+                B dx - V da - G'dy + q dnu = weights      B: a diagonal curvature
+                        G dx + dy / springs = region
+                           q'dx - give dnu = ball
 
-Whichever of da and dlambda is longer is eliminated, so the cost is linear in the longer one.
+`RowSystem` eliminates the first two, which leaves V da = known - U U'dx. `WeightSystem` solves
+the rest, at a cost that is linear in the longer side of U.
 """
 
+import dataclasses
 from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.scipy.linalg import cho_solve
 
-from ltk_jax._core.operator import CholeskyWhitener, Gram
+from ltk_jax._core.operator import Gram
+from ltk_jax._core.problem import Problem
+from ltk_jax._core.weight_set import WeightSet
 from ltk_jax._jax import divide
 
-# A batch of (rows, weights) right-hand sides to a batch of (da, dlambda), without the borders.
-_Core = Callable[[jax.Array, jax.Array], tuple[jax.Array, jax.Array]]
+# Up to this many variables, a region is quickest as a dense matrix.
+_SMALL_REGION = 160
 
 
-class Sides(NamedTuple):
-    """A right-hand side or a solution: shapes (m, k), (n,), (k,) and ()."""
+class Reduced(NamedTuple):
+    """Vectors in whitened form, (..., length, k), less their parts along the intercept (..., k)."""
 
-    rows: jax.Array
+    white: jax.Array
+    shift: jax.Array
+
+    def pull(self, rows: "Reduced", total: jax.Array) -> jax.Array:
+        """For reduced images: V da, where da answers `rows` and `total` with the weights still."""
+        return self.white.reshape(len(self.white), -1) @ rows.white.ravel() + self.shift @ total
+
+    def after(self, images: "Reduced", dx: jax.Array) -> "Reduced":
+        """For a reduced right-hand side: what is left of it once the weights have moved."""
+        return Reduced(
+            self.white - jnp.tensordot(dx, images.white, 1), self.shift - dx @ images.shift
+        )
+
+
+class RowSystem:
+    """The equations in da and db, factored."""
+
+    def __init__(self, problem: Problem, gram: Gram, h: jax.Array, jitter: jax.Array) -> None:
+        self.factor = gram.whitener(h / (2 * problem.gamma), jitter)
+        self.scale, self.ones = jnp.sqrt(2 * problem.gamma), None
+        if problem.risk.fit_intercept:
+            self.ones = self.scale * self.factor.whiten(jnp.ones_like(problem.risk.y)[None])[0]
+            self.compliance = divide(1, jnp.sum(self.ones**2, axis=0))
+
+    def reduce(self, vectors: jax.Array) -> Reduced:
+        """One vector (m, k), or a batch of them."""
+        white = self.scale * self.factor.whiten(vectors.reshape(-1, *vectors.shape[-2:]))
+        white = white.reshape(*vectors.shape[:-2], *white.shape[1:])
+        if self.ones is None:
+            return Reduced(white, jnp.zeros_like(white[..., 0, :]))
+        shift = jnp.sum(white * self.ones, axis=-2) * self.compliance
+        return Reduced(white - shift[..., None, :] * self.ones, shift)
+
+    def solve(self, rows: Reduced, total: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """da and db."""
+        white, shift = rows
+        if self.ones is not None:
+            white += self.ones * total * self.compliance
+            shift -= total * self.compliance
+        return self.scale * self.factor.unwhiten(white[None])[0], shift
+
+
+class WeightSides(NamedTuple):
+    """A right-hand side of the weights' equations, or their solution (dx, dy, dnu)."""
+
     weights: jax.Array
-    total: jax.Array
+    region: jax.Array
     ball: jax.Array
 
 
-class WeightBlock(NamedTuple):
-    """The weights' part of the system. Those outside the mask `free` do not move."""
+class WeightSystem:
+    """The equations in dx, dy and dnu. Variables outside the mask `free` do not move."""
 
-    images: jax.Array
-    free: jax.Array
-    curvature: jax.Array
-    normal: jax.Array
-    ball_give: jax.Array
+    def __init__(
+        self, weight_set: WeightSet, images: Reduced, free: jax.Array, jitter: jax.Array
+    ) -> None:
+        self.weight_set, self.free, self.jitter = weight_set, free, jitter
+        self.root = weight_set.padded(images.white.reshape(weight_set.n, -1))
+        size, length = self.root.shape
+        self.is_dense = size <= max(length + 1, 0 if weight_set.region is None else _SMALL_REGION)
+        if self.is_dense and weight_set.region is None:
+            self.square = self.root @ self.root.T
+            self.diagonal = jnp.diagonal(self.square)
+        else:
+            self.diagonal = jnp.sum(self.root**2, axis=1)
 
+    def apply(self, dx: jax.Array) -> jax.Array:
+        """U U'dx: how far the scores fall."""
+        if self.is_dense and self.weight_set.region is None:
+            return self.square @ dx
+        return self.root @ (dx @ self.root)
 
-def factor_saddle(
-    gram: Gram,
-    gamma: jax.Array,
-    h: jax.Array,
-    block: WeightBlock | None,
-    n_outputs: int,
-    fit_intercept: bool,
-    jitter: jax.Array,
-) -> Callable[[Sides], Sides]:
-    """Factor the system, and return its solver. With no `block`, the weights are fixed."""
-    m, k = len(h), n_outputs
-    if block is None:
-        core = _rows_alone(gram, gamma, h, jitter)
-    elif len(block.free) <= m * k + 1:
-        core = _eliminate_rows(gram, gamma, h, block, jitter)
-    else:
-        core = _eliminate_weights(gram, gamma, h, block, jitter)
+    def factor(
+        self, curvature: jax.Array, springs: jax.Array, normal: jax.Array, give: jax.Array
+    ) -> Callable[[WeightSides], WeightSides]:
+        """The solver for these B, springs, q and give. An infinite give frees the ball."""
+        region, has_ball = self.weight_set.region, self.weight_set.has_ball
+        # Going through the short side of U divides by the curvature, which must stay above rounding.
+        floor = self.jitter * (4 if self.is_dense else jnp.finfo(give.dtype).eps ** -0.4)
+        diagonal = jnp.where(self.free, curvature + floor * self.diagonal, 1)
+        inverse = (self._dense if self.is_dense else self._low_rank)(diagonal, springs)
+        border = inverse(normal) if has_ball else normal
 
-    # Each border is a column that is added to the core, and a row that its solution must meet.
-    n = 0 if block is None else len(block.free)
-    n_totals = k if fit_intercept else 0
-    rows = jnp.broadcast_to(jnp.eye(n_totals, k, dtype=h.dtype)[:, None], (n_totals, m, k))
-    weights, give = jnp.zeros((n_totals, n), h.dtype), jnp.zeros(n_totals, h.dtype)
-    if block is not None:
-        rows = jnp.concatenate([rows, jnp.zeros((1, m, k), h.dtype)])
-        weights = jnp.concatenate([weights, block.normal[None]])
-        give = jnp.append(give, block.ball_give)
+        def bordered(weights: jax.Array, ball: jax.Array) -> tuple[jax.Array, jax.Array]:
+            dx = inverse(weights)
+            if not has_ball:
+                return dx, jnp.zeros_like(ball)
+            dnu = divide(normal @ dx - ball, normal @ border + give)
+            return dx - dnu * border, dnu
 
-    def measure(da: jax.Array, dweights: jax.Array) -> jax.Array:
-        return jnp.einsum("bmk,qmk->bq", rows, da) + weights @ dweights.T
+        def solve(rhs: WeightSides) -> WeightSides:
+            if region is None:
+                dx, dnu = bordered(rhs.weights, rhs.ball)
+                return WeightSides(dx, rhs.region, dnu)
 
-    if len(give):
-        border_rows, border_weights = core(rows, weights)
-        inverse = _balanced_inverse(measure(border_rows, border_weights) + jnp.diag(give))
+            # dy is corrected, never recomputed from dx, whose rounding stiff rows would magnify.
+            def refine(_: int, step: WeightSides) -> WeightSides:
+                dx, dy, dnu = step
+                force = curvature * dx + self.apply(dx) - region.apply_transposed(dy) + normal * dnu
+                lag = normal @ dx - jnp.where(dnu == 0, 0, give * dnu)
+                more, more_nu = bordered(rhs.weights - force, rhs.ball - lag)
+                return WeightSides(dx + more, dy - springs * region.apply(more), dnu + more_nu)
 
-    def solve(rhs: Sides) -> Sides:
-        da, dweights = core(rhs.rows[None], rhs.weights[None, :n])
-        total, ball = jnp.zeros_like(rhs.total), jnp.zeros_like(rhs.ball)
-        if len(give):
-            wanted = jnp.append(rhs.total[:n_totals], rhs.ball)[: len(give)]
-            moves = inverse @ (measure(da, dweights)[:, 0] - wanted)
-            da, dweights = (
-                da - jnp.tensordot(moves, border_rows, 1),
-                dweights - moves @ border_weights,
+            start = WeightSides(
+                jnp.zeros_like(normal), springs * rhs.region, jnp.zeros_like(rhs.ball)
             )
-            total = moves[:k] if fit_intercept else total
-            ball = moves[-1] if n else ball
-        return Sides(da[0], dweights[0] if n else jnp.zeros_like(rhs.weights), total, ball)
+            return lax.fori_loop(0, 2, refine, start)
 
-    return solve
+        return solve
 
+    def _dense(self, diagonal: jax.Array, springs: jax.Array) -> Callable[[jax.Array], jax.Array]:
+        region, free = self.weight_set.region, self.free
+        if region is None:
+            matrix = free[:, None] * self.square * free + jnp.diag(diagonal)
+            lower = lax.linalg.cholesky(matrix, symmetrize_input=False)
+        else:  # QR loses half as many digits to stiff rows as Cholesky would.
+            rows = jnp.concatenate([jnp.sqrt(springs)[:, None] * region.dense(), self.root.T])
+            lower = jnp.linalg.qr(jnp.concatenate([rows * free, jnp.diag(diagonal**0.5)]), "r").T
+        return lambda rhs: free * cho_solve((lower, True), jnp.where(free, rhs, 0))
 
-def _balanced_inverse(matrix: jax.Array) -> jax.Array:
-    """The inverse of a small matrix in mixed units. A border that moves nothing gets zeros."""
-    size = jnp.abs(jnp.diagonal(matrix))
-    scale = divide(1, jnp.sqrt(size))
-    balanced = scale[:, None] * matrix * scale + jnp.diag(size == 0)
-    return scale[:, None] * (1 / balanced if len(size) == 1 else jnp.linalg.inv(balanced)) * scale
+    def _low_rank(
+        self, diagonal: jax.Array, springs: jax.Array
+    ) -> Callable[[jax.Array], jax.Array]:
+        region, free = self.weight_set.region, self.free
+        if region is None:
+            yields = free / diagonal
+            bent = yields[:, None] * self.root
+        else:
+            masked = dataclasses.replace(region, values=region.values * free[region.columns])
+            factor = masked.factor(diagonal, springs)
+            bent = factor.solve(free[:, None] * self.root)
+        core = self.root.T @ bent + jnp.eye(bent.shape[1], dtype=bent.dtype)
+        lower = lax.linalg.cholesky(core, symmetrize_input=False)
 
+        def inverse(rhs: jax.Array) -> jax.Array:
+            rhs = jnp.where(free, rhs, 0)
+            direct = yields * rhs if region is None else factor.solve(rhs)
+            return direct - bent @ cho_solve((lower, True), self.root.T @ direct)
 
-def _rows_alone(gram: Gram, gamma: jax.Array, h: jax.Array, jitter: jax.Array) -> _Core:
-    factor = gram.whitener(h / (2 * gamma), jitter)
-    return lambda rows, weights: (2 * gamma * factor.unwhiten(factor.whiten(rows)), weights)
-
-
-def _eliminate_rows(
-    gram: Gram, gamma: jax.Array, h: jax.Array, block: WeightBlock, jitter: jax.Array
-) -> _Core:
-    factor = gram.whitener(h / (2 * gamma), jitter)
-    free = block.free
-    whitened = factor.whiten(block.images)
-    flat = jnp.where(free[:, None], whitened.reshape(len(free), -1), 0)
-    schur = 2 * gamma * (flat @ flat.T)
-    diagonal = jitter * jnp.diagonal(schur) + jnp.where(free, block.curvature, 1)
-    lower = jax.lax.linalg.cholesky(schur + jnp.diag(diagonal), symmetrize_input=False)
-
-    def core(rows: jax.Array, weights: jax.Array) -> tuple[jax.Array, jax.Array]:
-        white = factor.whiten(rows)
-        pull = jnp.where(free, weights, 0) + 2 * gamma * white.reshape(len(rows), -1) @ flat.T
-        dweights = cho_solve((lower, True), pull.T).T
-        return 2 * gamma * factor.unwhiten(white - (dweights @ flat).reshape(white.shape)), dweights
-
-    return core
-
-
-def _eliminate_weights(
-    gram: Gram, gamma: jax.Array, h: jax.Array, block: WeightBlock, jitter: jax.Array
-) -> _Core:
-    n, m, k = block.images.shape
-    flat = block.images.reshape(n, m * k)
-    give = jnp.where(block.free, 1 / block.curvature, 0)
-    matrix = jnp.kron(gram.dense(), jnp.eye(k, dtype=h.dtype)) / (2 * gamma)
-    matrix += flat.T @ (give[:, None] * flat)
-    factor = CholeskyWhitener.of(matrix, jnp.broadcast_to(h, (m, k)).reshape(-1, 1), jitter)
-
-    def core(rows: jax.Array, weights: jax.Array) -> tuple[jax.Array, jax.Array]:
-        pull = rows.reshape(len(rows), -1) - (give * weights) @ flat
-        da = factor.unwhiten(factor.whiten(pull[:, :, None]))[:, :, 0]
-        return da.reshape(rows.shape), give * (weights + da @ flat.T)
-
-    return core
+        return inverse

@@ -1,78 +1,78 @@
 """The interior-point iteration that solves a `Problem`.
 
 1. With the weights held still, solve roughly for the dual variable. This reads no kernel twice.
-2. Take Mehrotra steps on both together. Kernels that are clearly on their way out leave the
-   working set, and an occasional pass over all of them brings back any that left wrongly.
-3. When the gap is small and it is clear which slacks vanish, step to where they are exactly zero,
-   and certify that trial over every kernel. If it falls short, go on from the interior.
+2. Step on both together. Kernels that are clearly on their way out leave the working set, and an
+   occasional scan of all of them brings back any that left wrongly.
+3. When the gap is small and it is clear which slacks vanish, land: probe where they are exactly
+   zero, and certify that over every kernel. If it falls short, go on from the interior.
 """
 
 import dataclasses
-import os
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ltk_jax._core.newton import Pairs, Point, linearise, reach
+from ltk_jax._core import working_set
+from ltk_jax._core.newton import Newton, Rows
 from ltk_jax._core.operator import Gram
-from ltk_jax._core.problem import Problem
-from ltk_jax._core.start import K, Model, admit, starting_point, starting_weights
+from ltk_jax._core.pairs import Pairs, Point
+from ltk_jax._core.path import Aim, advance
+from ltk_jax._core.probe import Probe, Solution
+from ltk_jax._core.problem import Bound, Model, Problem
+from ltk_jax._core.start import roughly_inside, starting_point, starting_weights
+from ltk_jax._core.weight_set import Ball
 from ltk_jax._jax import divide, pytree, select
 from ltk_jax._result import Status, relative_gap
 
-_ROUGH_GAP = K("ROUGH", 0.3)  # where stage 1 ends
-_BOUNDARY_FRACTION = K("TAU", 0.99)
+_ROUGH_GAP = 0.3  # where stage 1 ends
+_SCAN_GAP = 3e-3  # where stage 2 scans
 _PATIENCE = 12  # iterations without progress that count as a stall
-
-
-@pytree
-class Solution:
-    """A model, with what certifies it and what its derivatives need.
-
-    `vanishes` marks the pairs whose slack is zero at the optimum. `shortfall` is the status to
-    report if the gap is above the tolerance.
-    """
-
-    model: Model
-    fitted: jax.Array
-    scores: jax.Array
-    objective: jax.Array
-    lower_bound: jax.Array
-    vanishes: jax.Array
-    shortfall: jax.Array
-    n_iter: jax.Array
-
-
-@pytree
-class _Candidate:
-    point: Point
-    vanishes: jax.Array
+_LAG = 0.01
+_SQUARE_LAG = 0.03
+_LAND = 30
+_SQUARE_LAND = 0.3
 
 
 @pytree
 class _State:
     point: Point
+    probe: Probe
+    landed: jax.Array  # whether the probe is on the boundary, rather than at the point
+    giving_up: jax.Array  # whether the probe is the last
     gram: Gram
+    stale: jax.Array  # whether `gram` is still that of the probe before
     free: jax.Array  # the working set; empty during stage 1
     protected: jax.Array  # kernels that came back, and so may not leave again
-    trial: _Candidate
-    trying: jax.Array
-    giving_up: jax.Array
-    fallback: _Candidate  # the interior point with the least gap
+    fallback: Probe  # the interior point with the least gap
+    gap: jax.Array  # relative, over the working set
     least_gap: jax.Array
     idle: jax.Array
-    target: jax.Array  # the relative gap at which to make a trial
-    next_scan: jax.Array  # the relative gap at which to score every kernel
+    landing_gap: jax.Array
+    scan_gap: jax.Array
     jitter: jax.Array
     solution: Solution
     done: jax.Array
 
 
+class _Reading(NamedTuple):
+    """What the evaluation of a probe shows. `gap` is relative to `scale`."""
+
+    found: Solution
+    x: jax.Array
+    images: jax.Array
+    scanned: jax.Array
+    gap: jax.Array
+    weight_gap: jax.Array
+    scale: jax.Array
+    shrink: jax.Array  # for priced weights that start far too large
+
+
 def solve(
     problem: Problem, tol: jax.Array, max_iter: jax.Array, warm: Model | None = None
 ) -> tuple[Solution, Gram, Gram]:
-    """Solve to a relative gap of `tol`. Also returns the first and last combinations, for checking."""
+    """Solve to a relative gap of `tol`. Also returns the first and last combinations, to check."""
     problem, tol, warm = lax.stop_gradient((problem, tol, warm))
     run = _Run(problem, tol, max_iter)
     first = run.start(warm)
@@ -89,239 +89,214 @@ class _Run:
         self.diagonals = problem.kernels.diagonals()
         self.null_loss = problem.risk.null_value()
         self.eps = float(jnp.finfo(tol.dtype).eps)
+        goal = jnp.maximum(tol, 100 * self.eps)
+        self.landing_gap = _LAND * goal if self.pairs.n_rows else _SQUARE_LAND * jnp.sqrt(goal)
 
     def start(self, warm: Model | None) -> _State:
-        weights = starting_weights(self.problem, warm)
-        gram = self.problem.kernels.combine(weights)
-        point = starting_point(self.pairs, weights, gram, warm)
-        candidate = _Candidate(point, jnp.zeros(point.slack.shape, bool))
-        no, none = jnp.asarray(False), jnp.zeros(weights.shape, bool)
+        problem, weight_set = self.problem, self.problem.weight_set
+        x = starting_weights(problem, warm)
+        gram = problem.kernels.combine(x[: weight_set.n])
+        point = starting_point(self.pairs, x, gram, warm)
+        probe = Probe(point, point.slack == 0)
+        no, none = jnp.asarray(False), jnp.zeros(x.shape, bool)
         zero, count = jnp.zeros_like(self.tol), jnp.zeros((), jnp.int32)
-        model = Model(weights, jnp.zeros_like(point.t[0]), point.intercept)
+        model = Model(x[: weight_set.n], jnp.zeros_like(point.t[0]), point.intercept)
+        unknown = zero + jnp.nan
+        bound = Bound(unknown, model.coef, point.multiplier[self.pairs.region])
         return _State(
             point=point,
+            probe=probe,
+            landed=no,
+            giving_up=self.max_iter <= 0,
             gram=gram,
+            stale=no,
             free=none,
             protected=none,
-            trial=candidate,
-            trying=no,
-            giving_up=no,
-            fallback=candidate,
+            fallback=probe,
+            gap=zero + jnp.inf,
             least_gap=zero + jnp.inf,
             idle=count,
-            target=self.tol * K("TARGET", 1),
-            next_scan=zero,
+            landing_gap=self.landing_gap,
+            scan_gap=zero,
             jitter=zero + self.eps,
             solution=Solution(
-                model,
-                model.coef,
-                0 * weights,
-                zero + jnp.nan,
-                zero + jnp.nan,
-                candidate.vanishes,
-                count,
-                count,
+                model, probe, model.coef, model.weights, unknown, zero, bound, count, count
             ),
             done=no,
         )
 
     def iterate(self, state: _State) -> _State:
-        problem, risk, weight_set = self.problem, self.problem.risk, self.problem.weight_set
-        point = select(state.trying, state.trial.point, state.point)
-        weights, dual = point.slack[self.pairs.weights], risk.join(point.t)
-        weights = jnp.where(state.trying, weight_set.feasible(weights), weights)
-        dual = jnp.where(state.trying, risk.feasible(dual), dual)
-        model = Model(weights, dual / (2 * problem.gamma), point.intercept)
-
-        held = ~jnp.any(state.free)
-        gram = state.gram
+        problem, weight_set = self.problem, self.problem.weight_set
+        x = weight_set.normalised(state.probe.point.slack[self.pairs.x])
         if not weight_set.is_fixed:
-            gram = lax.cond(held, lambda: state.gram, lambda: problem.kernels.combine(weights))
-        fitted = gram.apply(model.coef)
-        z = fitted + model.intercept
-        objective = problem.objective(model.coef, fitted, model.intercept)
-        row_gap = jnp.abs(risk.value(z) + jnp.vdot(dual, z) - risk.dual_value(dual))
-        row_gap += jnp.sum(jnp.abs(model.intercept * jnp.sum(dual, axis=0)))
-        scale = jnp.maximum(objective, self.eps * self.null_loss)
-
-        scan = jnp.where(
-            held, row_gap <= _ROUGH_GAP * scale, state.least_gap < state.next_scan * scale
-        )
-        scan = state.trying | (scan & (not weight_set.is_fixed))
-        images = problem.kernels.apply(model.coef, state.free | scan)
-        scores = problem.scores(model.coef, images)
-        weight_gap = jnp.abs(weight_set.support(scores) - weights @ scores)
-        gap = row_gap + weight_gap
-
-        state = dataclasses.replace(state, gram=gram)
-        state = self.record(state, model, fitted, scores, objective)
-        state = self.widen(state, scan & (weight_gap > self.eps * scale * 10), scores, gap, scale)
-        moved = state.point.slack[self.pairs.weights] - weights
-        z += jnp.tensordot(moved, images, 1)
-        usable = jnp.any(state.free) | scan | weight_set.is_fixed
-        if os.environ.get("TRACE"):
-            jax.debug.print(
-                "{} try {} scan {} free {} obj {:.8e} row {:.1e} wt {:.1e} jit {:.0e} lb {:.8e}",
-                state.solution.n_iter,
-                state.trying,
-                scan,
-                state.free.sum(),
-                objective,
-                row_gap / scale,
-                weight_gap / scale,
-                state.jitter,
-                state.solution.lower_bound,
-                ordered=True,
+            gram = lax.cond(
+                state.stale, lambda: problem.kernels.combine(x[: weight_set.n]), lambda: state.gram
             )
-        return lax.cond(
-            state.trying | state.done,
-            lambda: dataclasses.replace(
-                state, trying=state.giving_up & ~state.done, target=state.target * 0.03
-            ),
-            lambda: self.step(state, images, z, gap, scale, usable),
-        )
+            state = dataclasses.replace(state, gram=gram)
+        rows = Rows(self.pairs, state.point, state.gram, state.jitter)
+        reading = self.read(state, rows, x)
+        state = self.record(state, reading)
+        gram, state = state.gram, dataclasses.replace(state, gram=None)  # type: ignore[arg-type]
+        state = lax.cond(state.done, lambda: state, lambda: self.step(state, rows, reading))
+        return dataclasses.replace(state, gram=gram)
 
-    def record(
-        self,
-        state: _State,
-        model: Model,
-        fitted: jax.Array,
-        scores: jax.Array,
-        objective: jax.Array,
-    ) -> _State:
-        """Certify a trial, keep it if it is the best so far, and decide whether to stop."""
-        problem, old = self.problem, state.solution
-        bound = problem.lower_bound(model.coef, scores, self.diagonals)
+    def read(self, state: _State, rows: Rows, x: jax.Array) -> _Reading:
+        """Evaluate the probe, on the working set or on every kernel."""
+        problem, risk, weight_set = self.problem, self.problem.risk, self.problem.weight_set
+        pairs, point, n = self.pairs, state.probe.point, weight_set.n
+        t, intercept = rows.corrected()
+        if pairs.n_rows:
+            as_it_is = state.landed | state.giving_up
+            t, intercept = select(as_it_is, (point.t, point.intercept), (t, intercept))
+        dual = risk.feasible(risk.join(t))
+        model = Model(x[:n], dual / (2 * problem.gamma), intercept)
+        fitted = state.gram.apply(model.coef)
+        loss, cost = risk.value(fitted + intercept), weight_set.cost(x)
+        value = problem.gamma * jnp.vdot(model.coef, fitted)
+        objective = loss + value + cost
+        scale = jnp.maximum(objective, self.eps * self.null_loss)
+        row_gap = jnp.abs(loss + 2 * value - risk.dual_value(dual))
+
+        held, shrink = ~jnp.any(state.free), jnp.ones_like(scale)
+        rough = (row_gap <= _ROUGH_GAP * scale) | (state.idle > 2) | (not pairs.n_rows)
+        if weight_set.ball is Ball.NONE:
+            smaller = roughly_inside(weight_set, x * jnp.sqrt(jnp.maximum(value / cost, 1e-12)))
+            too_large = (weight_set.cost(smaller) < cost / 3) & (cost > scale / 10)
+            shrink = jnp.where(held & rough & too_large, weight_set.cost(smaller) / cost, 1)
+        scan = jnp.where(held, rough & (shrink == 1), state.gap < state.scan_gap)
+        scan |= state.landed | state.giving_up | jnp.all(state.free) | weight_set.is_fixed
+        images = fitted[None]
+        if n > 1 or not weight_set.is_fixed:
+            images = problem.kernels.apply(model.coef, state.free[:n] | scan)
+        scores = problem.scores(model.coef, images)
+
+        multipliers = point.multiplier[pairs.region]
+        bound = problem.bound(model.coef, scores, self.diagonals, multipliers)
+        outside, gain = weight_set.violation(x, multipliers, point.multiplier[-1])
+        gap = jnp.where(held & ~scan, row_gap, jnp.abs(objective - bound.value) + gain)
+        n_iter = state.solution.n_iter
+        shortfall = jnp.where(n_iter >= self.max_iter, Status.MAX_ITER, Status.STALLED)
+        if weight_set.region is not None and weight_set.has_ball:
+            # Any weights in the set would do at least as well as predicting 0.
+            empty = scan & (bound.value > 2 * self.null_loss)
+            shortfall = jnp.where(empty, Status.INFEASIBLE, shortfall)
         indefinite = problem.reveals_indefinite(model.coef, scores, self.diagonals)
-        better = state.trying & ~(old.objective - old.lower_bound <= objective - bound)
-        better &= jnp.isfinite(objective - bound) | jnp.isnan(old.objective)
-        shortfall = jnp.where(old.n_iter >= self.max_iter, Status.MAX_ITER, Status.STALLED)
-        shortfall = jnp.where(indefinite, Status.NOT_PSD, shortfall).astype(jnp.int32)
-        new = Solution(
-            model, fitted, scores, objective, bound, state.trial.vanishes, shortfall, old.n_iter
+        found = Solution(
+            model,
+            Probe(dataclasses.replace(pairs.with_x(point, x), t=t), state.probe.vanishes),
+            fitted,
+            scores,
+            objective,
+            jnp.where(outside, jnp.inf, gain),
+            bound,
+            jnp.where(indefinite, Status.NOT_PSD, shortfall).astype(jnp.int32),
+            n_iter,
         )
-        solution = dataclasses.replace(select(better, new, old), shortfall=shortfall)
-        passed = relative_gap(solution.objective, solution.lower_bound, self.null_loss) <= self.tol
-        done = passed | indefinite | (state.trying & state.giving_up)
-        return dataclasses.replace(state, solution=solution, done=done)
+        return _Reading(found, x, images, scan, divide(gap, scale), gap - row_gap, scale, shrink)
 
-    def widen(
-        self, state: _State, scanned: jax.Array, scores: jax.Array, gap: jax.Array, scale: jax.Array
-    ) -> _State:
+    def record(self, state: _State, reading: _Reading) -> _State:
+        """Keep the probe if it is the best so far, and decide whether to stop."""
+        hopeless = (reading.found.shortfall > Status.STALLED) | ~jnp.isfinite(reading.scale)
+        hopeless |= ~jnp.isfinite(jnp.sum(reading.found.scores))
+        may_answer = state.landed | state.giving_up | hopeless
+        if not self.pairs.n_rows:
+            settled = reading.scanned & (reading.gap <= 100 * self.eps)
+            may_answer |= settled | self.problem.weight_set.is_fixed
+        solution = state.solution.improved(reading.found, may_answer, reading.scanned)
+        passed = relative_gap(solution.objective, solution.lower_bound, self.null_loss) <= self.tol
+        return dataclasses.replace(
+            state, solution=solution, done=passed | hopeless | state.giving_up
+        )
+
+    def widen(self, state: _State, reading: _Reading) -> _State:
         """After every kernel has been scored, bring in those that are wanted."""
-        if self.problem.weight_set.is_fixed:
-            return state
-        mu = self.mu(state.point, state.free)
-        point, free = admit(self.pairs, state.point, state.free, scores, mu)
-        grown = scanned & jnp.any(free & ~state.free)
+        weight_set, gap = self.problem.weight_set, reading.gap * reading.scale
+        point, free = working_set.admit(
+            self.pairs, state.point, state.free, reading.found.scores, gap
+        )
+        grown = reading.scanned & jnp.any(free & ~state.free)
+        if weight_set.has_ball and weight_set.region is None:  # All kernels may be alike, or zero.
+            grown &= reading.weight_gap > 30 * self.eps * reading.scale
         widened = dataclasses.replace(
             state,
             point=point,
             free=free,
             protected=state.protected | (free & ~state.free & jnp.any(state.free)),
             least_gap=jnp.full_like(gap, jnp.inf),
-            idle=0 * state.idle,
-            target=self.tol * K("TARGET", 1) / jnp.where(state.trying, 0.03, 1),
+            landed=jnp.asarray(False),
+            landing_gap=self.landing_gap,
         )
-        state = select(
-            grown, dataclasses.replace(widened, gram=None), dataclasses.replace(state, gram=None)
-        )
-        next_scan = jnp.where(gap / scale > K("SCANSTOP", 1e-2), K("SCAN", 1e-3), 0)
+        scan_gap = jnp.where(reading.gap > 10 * _SCAN_GAP, _SCAN_GAP, 0).astype(gap.dtype)
         return dataclasses.replace(
-            state,
-            gram=widened.gram,
-            next_scan=jnp.where(scanned, next_scan, state.next_scan).astype(gap.dtype),
+            select(grown, widened, state),
+            scan_gap=jnp.where(reading.scanned, scan_gap, state.scan_gap),
         )
 
-    def mu(self, point: Point, free: jax.Array) -> jax.Array:
-        """The mean product of a pair."""
-        shares = self.pairs.shares(free)
-        return divide(shares @ (point.slack * point.multiplier), shares @ self.pairs.barriers(free))
-
-    def step(
-        self,
-        state: _State,
-        images: jax.Array,
-        z: jax.Array,
-        gap: jax.Array,
-        scale: jax.Array,
-        usable: jax.Array,
-    ) -> _State:
-        pairs, point, free = self.pairs, state.point, state.free
-        direction = linearise(pairs, point, state.gram, images, z, free, state.jitter)
-        barriers = pairs.barriers(free)
-        count = pairs.shares(free) @ barriers
-        products = point.slack * point.multiplier
-
-        affine = direction(-products)
-        affine_length = jnp.minimum(reach(point, affine), 1)
-        mu = self.mu(point, free)
-        centring = divide(self.mu(point.moved(affine, affine_length), free), mu) ** K("POW", 3)
-        # The equations are not linear, so the gap can lag behind mu. Then mu must wait for it.
-        floor = K("FLOOR", 0.01) * divide(gap, count)
-        goal = jnp.maximum(
-            centring * mu, jnp.minimum(floor, jnp.where(state.idle == 0, K("UP", 10), 1) * mu)
-        )
-
-        # Tapia's indicator: near -1 where the slack vanishes, and +1 where the multiplier does.
-        trend = divide(affine.slack, point.slack) - divide(affine.multiplier, point.multiplier)
-        vanishes = (trend < 0) | (point.slack == 0)
-        clear = jnp.all((jnp.abs(trend) > K("CLEAR", 0.5)) | (barriers == 0))
-        ready = usable & (
-            gap <= state.target * scale * jnp.where(clear | (state.idle > 1), 1, 1e-3)
-        )
-        # The other slacks keep a little room, so that a hinge's margins stay above 1.
-        landing = jnp.where(vanishes, 0, jnp.minimum(mu, 0.01 * divide(self.tol * scale, count)))
-        goal = jnp.where(ready, landing, goal) * barriers
-        second = jnp.where(affine_length < K("SHORT", 0.1), affine_length, 1)
-        full = direction(goal - products - second * affine.slack * affine.multiplier)
-        length = jnp.minimum(_BOUNDARY_FRACTION * reach(point, full), 1)
-        stepped = point.moved(full, length)
-        if os.environ.get("TRACE"):
-            jax.debug.print(
-                "        mu*N {:.1e} aff {:.2f} len {:.3f} sig {:.1e} clear {}",
-                mu * count / scale,
-                affine_length,
-                length,
-                centring,
-                clear,
-                ordered=True,
+    def step(self, state: _State, rows: Rows, reading: _Reading) -> _State:
+        """Move the interior point, and choose the next probe."""
+        pairs, weight_set, found = self.pairs, self.problem.weight_set, reading.found
+        gap, scale = reading.gap, reading.scale
+        if not weight_set.is_fixed:
+            state = self.widen(state, reading)
+        point, free, missed = state.point, state.free, state.landed
+        if not pairs.n_rows:
+            point = dataclasses.replace(
+                point, t=found.probe.point.t, intercept=found.model.intercept
             )
-
-        if self.problem.weight_set.is_simplex:
-            weights = stepped.slack[pairs.weights]
-            excess = stepped.multiplier[pairs.weights] / stepped.multiplier[-1]
-            leaves = free & ~state.protected & (trend[pairs.weights] < -K("TREND", 0.3))
-            leaves &= (weights < K("DROP", 0.01) * excess) & (weights < jnp.max(weights))
-            kept = jnp.where(leaves, 0, weights)
-            kept *= jnp.sum(weights) / jnp.sum(kept)
-            stepped = dataclasses.replace(stepped, slack=stepped.slack.at[pairs.weights].set(kept))
-            free = free & ~leaves
-
-        sound = jnp.isfinite(sum(jnp.sum(leaf) for leaf in jax.tree.leaves(stepped)))
+        best = (gap < state.least_gap) & ~missed
         idle = jnp.where(gap < 0.9 * state.least_gap, 0, state.idle + 1)
-        fallback = select(gap < state.least_gap, _Candidate(point, vanishes), state.fallback)
-        n_iter = state.solution.n_iter
-        giving_up = (idle >= _PATIENCE) | (n_iter >= self.max_iter) | (state.jitter > 1e-2)
-        landed = self.land(point.moved(full, jnp.ones_like(mu)), vanishes & (barriers > 0))
-        trial = select(sound, _Candidate(landed, vanishes), _Candidate(point, vanishes))
+        landing_gap = jnp.where(missed, 0.1 * jnp.minimum(gap, state.gap), state.landing_gap)
+
+        stepped, probe, lands, leaves = point, found.probe, jnp.asarray(False), jnp.zeros_like(free)
+        if pairs.n_rows or not weight_set.is_fixed:
+            dual = 2 * self.problem.gamma * found.model.coef
+            newton = Newton(rows, reading.x, dual, reading.images, found.scores, free)
+            moved = advance(newton, point, self.aim(state, reading, landing_gap, idle))
+            stepped, lands = moved.point, moved.lands
+            vanishes = (moved.trend < 0) | (point.slack == 0)
+            if weight_set.is_sparse:
+                eligible = free & ~state.protected
+                stepped, leaves = working_set.dismiss(pairs, stepped, moved.trend, eligible)
+            probe = Probe(select(lands, pairs.landed(moved.end, vanishes), stepped), vanishes)
+
+        # A landing that missed badly is no place to have linearised, so that step is undone.
+        sound = jnp.isfinite(sum(jnp.sum(leaf) for leaf in jax.tree.leaves(stepped)))
+        factored = jnp.isfinite(jnp.sum(rows.system.reduce(rows.dual).white))
+        kept = sound & factored & ~(missed & ~(gap <= 3 * state.gap))
+        if weight_set.ball is Ball.NONE:
+            kept &= reading.shrink == 1
+            point = pairs.with_x(point, point.slack[pairs.x] * reading.shrink)
+        point, probe = select(kept, (stepped, probe), (point, Probe(point, state.probe.vanishes)))
+
+        jitter = jnp.where(sound & factored, 1, 30) * state.jitter
+        fallback = select(best, found.probe, state.fallback)
+        least_gap = jnp.where(best, gap, state.least_gap)
+        n_iter = found.n_iter + 1
+        stalled = (idle >= _PATIENCE) | (jitter > 1e-2) | (missed & (least_gap < 1e-4 * self.tol))
         return dataclasses.replace(
             state,
-            point=select(sound, stepped, point),
-            free=jnp.where(sound, free, state.free),
-            trial=select(giving_up, fallback, trial),
-            trying=giving_up | ready,
-            giving_up=giving_up,
+            point=point,
+            probe=select(stalled, fallback, probe),
+            landed=lands & kept & ~stalled,
+            giving_up=stalled | (n_iter >= self.max_iter),
+            stale=jnp.any(free) | (reading.shrink != 1),
+            free=free & ~(leaves & kept),
             fallback=fallback,
-            least_gap=jnp.fmin(gap, state.least_gap),
+            gap=jnp.where(missed, jnp.minimum(gap, state.gap), gap),
+            least_gap=jnp.where(reading.shrink == 1, least_gap, jnp.inf),
             idle=idle,
-            jitter=jnp.where(sound, 1, 30) * state.jitter,
-            solution=dataclasses.replace(state.solution, n_iter=n_iter + ~giving_up),
+            landing_gap=landing_gap,
+            jitter=jitter,
+            solution=dataclasses.replace(state.solution, n_iter=n_iter),
         )
 
-    def land(self, point: Point, vanishes: jax.Array) -> Point:
-        """Put the slacks that vanish at exactly zero."""
-        t = point.t
-        for reached, bound in zip(self.pairs.rows(vanishes), self.pairs.bounds, strict=True):
-            t = jnp.where(reached, bound, t)
-        return dataclasses.replace(point, t=t, slack=jnp.where(vanishes, 0, point.slack))
+    def aim(self, state: _State, reading: _Reading, landing_gap: jax.Array, idle: jax.Array) -> Aim:
+        gap, scale = reading.gap, reading.scale
+        near = (gap <= landing_gap) | ((idle > 2) & (idle % 3 == 0) & (gap < 1e-2))
+        may_land = near & (reading.scanned | jnp.any(state.free))
+        # Under a heavy penalty the weights hardly matter to the gap, but their zeros still do.
+        value = reading.found.model.weights @ reading.found.scores / scale
+        thorough = gap <= 1e-3 * jnp.minimum(self.tol, value)
+        lag = _LAG if self.pairs.n_rows else jnp.minimum(_SQUARE_LAG, jnp.sqrt(gap))
+        must_land = may_land & (thorough | (idle > 1))
+        return Aim(lag * gap * scale, may_land, must_land, 0.01 * self.tol * scale)

@@ -1,64 +1,67 @@
-"""Where the interior-point method starts, and how kernels enter its working set."""
-
-import dataclasses
+"""Where the interior-point method starts."""
 
 import jax
 import jax.numpy as jnp
 
-from ltk_jax._core.newton import Pairs, Point
 from ltk_jax._core.operator import Gram
-from ltk_jax._core.problem import Problem
-from ltk_jax._jax import divide, pytree
+from ltk_jax._core.pairs import Pairs, Point
+from ltk_jax._core.problem import Model, Problem
+from ltk_jax._core.weight_set import Ball, WeightSet
+from ltk_jax._jax import divide
 
-import os
-
-
-def K(name, default):
-    return float(os.environ.get(name, default))
-
+__all__ = ["Model", "roughly_inside", "starting_point", "starting_weights"]
 
 # The share of a cold start that is mixed into a warm one, to take it off the boundary.
-_RETREAT = K("RETREAT", 0.01)
+_RETREAT = 0.01
 
 
-@pytree
-class Model:
-    """f = sum_j weights_j K_j coef + intercept, with shapes (n,), (m, k) and (k,)."""
-
-    weights: jax.Array
-    coef: jax.Array
-    intercept: jax.Array
+def roughly_inside(weight_set: WeightSet, x: jax.Array) -> jax.Array:
+    """A positive x, brought to the sizes that the region's rows ask for and allow."""
+    region = weight_set.region
+    if region is None or weight_set.is_cone:
+        return x
+    if not weight_set.has_ball:
+        x = jnp.maximum(x, jnp.max(region.rhs, initial=0))
+    return jnp.where(region.upper > 0, jnp.minimum(x, region.upper), x)
 
 
 def starting_weights(problem: Problem, warm: Model | None) -> jax.Array:
-    weight_set = problem.weight_set
-    centre = weight_set.feasible(jnp.ones(weight_set.n, problem.gamma.dtype))
-    if warm is None:
-        return centre
-    weights = weight_set.feasible(warm.weights)
-    return (
-        weights
-        if weight_set.is_simplex
-        else weight_set.feasible(jnp.maximum(weights, 1e-3 * _RETREAT * centre))
-    )
+    """x: even, or near the warm start's weights. Only a sparse set keeps their zeros."""
+    weight_set, n = problem.weight_set, problem.weight_set.n
+    x = jnp.ones(weight_set.size, problem.gamma.dtype)
+    if weight_set.ball is Ball.NONE:
+        # No optimum spends more on its weights than the loss of predicting 0.
+        size = divide(problem.risk.null_value(), n * weight_set.price)
+        if weight_set.region is not None:
+            size = jnp.where(weight_set.price > 0, size, jnp.max(weight_set.region.upper))
+        x *= jnp.where(size > 0, size, 1)
+    elif not weight_set.is_fixed:
+        x /= weight_set.norm(x)
+    if warm is not None:
+        old = weight_set.padded(jnp.maximum(warm.weights, 0))
+        if not weight_set.is_sparse:
+            old += jnp.mean(old) * _RETREAT * (1e-3 if weight_set.region is None else 10)
+        x = jnp.where(jnp.any(old > 0), weight_set.normalised(old), x)
+    return roughly_inside(weight_set, x)
 
 
-def starting_point(pairs: Pairs, weights: jax.Array, gram: Gram, warm: Model | None) -> Point:
-    """A point inside the pieces' bounds. The weights' pairs get their values from `admit`."""
+def starting_point(pairs: Pairs, x: jax.Array, gram: Gram, warm: Model | None) -> Point:
+    """A point inside the pieces' bounds. The weights' pairs get their values on admission."""
     risk, gamma = pairs.problem.risk, pairs.problem.gamma
     sign, gain, lower, upper = risk.pieces
     counted = jnp.broadcast_to(risk.weight, gain.shape)
+    t, intercept = jnp.zeros_like(gain), jnp.zeros_like(risk.y[0])
+    if risk.fit_intercept and not risk.loss._classifies:
+        # Measured from one of the targets, the mean of equal targets is exact.
+        origin = risk.y[jnp.argmax(risk.weight[:, 0])]
+        intercept = origin + divide(jnp.sum(risk.weight * (risk.y - origin), 0), risk.weight.sum())
+    if not pairs.n_rows:
+        return Point(t, intercept, pairs.join(0, x, 1, 1), pairs.join(0, 1, 1, 1))
 
     def mean(values: jax.Array) -> jax.Array:
         return divide(jnp.sum(counted * values), jnp.sum(counted))
 
-    intercept = jnp.zeros_like(risk.y[0])
-    if risk.fit_intercept and not risk.loss._classifies:
-        intercept = divide(jnp.sum(risk.weight * risk.y, axis=0), jnp.sum(risk.weight))
-
-    t = jnp.zeros_like(gain)
-    if lower is not None:
-        t += 1.0 if upper is None else (lower + upper) / 2
+    t += 1.0 if upper is None else (lower + upper) / 2
     if risk.loss._classifies:
         t = jnp.maximum(risk.split(risk.feasible(risk.join(t))), _RETREAT * t)
     if warm is not None:
@@ -68,44 +71,9 @@ def starting_point(pairs: Pairs, weights: jax.Array, gram: Gram, warm: Model | N
         t, intercept = old + _RETREAT * (t - old), warm.intercept * risk.fit_intercept
 
     slack = pairs.sides * (t - pairs.bounds)
-    slope, _ = risk.loss._psi_derivatives(t, slack[-1] if len(slack) else t)
+    slope, _ = risk.loss._psi_derivatives(t, slack[-1])
     force = gain - slope - sign * (gram.apply(risk.join(t) / (2 * gamma)) + intercept)
     typical = mean(jnp.abs(force)) + risk.loss._classifies
     typical = jnp.where(typical > 0, typical, 1) * (1 if warm is None else _RETREAT)
     multiplier = jnp.maximum(-pairs.sides * force, 0) + typical
-    one = jnp.ones_like(gamma)
-    return Point(
-        t, intercept, pairs.join(slack, weights, one), pairs.join(multiplier, 0 * weights + 1, one)
-    )
-
-
-def admit(
-    pairs: Pairs, point: Point, free: jax.Array, scores: jax.Array, row_mu: jax.Array
-) -> tuple[Point, jax.Array]:
-    """Free the weights that are positive or ought to be, given every kernel's score.
-
-    Returns the point, with a well-centred pair for each newcomer, and the new mask.
-    """
-    weight_set = pairs.problem.weight_set
-    weights = point.slack[pairs.weights]
-    value = weights @ scores
-    gap = jnp.maximum(weight_set.support(scores) - value, 0)
-    level = jnp.where(jnp.any(free), point.multiplier[-1], value)
-    joins = (weights == 0) & (
-        scores > level * (1 - jnp.minimum(K("NEAR", 1) * gap / value, K("NEARCAP", 0.1)))
-    )
-    now_free = (weights > 0) | joins
-    count = jnp.sum(now_free, dtype=weights.dtype)
-    mu = jnp.maximum(K("MU0", 1) * gap / count, row_mu)
-
-    weights = jnp.where(
-        joins, jnp.minimum(K("JOIN", 1) * jnp.sqrt(mu / level / count), 1 / count), weights
-    )
-    weights = jnp.where(jnp.any(joins), weight_set.feasible(weights), weights)
-    nu = value + count * mu
-    fresh = pairs.join(False, now_free & ~free, ~jnp.any(free))
-    slack = jnp.where(fresh, pairs.join(0.0, weights, mu / nu), point.slack)
-    multipliers = jnp.maximum(divide(mu, weights), nu * weight_set.normal(weights) - scores)
-    multiplier = jnp.where(fresh, pairs.join(0.0, multipliers, nu), point.multiplier)
-    slack = slack.at[pairs.weights].set(weights)
-    return dataclasses.replace(point, slack=slack, multiplier=multiplier), now_free
+    return Point(t, intercept, pairs.join(slack, x, 1, 1), pairs.join(multiplier, 1, 1, 1))

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from ltk_jax._jax import divide, pytree, static
+from ltk_jax._solvers.inequalities import Inequalities, best_in_box, sum_upward
 
 
 class Ball(enum.Enum):
@@ -26,48 +27,117 @@ def p_norm(values: jax.Array, p: Any) -> jax.Array:
 
 @pytree
 class WeightSet:
-    """{lambda >= 0: ||lambda||_p <= 1}, each unit of weight costing `price`."""
+    """{lambda >= 0 in `region`: ||lambda||_p <= 1}, each unit of weight costing `price`.
+
+    x always means the n weights followed by the region's auxiliary variables. A region states
+    p = inf among its own rows, so it never comes with `Ball.MAX`. `Ball.NONE` needs a positive
+    price, or a region with finite upper bounds.
+    """
 
     p: jax.Array
     price: jax.Array
     n: int = static()
     ball: Ball = static()
+    region: Inequalities | None = None
+    is_cone: bool = static(default=True)
 
     @property
-    def is_simplex(self) -> bool:
-        return self.ball is Ball.SUM
+    def size(self) -> int:
+        """The length of x."""
+        return self.n if self.region is None else self.region.size
+
+    @property
+    def n_inequalities(self) -> int:
+        return 0 if self.region is None else self.region.n_rows
 
     @property
     def is_fixed(self) -> bool:
         """Whether all ones is known to be optimal, since E falls as any weight grows."""
-        return self.ball is Ball.MAX or self.n == 1
+        alone = self.n == 1 and self.region is None and self.ball is not Ball.NONE
+        return alone or self.ball is Ball.MAX
 
-    def norm(self, weights: jax.Array) -> jax.Array:
-        if self.ball is Ball.POWER:
-            return p_norm(weights, self.p)
-        return jnp.sum(weights) if self.ball is Ball.SUM else jnp.max(weights)
+    @property
+    def has_ball(self) -> bool:
+        return self.ball in (Ball.SUM, Ball.POWER)
 
-    def room(self, weights: jax.Array) -> jax.Array:
+    @property
+    def is_sparse(self) -> bool:
+        """Whether each weight may be set to zero on its own, and most will be."""
+        return self.region is None and self.ball is not Ball.POWER and not self.is_fixed
+
+    def padded(self, per_weight: jax.Array) -> jax.Array:
+        """With zeros for the auxiliary variables."""
+        return jnp.pad(per_weight, [(0, self.size - self.n)] + [(0, 0)] * (per_weight.ndim - 1))
+
+    def cost(self, x: jax.Array) -> jax.Array:
+        return jnp.sum(self.price * x[: self.n])
+
+    def norm(self, x: jax.Array) -> jax.Array:
+        return p_norm(x[: self.n], self.p) if self.ball is Ball.POWER else jnp.sum(x[: self.n])
+
+    def room(self, x: jax.Array) -> jax.Array:
         """(1 - sum lambda^p) / p: the ball as a concave function that must not be negative."""
+        weights = x[: self.n]
         if self.ball is Ball.POWER:
             positive = weights > 0
             powers = jnp.where(positive, jnp.where(positive, weights, 1) ** self.p, 0)
             return (1 - jnp.sum(powers)) / self.p
         return 1 - jnp.sum(weights)
 
-    def normal(self, weights: jax.Array) -> jax.Array:
+    def normal(self, x: jax.Array) -> jax.Array:
         """Minus the gradient of `room`."""
-        return weights ** (self.p - 1) if self.ball is Ball.POWER else jnp.ones_like(weights)
+        weights = x[: self.n]
+        power = self.ball is Ball.POWER
+        return self.padded(weights ** (self.p - 1) if power else jnp.ones_like(weights))
 
-    def feasible(self, weights: jax.Array) -> jax.Array:
-        """The point on the ball's surface in the direction of `weights`, or its centre if none."""
-        weights = jnp.maximum(weights, 0)
-        weights = jnp.where(jnp.any(weights > 0) & (not self.is_fixed), weights, 1)
-        return weights / self.norm(weights)
+    def slacks(self, x: jax.Array) -> jax.Array:
+        """G x - h, for the region's rows."""
+        return x[:0] if self.region is None else self.region.apply(x) - self.region.rhs
 
-    def support(self, scores: jax.Array) -> jax.Array:
-        """The largest scores'lambda over the set: the dual norm."""
-        scores = jnp.maximum(scores, 0)
+    def normalised(self, x: jax.Array) -> jax.Array:
+        """A non-negative x, scaled onto the ball's surface if the set allows that."""
+        if self.is_fixed:
+            return jnp.ones_like(x)
+        return divide(x, self.norm(x)) if self.has_ball and self.is_cone else x
+
+    def violation(
+        self, x: jax.Array, multipliers: jax.Array, ball_multiplier: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        """Whether a normalised x is outside the set, beyond rounding; and what any excess gains."""
+        if self.region is None:
+            return jnp.asarray(False), jnp.zeros_like(self.p)
+        excess, allowed = jnp.maximum(-self.slacks(x), 0), jnp.finfo(x.dtype).eps ** 0.6
+        outside = jnp.any(excess > allowed * jnp.max(x[: self.n]))
+        gain = jnp.abs(multipliers) @ excess
+        if self.has_ball:
+            beyond = jnp.maximum(self.norm(x) - 1, 0)
+            outside, gain = outside | (beyond > allowed), gain + jnp.abs(ball_multiplier) * beyond
+        return outside, gain
+
+    def support(
+        self, scores: jax.Array, multipliers: jax.Array, budget: jax.Array
+    ) -> tuple[jax.Array, jax.Array | None]:
+        """A bound on (share * scores - price)'lambda over the set, and that share, unless it is 1.
+
+        The share keeps the bound finite where a weight has no limit, or none that costs less than
+        `budget`. Any `multipliers` of the region's rows give a true bound.
+        """
+        prices, constant = scores, jnp.zeros_like(self.p)
+        upper = jnp.full_like(scores, jnp.inf)
+        if self.region is not None:
+            prices, constant = self.region.relax(scores, multipliers)
+            upper = self.region.upper[: self.n]
+        if self.ball is Ball.NONE:
+            unlimited = (upper == jnp.inf) | (upper * self.price > budget)
+            highest = jnp.max(prices, where=unlimited, initial=0) * (1 + 4 * _eps(scores))
+            share = jnp.where(highest > self.price, self.price / highest, 1)
+            limited = best_in_box(share * prices - self.price, jnp.where(unlimited, 0, upper))
+            return sum_upward(jnp.append(limited, share * constant)), share
+        gains = jnp.maximum(prices - self.price, 0)
         if self.ball is Ball.POWER:
-            return p_norm(scores, self.p / (self.p - 1))
-        return jnp.max(scores) if self.ball is Ball.SUM else jnp.sum(scores)
+            return constant + p_norm(gains, self.p / (self.p - 1)), None
+        return constant + (jnp.max(gains) if self.ball is Ball.SUM else jnp.sum(gains)), None
+
+
+def _eps(array: jax.Array) -> float:
+    return float(jnp.finfo(array.dtype).eps)

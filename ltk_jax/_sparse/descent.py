@@ -111,7 +111,9 @@ def _twice_omega(levels: jax.Array, shift: jax.Array) -> jax.Array:
         return jnp.sum(active * levels) / (0.5 + jnp.sum(active * shift)), state[0]
 
     zero = jnp.zeros((), levels.dtype)
-    return jnp.maximum(*lax.while_loop(lambda state: state[0] > state[1], improve, (zero, zero - 1)))
+    return jnp.maximum(
+        *lax.while_loop(lambda state: state[0] > state[1], improve, (zero, zero - 1))
+    )
 
 
 def _minus(a: Point, b: Point) -> Point:
