@@ -189,7 +189,8 @@ class Rounds:
         images = slots.apply(model.coef, weights > 0)
         mixture = mixture._replace(weights=weights).pruned(images)
         fitted = jnp.tensordot(mixture.weights, images, 1)
-        objective = problem.objective(model.coef, fitted, model.intercept)
+        objective = problem.risk.value(fitted + model.intercept)
+        objective += problem.gamma * jnp.vdot(model.coef, fitted)
         result = Fitted(
             mixture, model.coef, model.intercept, fitted, objective, solution.lower_bound
         )
