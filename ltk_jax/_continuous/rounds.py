@@ -14,9 +14,8 @@ from ltk_jax._continuous.rows import row_model
 from ltk_jax._continuous.search import Peaks
 from ltk_jax._continuous.slide import Slide
 from ltk_jax._core.operator import KernelOperator, StoredKernels
-from ltk_jax._core.problem import Problem
+from ltk_jax._core.problem import Model, Problem
 from ltk_jax._core.solve import solve
-from ltk_jax._core.start import Model
 from ltk_jax._core.weight_set import Ball, WeightSet
 from ltk_jax._jax import select
 from ltk_jax._result import Status, relative_gap

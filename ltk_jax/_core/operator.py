@@ -55,7 +55,7 @@ class KernelOperator(Protocol):
         """Every kernel's diagonal, (n, m)."""
 
     def combine(self, weights: jax.Array) -> Gram:
-        """sum_j weights_j K_j, at a cost that may count only nonzero weights. Not differentiable."""
+        """sum_j weights_j K_j, which need read only the nonzero weights. Not differentiable."""
 
     def apply(self, coef: jax.Array, live: jax.Array | None = None) -> jax.Array:
         """Every K_j c, (n, m, k); zero outside the mask `live`. Differentiable without a mask."""

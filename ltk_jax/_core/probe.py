@@ -12,7 +12,7 @@ from ltk_jax._jax import pytree, select
 
 @pytree
 class Probe:
-    """A point to evaluate. `vanishes` marks the pairs whose slack seems to be zero at the optimum."""
+    """A point to evaluate. `vanishes` marks the pairs whose slack seems zero at the optimum."""
 
     point: Point
     vanishes: jax.Array

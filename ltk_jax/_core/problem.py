@@ -54,7 +54,7 @@ class Problem:
     def bound(
         self, coef: jax.Array, scores: jax.Array, diagonals: jax.Array, multipliers: jax.Array
     ) -> Bound:
-        """What a c that suits the loss proves, shrunk if need be, less an allowance for rounding."""
+        """What a c that suits the loss proves, shrunk if need be, allowing for rounding."""
         scores += self.gamma * form_rounding(coef, diagonals)
         worst, share = self.weight_set.support(scores, multipliers, self.risk.null_value())
         coef = coef if share is None else jnp.sqrt(share) * coef

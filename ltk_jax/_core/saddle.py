@@ -110,7 +110,7 @@ class WeightSystem:
     ) -> Callable[[WeightSides], WeightSides]:
         """The solver for these B, springs, q and give. An infinite give frees the ball."""
         region, has_ball = self.weight_set.region, self.weight_set.has_ball
-        # Going through the short side of U divides by the curvature, which must stay above rounding.
+        # The way through U's short side divides by the curvature, which must stay above rounding.
         floor = self.jitter * (4 if self.is_dense else jnp.finfo(give.dtype).eps ** -0.4)
         diagonal = jnp.where(self.free, curvature + floor * self.diagonal, 1)
         inverse = (self._dense if self.is_dense else self._low_rank)(diagonal, springs)

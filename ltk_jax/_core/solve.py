@@ -47,7 +47,7 @@ class _State:
     protected: jax.Array  # kernels that came back, and so may not leave again
     fallback: Probe  # the interior point with the least gap
     gap: jax.Array  # relative, over the working set
-    least_gap: jax.Array
+    least_gap: jax.Array  # absolute, since the objective may itself be falling fast
     idle: jax.Array
     landing_gap: jax.Array
     scan_gap: jax.Array
@@ -235,7 +235,7 @@ class _Run:
     def step(self, state: _State, rows: Rows, reading: _Reading) -> _State:
         """Move the interior point, and choose the next probe."""
         pairs, weight_set, found = self.pairs, self.problem.weight_set, reading.found
-        gap, scale = reading.gap, reading.scale
+        gap, absolute_gap = reading.gap, reading.gap * reading.scale
         if not weight_set.is_fixed:
             state = self.widen(state, reading)
         point, free, missed = state.point, state.free, state.landed
@@ -243,8 +243,8 @@ class _Run:
             point = dataclasses.replace(
                 point, t=found.probe.point.t, intercept=found.model.intercept
             )
-        best = (gap < state.least_gap) & ~missed
-        idle = jnp.where(gap < 0.9 * state.least_gap, 0, state.idle + 1)
+        best = (absolute_gap < state.least_gap) & ~missed
+        idle = jnp.where(absolute_gap < 0.9 * state.least_gap, 0, state.idle + 1)
         landing_gap = jnp.where(missed, 0.1 * jnp.minimum(gap, state.gap), state.landing_gap)
 
         stepped, probe, lands, leaves = point, found.probe, jnp.asarray(False), jnp.zeros_like(free)
@@ -270,9 +270,10 @@ class _Run:
 
         jitter = jnp.where(sound & factored, 1, 30) * state.jitter
         fallback = select(best, found.probe, state.fallback)
-        least_gap = jnp.where(best, gap, state.least_gap)
+        least_gap = jnp.where(best, absolute_gap, state.least_gap)
         n_iter = found.n_iter + 1
-        stalled = (idle >= _PATIENCE) | (jitter > 1e-2) | (missed & (least_gap < 1e-4 * self.tol))
+        exhausted = missed & (least_gap < 1e-4 * self.tol * reading.scale)
+        stalled = (idle >= _PATIENCE) | (jitter > 1e-2) | exhausted
         return dataclasses.replace(
             state,
             point=point,

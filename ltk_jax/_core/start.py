@@ -9,8 +9,6 @@ from ltk_jax._core.problem import Model, Problem
 from ltk_jax._core.weight_set import Ball, WeightSet
 from ltk_jax._jax import divide
 
-__all__ = ["Model", "roughly_inside", "starting_point", "starting_weights"]
-
 # The share of a cold start that is mixed into a warm one, to take it off the boundary.
 _RETREAT = 0.01
 
