@@ -13,8 +13,18 @@ import os
 from pathlib import Path
 
 import numpy as np
+from scipy.io import loadmat
 
-__all__ = ["load_ionosphere", "load_liver", "load_mnist", "load_pima", "load_sonar", "load_wpbc"]
+__all__ = [
+    "load_ionosphere",
+    "load_liver",
+    "load_mnist",
+    "load_pima",
+    "load_school",
+    "load_sonar",
+    "load_survey",
+    "load_wpbc",
+]
 
 _REGISTRY = Path(__file__).with_name("registry.txt")
 
@@ -113,6 +123,11 @@ def load_wpbc() -> tuple[np.ndarray, np.ndarray]:
     return _labelled(cells[:, 2:], cells[:, 1], "R")
 
 
+def _check_split(split: str) -> None:
+    if split not in ("train", "test"):
+        raise ValueError(f'split must be "train" or "test", not {split!r}.')
+
+
 def _read_idx(name: str, header_bytes: int) -> np.ndarray:
     return np.frombuffer(gzip.decompress(_fetch(name).read_bytes()), np.uint8, offset=header_bytes)
 
@@ -124,9 +139,45 @@ def load_mnist(split: str = "train") -> tuple[np.ndarray, np.ndarray]:
 
     >>> X, y = load_mnist("test")  # doctest: +SKIP
     """
-    if split not in ("train", "test"):
-        raise ValueError(f'split must be "train" or "test", not {split!r}.')
+    _check_split(split)
     prefix = "train" if split == "train" else "t10k"
     images = _read_idx(f"{prefix}-images-idx3-ubyte.gz", header_bytes=16)
     digits = _read_idx(f"{prefix}-labels-idx1-ubyte.gz", header_bytes=8)
     return images.reshape(-1, 784).copy(), digits.astype(int)
+
+
+def load_survey(split: str = "train") -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The computer survey: X (m, 14), the ratings y from 0 to 10, and each row's person as `task`.
+
+    Each of 180 people rated 16 computers in "train" and 4 more in "test". The columns are a
+    constant and 13 attributes coded -1 or +1, with price last.
+    Credit: Lenk, DeSarbo, Green and Young 1996.
+
+    >>> X, y, task = load_survey("test")  # doctest: +SKIP
+    """
+    _check_split(split)
+    name, per_person = ("Traindata", 16) if split == "train" else ("Testdata", 4)
+    table = loadmat(_fetch("lenk_data.mat"))[name].astype(float, order="C")
+    return table[:, :-1].copy(), table[:, -1].copy(), np.arange(len(table)) // per_person
+
+
+def load_school(
+    split: str = "train", partition: int = 0
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """London schools: X (m, 28), the exam scores y, and each pupil's school as `task`.
+
+    There are 15,362 pupils in 139 schools, and the last column is constant. `partition`, from 0
+    to 9, picks one of the literature's ten divisions into "train" and "test", about 3 to 1.
+    Credit: Inner London Education Authority; Goldstein 1991.
+
+    >>> X, y, task = load_school("test", partition=3)  # doctest: +SKIP
+    """
+    _check_split(split)
+    if partition not in range(10):
+        raise ValueError(f"partition must be a whole number from 0 to 9, not {partition!r}.")
+    data = loadmat(_fetch("school_b.mat"), squeeze_me=True)
+    parts = loadmat(_fetch(f"school_{int(partition) + 1}_indexes.mat"), squeeze_me=True)
+    # The files count from 1.
+    rows = parts["tr" if split == "train" else "tst"].astype(int) - 1
+    task = np.searchsorted(data["task_indexes"].astype(int) - 1, rows, side="right") - 1
+    return data["x"].T[rows].astype(float), data["y"][rows].astype(float), task

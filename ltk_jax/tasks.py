@@ -23,6 +23,7 @@ from ltk_jax._inputs import (
 )
 from ltk_jax._jax import compiled, divide
 from ltk_jax._multitask.arguments import as_task, count_tasks, refusal_of
+from ltk_jax._multitask.mixture import PairPenalty
 from ltk_jax._multitask.structures import (
     CommonAndIndependent,
     EigenvalueBounds,
@@ -40,6 +41,8 @@ __all__ = [
     "graph_kernel",
     "product_kernels",
 ]
+
+_EVEN_PAIR = CommonAndIndependent()
 
 
 def _missing(values: Any) -> np.ndarray:
@@ -160,7 +163,7 @@ def descriptor_kernel(descriptors: Any, omega: Any = None) -> jax.Array:
 def product_kernels(
     grams: Any,
     task: Any,
-    task_kernels: Any = CommonAndIndependent(),
+    task_kernels: Any = _EVEN_PAIR,
     *,
     test_task: Any = None,
     n_tasks: int | None = None,
@@ -203,11 +206,11 @@ def _products(
     grams: jax.Array, rows: jax.Array, columns: jax.Array, mixture: Mixture, n_tasks: int
 ) -> tuple[jax.Array, Faults]:
     penalty, faults = mixture.build(n_tasks, 1, jnp.ones((), grams.dtype))
-    if mixture.kernels is None:
+    if isinstance(penalty, PairPenalty):
         same = penalty.scale * (rows[:, None] == columns)
         factors = jnp.stack([jnp.ones_like(same), same])
     else:
-        factors = mixture.kernels[:, rows[:, None], columns]
+        factors = jnp.asarray(mixture.kernels)[:, rows[:, None], columns]
     listed = refusal_of(faults)[1]
     spoiled = any_fault(listed) | (rows[:, None] < 0) | (columns < 0)
     stack = grams[:, None] * jnp.where(spoiled, jnp.nan, factors)

@@ -45,7 +45,7 @@ def as_task(
             raise ValueError(f"{error} {_RENUMBER}") from None
     if values.shape != (n_rows,):
         raise ValueError(
-            f"{name} must have shape ({n_rows},), with an index for each row, but has {values.shape}."
+            f"{name} must have shape ({n_rows},), an index for each row, but has {values.shape}."
         )
     if is_traced(values):
         if n_tasks is None:

@@ -129,9 +129,9 @@ def _inverse_hessian(point: _Unknowns, frozen: _Frozen) -> Callable[[_Unknowns],
 
     def inverse(rhs: _Unknowns) -> _Unknowns:
         push, (V, intercept, U, matrix, level) = rhs.z - h * rhs.dual, rhs.rest
-        halves = (V + problem.collect(push), intercept + problem.rows.totals(push[:, 0]), U)
-        sides = Sides(*(x / (2 * gamma) for x in halves), matrix / gamma, level / gamma)
-        step = solve(sides, eps**0.3)
+        V, intercept = V + problem.collect(push), intercept + problem.rows.totals(push[:, 0])
+        sides = Sides(V, intercept, U, 2 * matrix, 2 * level)
+        step = solve(jax.tree.map(lambda x: x / (2 * gamma), sides), eps**0.3)
         dz = rhs.dual + problem.change(step.V, step.intercept)
         return _Unknowns(jnp.where(kinked, 0, dz), rhs.z - h * dz, step)
 

@@ -177,7 +177,7 @@ def warm_fields(init: Any, given: Arguments, **more: tuple[int, ...]) -> dict | 
         return None
     (m, d), T = given.rows.X.shape, given.rows.n_tasks
     shapes = {"coef": (T, d), "intercept": (T,), "dual_coef": (m,), **more}
-    if any(np.shape(getattr(init, name, None)) != shape for name, shape in shapes.items()):
+    if any(np.shape(getattr(init, name, ())) != shape for name, shape in shapes.items()):
         wanted = ", ".join(f"{name} {shape}" for name, shape in shapes.items())
         raise ValueError(
             f"init must be the result of a fit of the same size, with {wanted}. "

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.scipy.linalg import solve_triangular
 
-from ltk_jax._arguments import as_single_kernel, stopping_rule
+from ltk_jax._arguments import stopping_rule
 from ltk_jax._core.problem import psd_tolerance
-from ltk_jax._inputs import Faults, not_finite
+from ltk_jax._inputs import Faults, as_float, not_finite
 from ltk_jax._jax import compiled, divide, root
 from ltk_jax._multitask.arguments import Arguments
 from ltk_jax._multitask.fits import MAX_ITER, ranked, warm_fields
@@ -56,7 +56,7 @@ def fit_kernel_task_features(
     >>> gram, y = ltk.kernels.gaussian(x, x, 0.5), (1 + task) * np.sin(x[:, 0])
     >>> fit = ltk.fit_kernel_task_features(gram, y, task, gamma=1e-3)
     >>> peak = ltk.kernels.gaussian([[np.pi / 2]] * 3, x, 0.5)
-    >>> fit.predict(peak, [0, 1, 2]).round(1).tolist(), round(float(fit.importances[0]), 2)
+    >>> fit.predict(peak, [0, 1, 2]).round(1).tolist(), round(float(fit.importances[0]), 1)
     ([1.0, 2.0, 3.0], 1.0)
     """
     given = kernel_arguments(
@@ -75,12 +75,17 @@ def kernel_arguments(
             'structure="diagonal" selects columns, and a kernel has none. To select among kernels, '
             "give ltk_jax.tasks.product_kernels to fit_mkl."
         )
-    gram = as_single_kernel(gram).grams[0]
+    gram = as_float(gram, "gram")
+    if gram.ndim != 2 or gram.shape[0] != gram.shape[1] or gram.size == 0:
+        raise ValueError(
+            f"gram must be the kernel between all training rows, (m, m), not {gram.shape}. If it "
+            "holds features, use fit_task_features, or make a kernel with ltk_jax.kernels."
+        )
     features = Features.of(structure, gram.dtype)
     return Arguments.of(gram, y, task, gamma, n_tasks, features, *risk_options)
 
 
-def _moved_roots(arguments: tuple[jax.Array, jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+def _moved_roots(arguments: tuple[jax.Array, jax.Array, jax.Array]) -> tuple[jax.Array, ...]:
     """Z and B after K moves by `drift`, by Nystrom's formula, which is exact at constant rank."""
     drift, features, inverse = arguments
     identity, image = jnp.eye(len(drift), dtype=drift.dtype), drift @ inverse

@@ -83,7 +83,7 @@ class Penalty:
         return 0.0
 
     def unrooted(self, values: jax.Array, matrix: jax.Array) -> jax.Array | float:
-        """Zero, with the derivatives in the kernel that `lift` does not carry, applied to (T, d)."""
+        """Zero, with the kernel's derivatives that `lift` does not carry, applied to (T, d)."""
         return 0.0
 
     def factor(

@@ -60,7 +60,7 @@ def factor_apart(rows: TaskRows, own: jax.Array, jitter: jax.Array) -> Blocks:
     """Factor each task by its rows or its columns, whichever its tier has fewer of."""
     alike = len(rows.tiers) == 1
     order = jnp.arange(rows.n_tasks) if alike else jnp.argsort(-rows.sizes())
-    members, blocks = jnp.split(order, [tier.count for tier in rows.tiers[:-1]]), []
+    members, blocks = jnp.split(order, [tier.n_tasks for tier in rows.tiers[:-1]]), []
     for tasks, tier in zip(members, rows.tiers, strict=True):
         if tier.height < len(own):
             blocks.append(_by_rows(rows.tiles(tasks, 0, tier.height), own, jitter))

@@ -15,9 +15,9 @@ _NARROW = 64
 
 
 class Tier(NamedTuple):
-    """`count` tasks that are factored together, none with more than `height` rows."""
+    """Tasks that are factored together, none with more than `height` rows."""
 
-    count: int
+    n_tasks: int
     height: int
 
 
@@ -81,7 +81,7 @@ class TaskRows:
         return jnp.where((place < sizes[tasks, None])[..., None], self.X[slots], 0)
 
     def grams(self, tasks: jax.Array) -> jax.Array:
-        """X_t'X_t for each of `tasks`. A large task spans many tiles, so padding at most doubles."""
+        """X_t'X_t for each of `tasks`. A large task spans many tiles, which bounds the padding."""
         m, count = len(self.task), len(tasks)
         height = -(-m // count)
         needed = -(-self.sizes()[tasks] // height)
