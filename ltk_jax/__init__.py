@@ -18,6 +18,10 @@ from ltk_jax._multitask.results import (
 from ltk_jax._multitask.transfer import fit_new_tasks
 from ltk_jax._psd import is_psd
 from ltk_jax._result import ConvergenceWarning, Result, Status
+from ltk_jax._sparse.alternating import fit_sparse_alternating
+from ltk_jax._sparse.bounds import max_gamma
+from ltk_jax._sparse.fit import fit_sparse
+from ltk_jax._sparse.result import SparseResult
 
 __all__ = [
     "ContinuousResult",
@@ -27,6 +31,7 @@ __all__ = [
     "MKLResult",
     "Result",
     "SearchResult",
+    "SparseResult",
     "Status",
     "TaskClustersResult",
     "TaskFeaturesResult",
@@ -39,6 +44,8 @@ __all__ = [
     "fit_kernel_task_features",
     "fit_mkl",
     "fit_new_tasks",
+    "fit_sparse",
+    "fit_sparse_alternating",
     "fit_structured_mkl",
     "fit_task_clusters",
     "fit_task_features",
@@ -46,6 +53,7 @@ __all__ = [
     "is_psd",
     "kernels",
     "losses",
+    "max_gamma",
     "penalty",
     "search_kernel",
     "tasks",

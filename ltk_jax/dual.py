@@ -15,11 +15,13 @@ from ltk_jax._multitask.bounds import (
     task_features_lower_bound,
     task_mixture_lower_bound,
 )
+from ltk_jax._sparse.bounds import sparse_lower_bound
 
 __all__ = [
     "continuous_lower_bound",
     "kernel_task_features_lower_bound",
     "lower_bound",
+    "sparse_lower_bound",
     "structured_lower_bound",
     "task_clusters_lower_bound",
     "task_features_lower_bound",

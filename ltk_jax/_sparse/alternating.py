@@ -34,7 +34,7 @@ def fit_sparse_alternating(
     reference for `fit_sparse`, and has no derivative rule.
 
     Args:
-        X, y, gamma, constraint, tol: As in `fit_sparse`. The gap is that of the unperturbed problem.
+        X, y, gamma, constraint, tol: As in `fit_sparse`. The gap is the unperturbed problem's.
         perturbation: delta, as a share of the mean |beta_j|. By default a hundredth of `tol`.
         max_iter: The most pairs of steps to take.
 

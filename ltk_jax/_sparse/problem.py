@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from ltk_jax._arguments import gamma_faults
+from ltk_jax._core.probe import Solution
 from ltk_jax._inputs import Faults, as_float, cast_scalar, not_finite
 from ltk_jax._jax import divide, pytree, root, static
 from ltk_jax._result import relative_gap
@@ -64,7 +65,7 @@ class SparseProblem:
     def column_squares(self) -> jax.Array:
         return jnp.sum(self.X**2, axis=0)
 
-    def gap(self, found: Certified) -> jax.Array:
+    def gap(self, found: Certified | Solution) -> jax.Array:
         return relative_gap(found.objective, found.lower_bound, self.risk.null_value())
 
     def faults(self, column_squares: jax.Array) -> tuple[Faults, jax.Array]:

@@ -1,0 +1,89 @@
+"""The sparse problem as kernel learning, with the kernel x_j x_j' for each column.
+
+That gives it the interior-point method, which takes every set and loss at any gamma, and the rule
+for derivatives, which serves the answers of both methods.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from ltk_jax._constrained import constrained, priced
+from ltk_jax._core.derivatives import differentiable
+from ltk_jax._core.features import ColumnKernels
+from ltk_jax._core.pairs import Pairs, Point
+from ltk_jax._core.probe import Probe, Solution
+from ltk_jax._core.problem import Bound, Model, Problem
+from ltk_jax._core.solve import solve as solve_kernels
+from ltk_jax._core.weight_set import Ball, WeightSet
+from ltk_jax._solvers.implicit import known_value
+from ltk_jax._sparse.problem import Certified, SparseProblem, correlate
+
+
+def _over_kernels(problem: SparseProblem) -> Problem:
+    zero = jnp.zeros_like(problem.gamma)
+    simplex = WeightSet(zero + 1, zero, problem.n_columns, Ball.SUM)
+    stated = Problem(ColumnKernels(problem.X), problem.risk, problem.gamma, simplex)
+    is_priced = not problem.squared
+    return constrained(priced(stated) if is_priced else stated, problem.constraint, is_priced)
+
+
+def _coefficients(parts: tuple[SparseProblem, Model]) -> jax.Array:
+    problem, model = parts
+    weights = problem.constraint._spread(model.weights, problem.n_columns)[:, None]
+    return jnp.where(weights == 0, 0, weights * correlate(problem.X, model.coef))
+
+
+def solve(
+    problem: SparseProblem, tol: jax.Array, max_iter: jax.Array, warm: Model | None
+) -> tuple[jax.Array, Solution]:
+    """beta, and the solution that it comes from."""
+    solution = solve_kernels(_over_kernels(problem), tol, max_iter, warm)[0]
+    return _coefficients((problem, solution.model)), solution
+
+
+def restated(
+    problem: SparseProblem, found: Certified, n_iter: jax.Array
+) -> tuple[jax.Array, Solution]:
+    """What `solve` returns, for an answer of the descent. A row of the set binds if it is tight.
+
+    The multipliers are those of a box. An order's rows hold no parameter, so no derivative
+    depends on theirs.
+    """
+    kernels = _over_kernels(problem)
+    weight_set, pairs, x = kernels.weight_set, Pairs(kernels), found.weights
+    scores = kernels.gamma * problem.squares(correlate(problem.X, found.dual_coef))
+    slacks = multipliers = weight_set.slacks(x)
+    if weight_set.region is not None:
+        multipliers = jnp.maximum(weight_set.region.apply(weight_set.price - scores), 0)
+    point = Point(
+        problem.risk.split(problem.dual_scale * found.dual_coef),
+        found.intercept,
+        pairs.join(1, x, slacks, 0),
+        pairs.join(0, 0, multipliers, x @ scores),
+    )
+    return found.coef, Solution(
+        model=Model(x, found.dual_coef, found.intercept),
+        probe=Probe(point, point.slack <= 0),
+        fitted=problem.X @ found.coef,
+        scores=scores,
+        objective=found.objective,
+        doubt=jnp.zeros_like(found.objective),
+        bound=Bound(found.lower_bound, found.dual_coef, multipliers),
+        shortfall=jnp.zeros_like(n_iter),
+        n_iter=n_iter,
+    )
+
+
+def with_derivatives(problem: SparseProblem, coef: jax.Array, solution: Solution) -> Certified:
+    """The answer as a function of the problem. The bound moves with the objective."""
+    coef, solution = lax.stop_gradient((coef, solution))
+    model, objective, _ = differentiable(_over_kernels(problem), solution)
+    return Certified(
+        known_value(_coefficients, coef, (problem, model)),
+        model.intercept,
+        model.weights,
+        solution.bound.coef + (model.coef - solution.model.coef),
+        objective,
+        solution.lower_bound + (objective - solution.objective),
+    )
