@@ -60,7 +60,7 @@ def make_problem(
     ball, p = Ball.NONE if p is None else Ball.POWER, cast_scalar(1 if p is None else p, "p", dtype)
     if ball is Ball.POWER and not is_traced(p):
         ball = {1: Ball.SUM, math.inf: Ball.MAX}.get(float(p), ball)
-    weight_set = WeightSet(p, np.zeros((), dtype), n, ball)
+    weight_set = WeightSet(p, cast_scalar(0, "price", dtype), n, ball)
     return Problem(kernels, risk, cast_scalar(gamma, "gamma", dtype), weight_set), outputs
 
 
@@ -126,7 +126,7 @@ def warm_model(
     (n, m), dtype = problem.kernels.shape, problem.kernels.dtype
     n = n if constraint is None else constraint._n_weights(n)
     weights = getattr(init, "weights", np.ones(1))
-    coef = getattr(init, "dual_coef", None)
+    coef = getattr(init, "dual_coef", ())
     if np.shape(weights) != (n,) or np.shape(coef) != (m, *outputs):
         raise ValueError(
             f"init must be the result of a fit of the same size: {n} weights, and a dual_coef of "

@@ -100,9 +100,7 @@ def make_risk(
             f"loss must be an instance from ltk_jax.losses, such as Hinge(), not {loss!r}."
         )
     loss = cast_leaves(loss, "The loss's parameter", dtype)
-    if jax.tree.structure(loss).num_leaves > len(vars(loss)) or any(
-        np.ndim(parameter) for parameter in vars(loss).values()
-    ):
+    if any(np.ndim(parameter) for parameter in vars(loss).values()):
         raise ValueError("The loss's parameter must be one number. For several, use jax.vmap.")
     try:
         y = cast(y, "y", dtype)
@@ -120,6 +118,5 @@ def make_risk(
     )
     if weight.shape != (n_rows,):
         raise ValueError(f"sample_weight must have shape ({n_rows},), but has {weight.shape}.")
-    return Risk(loss, y.reshape(n_rows, -1), weight.reshape(-1, 1), bool(fit_intercept)), y.shape[
-        1:
-    ]
+    risk = Risk(loss, y.reshape(n_rows, -1), weight.reshape(-1, 1), bool(fit_intercept))
+    return risk, y.shape[1:]

@@ -80,7 +80,7 @@ def _stationary(problem: Problem, solution: Solution) -> tuple[_Unknowns, _Froze
     nu, ball_binds = point.multiplier[-1], vanishes[-1]
     if weight_set.region is None:
         free &= solution.scores > 0
-        nu, ball_binds = divide(x @ solution.scores, x @ weight_set.normal(x)), True
+        nu, ball_binds = divide(x @ solution.scores, x @ weight_set.normal(x)), jnp.asarray(True)
     ball_binds &= jnp.any(free) & weight_set.has_ball
     y = jnp.where(binding, point.multiplier[pairs.region], 0)
     unknowns = _Unknowns(z, dual, model.intercept, x, y, jnp.where(ball_binds, nu, 0))

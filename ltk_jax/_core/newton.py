@@ -150,10 +150,15 @@ class Newton:
             curvature, stiffness[pairs.region], normal, point.slack[-1] / nu
         )
         excess, room = weight_set.slacks(x) - slack, weight_set.room(x) - point.slack[-1]
+        # Rows that add up to an equality leave no interior, and their multipliers would grow
+        # without limit. So each row is loosened in proportion to mu, which caps them.
+        typical = jnp.max(jnp.abs(self.scores)) + weight_set.price + nu * weight_set.has_ball
+        looseness = divide(jnp.finfo(x.dtype).eps ** (1 / 3), typical)
 
         def step(change: jax.Array, push: jax.Array, pull: jax.Array) -> Point:
             wanted = change[pairs.region] / y
-            rhs = WeightSides(force + pull + push[pairs.x], wanted - excess, room - change[-1] / nu)
+            missing = wanted - excess - looseness * jnp.maximum(slack * y + change[pairs.region], 0)
+            rhs = WeightSides(force + pull + push[pairs.x], missing, room - change[-1] / nu)
             dx, dy, dnu = solve(rhs)
             return Point(
                 jnp.zeros_like(point.t),

@@ -48,6 +48,7 @@ class _State:
     fallback: Probe  # the interior point with the least gap
     gap: jax.Array  # relative, over the working set
     least_gap: jax.Array  # absolute, since the objective may itself be falling fast
+    last_gap: jax.Array  # absolute too
     idle: jax.Array
     landing_gap: jax.Array
     scan_gap: jax.Array
@@ -65,8 +66,9 @@ class _Reading(NamedTuple):
     scanned: jax.Array
     gap: jax.Array
     weight_gap: jax.Array
+    distance: jax.Array  # to the optimum; unlike the gap, it does not saturate for priced weights
     scale: jax.Array
-    shrink: jax.Array  # for priced weights that start far too large
+    rescale: jax.Array  # a factor for priced weights that start at the wrong scale
 
 
 def solve(
@@ -115,6 +117,7 @@ class _Run:
             fallback=probe,
             gap=zero + jnp.inf,
             least_gap=zero + jnp.inf,
+            last_gap=zero + jnp.inf,
             idle=count,
             landing_gap=self.landing_gap,
             scan_gap=zero,
@@ -157,13 +160,14 @@ class _Run:
         scale = jnp.maximum(objective, self.eps * self.null_loss)
         row_gap = jnp.abs(loss + 2 * value - risk.dual_value(dual))
 
-        held, shrink = ~jnp.any(state.free), jnp.ones_like(scale)
+        held, rescale = ~jnp.any(state.free), jnp.ones_like(scale)
         rough = (row_gap <= _ROUGH_GAP * scale) | (state.idle > 2) | (not pairs.n_rows)
         if weight_set.ball is Ball.NONE:
-            smaller = roughly_inside(weight_set, x * jnp.sqrt(jnp.maximum(value / cost, 1e-12)))
-            too_large = (weight_set.cost(smaller) < cost / 3) & (cost > scale / 10)
-            shrink = jnp.where(held & rough & too_large, weight_set.cost(smaller) / cost, 1)
-        scan = jnp.where(held, rough & (shrink == 1), state.gap < state.scan_gap)
+            wanted = roughly_inside(weight_set, x * jnp.sqrt(jnp.maximum(value / cost, 1e-12)))
+            ratio = weight_set.cost(wanted) / cost
+            far = ((ratio < 1 / 3) & (cost > scale / 10)) | (ratio > 3)
+            rescale = jnp.where(held & rough & far, ratio, 1)
+        scan = jnp.where(held, rough & (rescale == 1), state.gap < state.scan_gap)
         scan |= state.landed | state.giving_up | jnp.all(state.free) | weight_set.is_fixed
         images = fitted[None]
         if n > 1 or not weight_set.is_fixed:
@@ -192,7 +196,13 @@ class _Run:
             jnp.where(indefinite, Status.NOT_PSD, shortfall).astype(jnp.int32),
             n_iter,
         )
-        return _Reading(found, x, images, scan, divide(gap, scale), gap - row_gap, scale, shrink)
+        distance = gap
+        if weight_set.ball is Ball.NONE:
+            shortage = jnp.abs(cost - value) + weight_set.local_gain(x, scores, multipliers)
+            distance = jnp.minimum(gap, row_gap + shortage + gain)
+        return _Reading(
+            found, x, images, scan, divide(gap, scale), gap - row_gap, distance, scale, rescale
+        )
 
     def record(self, state: _State, reading: _Reading) -> _State:
         """Keep the probe if it is the best so far, and decide whether to stop."""
@@ -244,7 +254,8 @@ class _Run:
                 point, t=found.probe.point.t, intercept=found.model.intercept
             )
         best = (absolute_gap < state.least_gap) & ~missed
-        idle = jnp.where(absolute_gap < 0.9 * state.least_gap, 0, state.idle + 1)
+        idle = state.idle + ~(absolute_gap < 0.03 * state.last_gap)
+        idle = jnp.where(absolute_gap < 0.9 * state.least_gap, 0, idle)
         landing_gap = jnp.where(missed, 0.1 * jnp.minimum(gap, state.gap), state.landing_gap)
 
         stepped, probe, lands, leaves = point, found.probe, jnp.asarray(False), jnp.zeros_like(free)
@@ -264,8 +275,8 @@ class _Run:
         factored = jnp.isfinite(jnp.sum(rows.system.reduce(rows.dual).white))
         kept = sound & factored & ~(missed & ~(gap <= 3 * state.gap))
         if weight_set.ball is Ball.NONE:
-            kept &= reading.shrink == 1
-            point = pairs.with_x(point, point.slack[pairs.x] * reading.shrink)
+            kept &= reading.rescale == 1
+            point = pairs.with_x(point, point.slack[pairs.x] * reading.rescale)
         point, probe = select(kept, (stepped, probe), (point, Probe(point, state.probe.vanishes)))
 
         jitter = jnp.where(sound & factored, 1, 30) * state.jitter
@@ -280,11 +291,12 @@ class _Run:
             probe=select(stalled, fallback, probe),
             landed=lands & kept & ~stalled,
             giving_up=stalled | (n_iter >= self.max_iter),
-            stale=jnp.any(free) | (reading.shrink != 1),
+            stale=jnp.any(free) | (reading.rescale != 1),
             free=free & ~(leaves & kept),
             fallback=fallback,
             gap=jnp.where(missed, jnp.minimum(gap, state.gap), gap),
-            least_gap=jnp.where(reading.shrink == 1, least_gap, jnp.inf),
+            least_gap=jnp.where(reading.rescale == 1, least_gap, jnp.inf),
+            last_gap=absolute_gap,
             idle=idle,
             landing_gap=landing_gap,
             jitter=jitter,
@@ -300,4 +312,5 @@ class _Run:
         thorough = gap <= 1e-3 * jnp.minimum(self.tol, value)
         lag = _LAG if self.pairs.n_rows else jnp.minimum(_SQUARE_LAG, jnp.sqrt(gap))
         must_land = may_land & (thorough | (idle > 1))
-        return Aim(lag * gap * scale, may_land, must_land, 0.01 * self.tol * scale)
+        floor = lag * jnp.minimum(reading.distance, state.least_gap)
+        return Aim(floor, may_land, must_land, 0.01 * self.tol * scale)

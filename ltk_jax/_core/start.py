@@ -30,6 +30,10 @@ def starting_weights(problem: Problem, warm: Model | None) -> jax.Array:
     if weight_set.ball is Ball.NONE:
         # No optimum spends more on its weights than the loss of predicting 0.
         size = divide(problem.risk.null_value(), n * weight_set.price)
+        # And this is about the norm of a function that interpolates its share of y.
+        energy = n * jnp.mean(problem.kernels.diagonals())
+        norm = jnp.sqrt(jnp.sum(problem.risk.y**2) / energy)
+        size = jnp.where(energy > 0, jnp.minimum(size, norm), size)
         if weight_set.region is not None:
             size = jnp.where(weight_set.price > 0, size, jnp.max(weight_set.region.upper))
         x *= jnp.where(size > 0, size, 1)

@@ -114,6 +114,17 @@ class WeightSet:
             outside, gain = outside | (beyond > allowed), gain + jnp.abs(ball_multiplier) * beyond
         return outside, gain
 
+    def relaxed(self, scores: jax.Array, multipliers: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Prices p and a constant k with scores'lambda <= p'lambda + k all over the region."""
+        if self.region is None:
+            return scores, jnp.zeros_like(self.p)
+        return self.region.relax(scores, multipliers)
+
+    def local_gain(self, x: jax.Array, scores: jax.Array, multipliers: jax.Array) -> jax.Array:
+        """About the most of (scores - price)'lambda, among weights of no more mass than x."""
+        prices, constant = self.relaxed(scores, multipliers)
+        return jnp.abs(constant + jnp.sum(x[: self.n]) * jnp.max(prices - self.price, initial=0))
+
     def support(
         self, scores: jax.Array, multipliers: jax.Array, budget: jax.Array
     ) -> tuple[jax.Array, jax.Array | None]:
@@ -122,12 +133,9 @@ class WeightSet:
         The share keeps the bound finite where a weight has no limit, or none that costs less than
         `budget`. Any `multipliers` of the region's rows give a true bound.
         """
-        prices, constant = scores, jnp.zeros_like(self.p)
-        upper = jnp.full_like(scores, jnp.inf)
-        if self.region is not None:
-            prices, constant = self.region.relax(scores, multipliers)
-            upper = self.region.upper[: self.n]
+        prices, constant = self.relaxed(scores, multipliers)
         if self.ball is Ball.NONE:
+            upper = jnp.inf if self.region is None else self.region.upper[: self.n]
             unlimited = (upper == jnp.inf) | (upper * self.price > budget)
             highest = jnp.max(prices, where=unlimited, initial=0) * (1 + 4 * _eps(scores))
             share = jnp.where(highest > self.price, self.price / highest, 1)

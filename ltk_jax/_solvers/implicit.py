@@ -35,12 +35,14 @@ def _push_forward(function: Callable[[Any], T], primal: Any, tangent: Any) -> T:
     leaves, structure = jax.tree.flatten(primal)
     moving = {
         index: leaf
-        for index, leaf in enumerate(structure.flatten_up_to(tangent))
+        for index, leaf in enumerate(jax.tree.leaves(tangent))
         if not isinstance(leaf, SymbolicZero) and leaf.dtype != jax.dtypes.float0
     }
 
     def of_moving(values: dict[int, jax.Array]) -> T:
-        return function(structure.unflatten([values.get(i, x) for i, x in enumerate(leaves)]))
+        return function(
+            jax.tree.unflatten(structure, [values.get(i, x) for i, x in enumerate(leaves)])
+        )
 
     return jax.jvp(of_moving, ({index: leaves[index] for index in moving},), (moving,))[1]
 
