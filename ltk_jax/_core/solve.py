@@ -165,7 +165,8 @@ class _Run:
         if weight_set.ball is Ball.NONE:
             wanted = roughly_inside(weight_set, x * jnp.sqrt(jnp.maximum(value / cost, 1e-12)))
             ratio = weight_set.cost(wanted) / cost
-            far = ((ratio < 1 / 3) & (cost > scale / 10)) | (ratio > 3)
+            matters = cost > objective / 10 + self.eps * scale
+            far = ((ratio < 1 / 3) & matters) | (ratio > 3)
             rescale = jnp.where(held & rough & far, ratio, 1)
         scan = jnp.where(held, rough & (rescale == 1), state.gap < state.scan_gap)
         scan |= state.landed | state.giving_up | jnp.all(state.free) | weight_set.is_fixed
@@ -187,7 +188,10 @@ class _Run:
         indefinite = problem.reveals_indefinite(model.coef, scores, self.diagonals)
         found = Solution(
             model,
-            Probe(dataclasses.replace(pairs.with_x(point, x), t=t), state.probe.vanishes),
+            Probe(
+                dataclasses.replace(pairs.with_x(point, x), t=t, intercept=intercept),
+                state.probe.vanishes,
+            ),
             fitted,
             scores,
             objective,
@@ -254,7 +258,8 @@ class _Run:
                 point, t=found.probe.point.t, intercept=found.model.intercept
             )
         best = (absolute_gap < state.least_gap) & ~missed
-        idle = state.idle + ~(absolute_gap < 0.03 * state.last_gap)
+        recovering = (absolute_gap < state.last_gap) & (state.last_gap > 30 * state.least_gap)
+        idle = state.idle + ~recovering
         idle = jnp.where(absolute_gap < 0.9 * state.least_gap, 0, idle)
         landing_gap = jnp.where(missed, 0.1 * jnp.minimum(gap, state.gap), state.landing_gap)
 
