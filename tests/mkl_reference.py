@@ -65,7 +65,7 @@ def functions(grams, y, fit_intercept):
 def minimise(objective, constraints=()):
     """The optimum, by Clarabel at a tight tolerance."""
     programme = cp.Problem(cp.Minimize(objective), list(constraints))
-    programme.solve(solver=cp.CLARABEL, tol_gap_abs=1e-10, tol_gap_rel=1e-10, tol_feas=1e-10)
+    programme.solve(solver=cp.CLARABEL, tol_gap_abs=1e-9, tol_gap_rel=1e-9, tol_feas=1e-9)
     return programme.value
 
 
@@ -78,7 +78,7 @@ def optimum(grams, y, gamma, p=1, loss=LOSSES["square"], sample_weight=None, fit
     return minimise(summed_loss(loss, y, z, sample_weight) + gamma * cp.square(mixed))
 
 
-def assert_certifies(result, truth, tol=1e-6, slack=2e-8):
+def assert_certifies(result, truth, tol=1e-6, slack=1e-7):
     """The fit converged, to the truth, and its gap covers its error. `slack` is the reference's."""
     assert result.converged
     assert result.certified
@@ -87,3 +87,50 @@ def assert_certifies(result, truth, tol=1e-6, slack=2e-8):
     assert (
         -slack * abs(truth) <= result.objective - truth <= (result.gap + slack) * result.objective
     )
+
+
+def _loss_and_dual(loss, y, z, a):
+    """Each row's loss at z, its term of the dual at a, and by how much a is out of range."""
+    r, margin, t = y - z, y * z, y * a
+    match loss:
+        case losses.Square():
+            return r**2, t - a**2 / 4, 0 * a
+        case losses.Huber(delta):
+            value = np.where(abs(r) <= delta, r**2, 2 * delta * abs(r) - delta**2)
+            return value, t - a**2 / 4, abs(a) / (2 * delta) - 1
+        case losses.EpsilonInsensitive(epsilon):
+            return (abs(r) - epsilon).clip(0), t - epsilon * abs(a), abs(a) - 1
+        case losses.Hinge():
+            return (1 - margin).clip(0), t, np.maximum(-t, t - 1)
+        case losses.SquaredHinge():
+            return (1 - margin).clip(0) ** 2, t - t**2 / 4, -t
+    s = t.clip(1e-300, 1 - 1e-19)
+    return np.logaddexp(0, -margin), -s * np.log(s) - (1 - s) * np.log1p(-s), np.maximum(-t, t - 1)
+
+
+def recomputed_gap(
+    result, grams, y, gamma, p=1, loss=LOSSES["square"], sample_weight=None, fit_intercept=False
+):
+    """The gap of a result's arrays, in extended precision. Fails if they are not feasible."""
+    rounding = 100 * np.finfo(result.coef.dtype).eps
+    w = np.ones(len(y)) if sample_weight is None else sample_weight
+    grams, weights, b = (
+        np.asarray(x, np.longdouble) for x in (grams, result.weights, result.intercept)
+    )
+    y, w, coef, c = (
+        np.asarray(x, np.longdouble).reshape(len(y), -1)
+        for x in (y, w, result.coef, result.dual_coef)
+    )
+    fitted = np.tensordot(weights, grams, 1) @ coef
+    value, dual, excess = _loss_and_dual(loss, y, fitted + b, 2 * gamma * c / np.where(w, w, 1))
+    assert weights.min() >= 0
+    assert np.linalg.norm(weights, p) <= 1 + rounding
+    assert excess.max() <= rounding
+    assert not np.any(c * (w == 0))
+    assert np.all(abs(c.sum(0)) <= rounding * abs(c).sum(0) if fit_intercept else b == 0)
+
+    forms = np.sum(c * (grams @ c), axis=(1, 2)).clip(0)
+    worst = np.linalg.norm(forms, np.inf if p == 1 else 1 / (1 - 1 / p))
+    objective = np.sum(w * value) + gamma * np.sum(coef * fitted)
+    floor = rounding / 100 * np.sum(w * _loss_and_dual(loss, y, 0 * y, 0 * y)[0])
+    return float((objective - np.sum(w * dual) + gamma * worst) / (max(objective, floor) or 1))

@@ -17,6 +17,7 @@ def along_a_path(name, p, n=reference.N, outputs=(), gamma=0.3, fit_intercept=Tr
     """All that a fit returns, as a function of one step in each of its numeric arguments."""
     loss = LOSSES[name]
     grams, y = reference.problem(loss, n=n, outputs=outputs)
+    grams = grams + 0.01 * np.eye(M)  # so that a step backwards leaves them definite
     other_grams, other_y = reference.problem(seed=1, n=n, outputs=outputs)
     other_y *= not isinstance(loss, reference.CLASSIFIERS)
 
