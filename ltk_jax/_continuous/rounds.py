@@ -232,7 +232,7 @@ class Rounds:
             slots = len(best.mixture.weights)
             return state._replace(candidate=best.mixture.joined(domain, peaks, level, zero, slots))
 
-        near = _NEAR * jnp.minimum(state.radius, 1) * 0.1**state.idle
+        near = _NEAR * jnp.minimum(state.radius, 1) * 0.1 ** state.idle.astype(level.dtype)
         mixture = best.mixture.joined(domain, peaks, level, near, search.PEAKS)
         diagonal = mixture.weights @ mixture.kernels(domain, len(best.coef)).diagonals()
         model = row_model(self.risk, self.gamma, best.coef, best.fitted + best.intercept, diagonal)
