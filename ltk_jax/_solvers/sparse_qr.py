@@ -3,8 +3,8 @@
 A QR factorisation of [sqrt(D); A] loses half as many digits as a Cholesky factorisation of the
 sum. It is multifrontal: while tracing, a minimum-degree order is cut into steps that each touch a
 few columns (a front), so that the compiled program is one scan over small dense factorisations.
-Chains, trees, stars and grids all have small fronts. A few long rows would spoil that, so they
-are left out and enter as a low-rank correction.
+Trees, stars and grids all have small fronts, and a narrow band has a quicker method of its own. A
+few long rows would spoil either, so they are left out and enter as a low-rank correction.
 """
 
 import dataclasses
@@ -20,12 +20,13 @@ from jax.scipy.linalg import solve_triangular
 
 from ltk_jax._frozen import Frozen
 from ltk_jax._jax import pytree
+from ltk_jax._solvers.banded import Band, BandedTriangle, find_band
 
 _SMALLEST_FRONT = 24  # Below this, a call to LAPACK costs more than its arithmetic.
 _INPUTS = 2  # How many earlier steps' leftovers one step can absorb.
 
 
-class _Plan(NamedTuple):
+class _Fronts(NamedTuple):
     """Index arrays for the scan. An index one past the end stands for padding."""
 
     columns: np.ndarray  # (steps, width): each front, its pivots first
@@ -33,7 +34,12 @@ class _Plan(NamedTuple):
     inputs: np.ndarray  # (steps, _INPUTS): the steps whose leftovers are absorbed
     input_columns: np.ndarray  # (steps, _INPUTS, width): where each column lies in that input
     height: int  # rows of A in one step, at most
-    slots: tuple[np.ndarray, ...]  # each entry's step, row and column; out of range if long
+    slots: tuple[np.ndarray, ...]  # each entry's step, row and column
+
+
+class _Plan(NamedTuple):
+    layout: _Fronts | Band  # of the short rows
+    short: np.ndarray  # the entries in those rows
     long_rows: np.ndarray  # each entry's place among the long rows; out of range if short
     n_long: int
 
@@ -121,7 +127,20 @@ def _plan(pattern: Frozen) -> _Plan:
     cheaper = (lengths > 2 * _SMALLEST_FRONT) & (2 * as_long_or_longer <= lengths)
     is_long = lengths >= lengths[cheaper].min(initial=len(rows) + 1)
     short = ~is_long[rows]
-    entries = (np.ones(short.sum()), (rows[short], columns[short]))
+    places = rows[short], columns[short], n_rows, size
+    band = find_band(*places) if size > 2 * _SMALLEST_FRONT else None
+    plan = _Plan(
+        layout=band or _find_fronts(*places),
+        short=np.flatnonzero(short),
+        long_rows=np.where(is_long, np.cumsum(is_long) - 1, n_rows)[rows],
+        n_long=int(is_long.sum()),
+    )
+    # JAX remembers how it converted an array, so one that is kept must suit 32-bit mode too.
+    return jax.tree.map(lambda a: a.astype(np.int32) if np.ndim(a) and a.dtype != bool else a, plan)
+
+
+def _find_fronts(rows: np.ndarray, columns: np.ndarray, n_rows: int, size: int) -> _Fronts:
+    entries = (np.ones(len(rows)), (rows, columns))
     steps = _group_into_steps(scipy.sparse.csr_array(entries, shape=(n_rows, size)))
 
     count, width = len(steps), max(len(step.pivots + step.boundary) for step in steps)
@@ -141,84 +160,105 @@ def _plan(pattern: Frozen) -> _Plan:
         found = sorter[np.searchsorted(keys, wanted, sorter=sorter)]
         return np.where((keys[found] == wanted) & (column < size), found % width, width)
 
-    plan = _Plan(
+    return _Fronts(
         columns=fronts[:-1],
         is_pivot=np.arange(width) < np.array([len(step.pivots) for step in steps])[:, None],
         inputs=inputs,
         input_columns=place(inputs[:, :, None], fronts[:-1, None, :]),
         height=max(1, *(len(step.rows) for step in steps)),
         slots=(row_step[rows], row_slot[rows], place(row_step[rows], columns)),
-        long_rows=np.where(is_long, np.cumsum(is_long) - 1, n_rows)[rows],
-        n_long=int(is_long.sum()),
     )
-    # JAX remembers how it converted an array, so one that is kept must suit 32-bit mode too.
-    return jax.tree.map(lambda a: a.astype(np.int32) if np.ndim(a) and a.dtype != bool else a, plan)
+
+
+@pytree
+class _FrontalTriangle:
+    """A triangle R, as a product of small ones that each act on a front's columns."""
+
+    triangles: jax.Array
+    columns: jax.Array
+
+    @classmethod
+    def of(cls, plan: _Fronts, values: jax.Array, diagonal: jax.Array) -> "_FrontalTriangle":
+        (count, width), dtype, roots = plan.columns.shape, diagonal.dtype, jnp.sqrt(diagonal)
+        blocks = jnp.zeros((count, plan.height, width), dtype).at[plan.slots].add(values)
+
+        def eliminate(leftovers: jax.Array, step: tuple) -> tuple[jax.Array, jax.Array]:
+            index, block, pivots, is_pivot, inputs, input_columns = step
+            absorbed = jnp.take_along_axis(
+                leftovers[inputs], input_columns[:, None, :], axis=2, mode="fill", fill_value=0
+            )
+            stack = jnp.concatenate([jnp.diag(pivots), block, absorbed.reshape(-1, width)])
+            triangle = jnp.linalg.qr(stack, mode="r")
+            leftovers = leftovers.at[index].set(jnp.where(is_pivot[:, None], 0, triangle))
+            return leftovers, jnp.where(is_pivot[:, None], triangle, jnp.eye(width, dtype=dtype))
+
+        if count == 1:
+            stack = jnp.concatenate([jnp.diag(roots), blocks[0]])
+            return cls(jnp.linalg.qr(stack, mode="r")[None], jnp.asarray(plan.columns))
+        pivots = jnp.where(plan.is_pivot, jnp.append(roots, 0)[plan.columns], 0)
+        steps = (np.arange(count), blocks, pivots, plan.is_pivot, plan.inputs, plan.input_columns)
+        _, triangles = jax.lax.scan(eliminate, jnp.zeros((count + 1, width, width), dtype), steps)
+        return cls(triangles, jnp.asarray(plan.columns))
+
+    def substitute(self, rhs: jax.Array, forward: bool) -> jax.Array:
+        """Solve with R' (forward) or with R, for a right-hand side of shape (size, q)."""
+        if len(self.triangles) == 1:  # A single front holds the columns in their own order.
+            return solve_triangular(self.triangles[0], rhs, trans=int(forward))
+
+        def step(padded: jax.Array, front: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
+            triangle, where = front
+            solved = solve_triangular(triangle, padded[where], trans=int(forward))
+            return padded.at[where].set(solved), None
+
+        padded, fronts = jnp.pad(rhs, ((0, 1), (0, 0))), (self.triangles, self.columns)
+        return jax.lax.scan(step, padded, fronts, reverse=not forward)[0][:-1]
 
 
 @pytree
 class Factor:
-    """R' (I + V V') R, with R a product of small triangles and V = basis * singular values."""
+    """R' (I + V V') R, with R a sparse triangle and V = basis * singular values.
 
-    triangles: jax.Array
-    columns: jax.Array
+    Every method takes an array of shape (size,) or (size, q). The inverse is F'F, and comes in two
+    halves, of which the second damps what the first loses to cancellation.
+    """
+
+    triangle: _FrontalTriangle | BandedTriangle
     basis: jax.Array
     shrinkage: jax.Array
 
+    def _shrink(self, half: jax.Array) -> jax.Array:
+        if not self.shrinkage.size:
+            return half
+        return half - self.basis @ (self.shrinkage[:, None] * (self.basis.T @ half))
+
+    def whiten(self, rhs: jax.Array) -> jax.Array:
+        """F rhs."""
+        half = self.triangle.substitute(rhs.reshape(len(rhs), -1), forward=True)
+        return self._shrink(half).reshape(rhs.shape)
+
+    def unwhiten(self, half: jax.Array) -> jax.Array:
+        """F' half."""
+        shrunk = self._shrink(half.reshape(len(half), -1))
+        return self.triangle.substitute(shrunk, forward=False).reshape(half.shape)
+
     def solve(self, rhs: jax.Array) -> jax.Array:
-        """The solution for a right-hand side of shape (size,) or (size, q)."""
-        half = _substitute(self.triangles, self.columns, rhs.reshape(len(rhs), -1), forward=True)
-        # Two square roots of the inverse: the second damps what the first loses to cancellation.
-        for _ in range(2 if self.shrinkage.size else 0):
-            half -= self.basis @ (self.shrinkage[:, None] * (self.basis.T @ half))
-        return _substitute(self.triangles, self.columns, half, forward=False).reshape(rhs.shape)
-
-
-def _substitute(
-    triangles: jax.Array, columns: jax.Array, rhs: jax.Array, forward: bool
-) -> jax.Array:
-    """Solve with R' (forward) or with R."""
-    if len(triangles) == 1:  # A single front holds the columns in their own order.
-        return solve_triangular(triangles[0], rhs, trans=int(forward))
-
-    def step(padded: jax.Array, front: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
-        triangle, where = front
-        solved = solve_triangular(triangle, padded[where], trans=int(forward))
-        return padded.at[where].set(solved), None
-
-    padded = jnp.pad(rhs, ((0, 1), (0, 0)))
-    return jax.lax.scan(step, padded, (triangles, columns), reverse=not forward)[0][:-1]
+        """The solution for this right-hand side."""
+        return self.unwhiten(self.whiten(rhs))
 
 
 def factorise(pattern: Frozen, values: jax.Array, diagonal: jax.Array) -> Factor:
     """Factorise diag(`diagonal`) + A'A, for A with `values` at `pattern` (rows, columns, shape)."""
-    plan, dtype, size = _plan(pattern), diagonal.dtype, len(diagonal)
-    count, width = plan.columns.shape
-    blocks = jnp.zeros((count, plan.height, width), dtype).at[plan.slots].add(values, mode="drop")
-    roots = jnp.sqrt(diagonal)
-
-    def eliminate(leftovers: jax.Array, step: tuple) -> tuple[jax.Array, jax.Array]:
-        index, block, pivots, is_pivot, inputs, input_columns = step
-        absorbed = jnp.take_along_axis(
-            leftovers[inputs], input_columns[:, None, :], axis=2, mode="fill", fill_value=0
-        )
-        stack = jnp.concatenate([jnp.diag(pivots), block, absorbed.reshape(-1, width)])
-        triangle = jnp.linalg.qr(stack, mode="r")
-        leftovers = leftovers.at[index].set(jnp.where(is_pivot[:, None], 0, triangle))
-        return leftovers, jnp.where(is_pivot[:, None], triangle, jnp.eye(width, dtype=dtype))
-
-    if count == 1:
-        stack = jnp.concatenate([jnp.diag(roots), blocks[0]])
-        triangles = jnp.linalg.qr(stack, mode="r")[None]
+    plan, dtype = _plan(pattern), diagonal.dtype
+    short = values[plan.short] if plan.n_long else values
+    triangle: _FrontalTriangle | BandedTriangle
+    if isinstance(plan.layout, Band):
+        triangle = BandedTriangle.of(plan.layout, short, diagonal)
     else:
-        pivots = jnp.where(plan.is_pivot, jnp.append(roots, 0)[plan.columns], 0)
-        steps = (np.arange(count), blocks, pivots, plan.is_pivot, plan.inputs, plan.input_columns)
-        _, triangles = jax.lax.scan(eliminate, jnp.zeros((count + 1, width, width), dtype), steps)
-
-    columns = jnp.asarray(plan.columns)
-    long_rows = jnp.zeros((size, plan.n_long), dtype)
+        triangle = _FrontalTriangle.of(plan.layout, short, diagonal)
+    long_rows = jnp.zeros((len(diagonal), plan.n_long), dtype)
     if not plan.n_long:
-        return Factor(triangles, columns, long_rows, jnp.zeros(0, dtype))
+        return Factor(triangle, long_rows, jnp.zeros(0, dtype))
     long_rows = long_rows.at[pattern.values[1], plan.long_rows].add(values, mode="drop")
-    whitened = _substitute(triangles, columns, long_rows, forward=True)
+    whitened = triangle.substitute(long_rows, forward=True)
     basis, singular_values, _ = jnp.linalg.svd(whitened, full_matrices=False)
-    return Factor(triangles, columns, basis, 1 - 1 / jnp.hypot(1, singular_values))
+    return Factor(triangle, basis, 1 - 1 / jnp.hypot(1, singular_values))

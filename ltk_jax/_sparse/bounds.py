@@ -148,7 +148,7 @@ def _gentlest_slope(problem: SparseProblem, refused: jax.Array) -> jax.Array:
         gamma = lax.stop_gradient(2 * root(reach * jnp.max(problem.squares(products))))
         gamma = jnp.where(gamma > 0, gamma, 1)
         squared = SparseProblem(X, risk, gamma, problem.constraint, True)
-        answer = interior.solve(lax.stop_gradient(squared), tol, max_iter, None)
+        answer = interior.attempt(interior.Task(lax.stop_gradient(squared), tol, max_iter))[:2]
         slope = 2 * gamma * interior.with_derivatives(squared, *answer).dual_coef
         return correlate(X, slope), slope
 

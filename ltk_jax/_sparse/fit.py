@@ -1,32 +1,21 @@
-"""`fit_sparse`: proximal descent where it suits, and else, or after it, the interior point."""
+"""`fit_sparse`: its arguments, and its result."""
 
-import dataclasses
-import enum
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
-from ltk_jax._arguments import stopping_faults, stopping_rule
-from ltk_jax._core.probe import Solution
+from ltk_jax._arguments import stopping_rule
 from ltk_jax._core.problem import Model
-from ltk_jax._inputs import Faults, any_fault, cast, is_traced
-from ltk_jax._jax import compiled, select
+from ltk_jax._inputs import cast
+from ltk_jax._jax import compiled
 from ltk_jax._result import deliver
-from ltk_jax._sparse import interior, working_sets
+from ltk_jax._sparse import methods
+from ltk_jax._sparse.interior import Attempt, Task, Warm, with_derivatives
 from ltk_jax._sparse.problem import SparseProblem, make_problem
-from ltk_jax._sparse.result import SparseResult, refusal_of, report
+from ltk_jax._sparse.result import SparseResult, report
 from ltk_jax.constraints import Constraint, Orthant
 from ltk_jax.losses import Loss, Square
-
-_Warm = tuple[jax.Array, Model]  # an earlier beta, and its weights, c and intercept
-
-
-class _Methods(enum.Flag):
-    DESCENT = enum.auto()
-    INTERIOR = enum.auto()
 
 
 def fit_sparse(
@@ -76,18 +65,12 @@ def fit_sparse(
         X, y, gamma, constraint, squared, loss, sample_weight, fit_intercept
     )
     tol, max_iter = stopping_rule(tol, max_iter, problem.X.dtype)
-    arguments = problem, tol, max_iter, _warm_start(init, problem, outputs)
-    methods = _Methods.INTERIOR
-    if working_sets.suits(problem):
-        methods |= _Methods.DESCENT
-        if not is_traced(arguments):  # Most fits end here, and never compile the other method.
-            result, faults, settled = _fit(*arguments, outputs=outputs, methods=_Methods.DESCENT)
-            if not is_traced(settled) and np.asarray(settled):
-                return deliver(result, faults)
-    return deliver(*_fit(*arguments, outputs=outputs, methods=methods)[:2])
+    task = Task(problem, tol, max_iter, _warm_start(init, problem, outputs))
+    best, faults, refusal = methods.solve(task)
+    return deliver(_result(task, best, refusal, outputs=outputs), faults)
 
 
-def _warm_start(init: Any, problem: SparseProblem, outputs: tuple[int, ...]) -> _Warm | None:
+def _warm_start(init: Any, problem: SparseProblem, outputs: tuple[int, ...]) -> Warm | None:
     if init is None:
         return None
     (m, d), constraint = problem.X.shape, problem.constraint
@@ -108,52 +91,10 @@ def _warm_start(init: Any, problem: SparseProblem, outputs: tuple[int, ...]) -> 
     return coef.reshape(d, -1), Model(weights, c.reshape(m, -1), intercept.reshape(-1))
 
 
-@compiled("outputs", "methods")
-def _fit(
-    stated: SparseProblem,
-    tol: jax.Array,
-    max_iter: jax.Array,
-    warm: _Warm | None,
-    outputs: tuple[int, ...],
-    methods: _Methods,
-) -> tuple[SparseResult, Faults, jax.Array]:
-    """The result, what is wrong with the input, and whether another method could add nothing."""
-    problem, tol, warm = lax.stop_gradient((stated, tol, warm))
-    warm = jax.tree.map(lambda x: jnp.where(jnp.isfinite(x), x, 0), warm)
-    column_squares = problem.column_squares()
-    faults, empty = problem.faults(column_squares)
-    faults.update(stopping_faults(tol, max_iter))
-    allowed, model = jnp.where(any_fault(faults), 0, max_iter), warm and warm[1]
-
-    if _Methods.DESCENT in methods:
-        start = warm and (warm[0], warm[1].intercept)
-        found, settled, rounds = working_sets.solve(problem, column_squares, tol, allowed, start)
-        answer, settled = interior.restated(problem, found, rounds), settled | (rounds >= allowed)
-        if _Methods.INTERIOR in methods:
-            left = jnp.where(settled, 0, allowed - rounds)  # Under vmap, both branches run.
-            answer = lax.cond(
-                settled, lambda: answer, lambda: _go_on(problem, answer, tol, left, model)
-            )
-    else:
-        answer, settled = interior.solve(problem, tol, allowed, model), jnp.asarray(True)
-
-    found, solution = interior.with_derivatives(stated, *answer), answer[1]
-    refusal = refusal_of(faults, empty)
-    result = report(
-        found, problem.gap(solution), solution.n_iter, (tol, max_iter), refusal, outputs
-    )
-    return result, faults, settled
-
-
-def _go_on(
-    problem: SparseProblem,
-    earlier: tuple[jax.Array, Solution],
-    tol: jax.Array,
-    max_iter: jax.Array,
-    warm: Model | None,
-) -> tuple[jax.Array, Solution]:
-    """The interior point's answer, unless it fails and the descent's had the smaller gap."""
-    later = interior.solve(problem, tol, max_iter, warm)
-    better = problem.gap(later[1]) <= jnp.maximum(tol, problem.gap(earlier[1]))
-    coef, solution = select(better, later, earlier)
-    return coef, dataclasses.replace(solution, n_iter=earlier[1].n_iter + later[1].n_iter)
+@compiled("outputs")
+def _result(
+    task: Task, best: Attempt, refusal: jax.Array, outputs: tuple[int, ...]
+) -> SparseResult:
+    found = with_derivatives(task.problem, best.coef, best.solution)
+    gap = jax.lax.stop_gradient(task.problem.gap(best.solution))
+    return report(found, gap, best.solution.n_iter, (task.tol, task.max_iter), refusal, outputs)

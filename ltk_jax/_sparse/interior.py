@@ -1,8 +1,10 @@
 """The sparse problem as kernel learning, with the kernel x_j x_j' for each column.
 
 That gives it the interior-point method, which takes every set and loss at any gamma, and the rule
-for derivatives, which serves the answers of both methods.
+for derivatives, which serves the answers of every method.
 """
+
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,13 +16,32 @@ from ltk_jax._core.features import ColumnKernels
 from ltk_jax._core.pairs import Pairs, Point
 from ltk_jax._core.probe import Probe, Solution
 from ltk_jax._core.problem import Bound, Model, Problem
-from ltk_jax._core.solve import solve as solve_kernels
+from ltk_jax._core.solve import solve
 from ltk_jax._core.weight_set import Ball, WeightSet
 from ltk_jax._solvers.implicit import known_value
 from ltk_jax._sparse.problem import Certified, SparseProblem, correlate
 
+Warm = tuple[jax.Array, Model]  # an earlier beta, and its weights, c and intercept
 
-def _over_kernels(problem: SparseProblem) -> Problem:
+
+class Task(NamedTuple):
+    """What every method is given."""
+
+    problem: SparseProblem
+    tol: jax.Array
+    max_iter: jax.Array
+    warm: Warm | None = None
+
+
+class Attempt(NamedTuple):
+    """What every method returns: beta, its solution, and whether it needs no further work."""
+
+    coef: jax.Array
+    solution: Solution
+    settled: jax.Array
+
+
+def over_kernels(problem: SparseProblem) -> Problem:
     zero = jnp.zeros_like(problem.gamma)
     simplex = WeightSet(zero + 1, zero, problem.n_columns, Ball.SUM)
     stated = Problem(ColumnKernels(problem.X), problem.risk, problem.gamma, simplex)
@@ -34,23 +55,23 @@ def _coefficients(parts: tuple[SparseProblem, Model]) -> jax.Array:
     return jnp.where(weights == 0, 0, weights * correlate(problem.X, model.coef))
 
 
-def solve(
-    problem: SparseProblem, tol: jax.Array, max_iter: jax.Array, warm: Model | None
-) -> tuple[jax.Array, Solution]:
-    """beta, and the solution that it comes from."""
-    solution = solve_kernels(_over_kernels(problem), tol, max_iter, warm)[0]
-    return _coefficients((problem, solution.model)), solution
+def attempt(task: Task) -> Attempt:
+    """Solve by the interior-point method of the kernel fits."""
+    problem, tol, max_iter, warm = task
+    solution = solve(over_kernels(problem), tol, max_iter, warm and warm[1])[0]
+    coef = _coefficients((problem, solution.model))
+    return Attempt(coef, solution, problem.gap(solution) <= tol)
 
 
 def restated(
     problem: SparseProblem, found: Certified, n_iter: jax.Array
 ) -> tuple[jax.Array, Solution]:
-    """What `solve` returns, for an answer of the descent. A row of the set binds if it is tight.
+    """beta and its solution, for an answer of the descent. A row of the set binds if it is tight.
 
     The multipliers are those of a box. An order's rows hold no parameter, so no derivative
     depends on theirs.
     """
-    kernels = _over_kernels(problem)
+    kernels = over_kernels(problem)
     weight_set, pairs, x = kernels.weight_set, Pairs(kernels), found.weights
     scores = kernels.gamma * problem.squares(correlate(problem.X, found.dual_coef))
     slacks = multipliers = weight_set.slacks(x)
@@ -78,7 +99,7 @@ def restated(
 def with_derivatives(problem: SparseProblem, coef: jax.Array, solution: Solution) -> Certified:
     """The answer as a function of the problem. The bound moves with the objective."""
     coef, solution = lax.stop_gradient((coef, solution))
-    model, objective, _ = differentiable(_over_kernels(problem), solution)
+    model, objective, _ = differentiable(over_kernels(problem), solution)
     return Certified(
         known_value(_coefficients, coef, (problem, model)),
         model.intercept,

@@ -15,6 +15,7 @@ from jax import lax
 
 from ltk_jax._jax import divide, root
 from ltk_jax._sparse.descent import Descent, Point, descend
+from ltk_jax._sparse.interior import Attempt, Task, restated
 from ltk_jax._sparse.problem import Certified, SparseProblem, best_constant
 
 _SMALL = 2**16  # Below this many entries, reading all of X is quicker than choosing columns.
@@ -22,14 +23,6 @@ _FIRST_CAPACITY = 256
 _SPARE = 0.2  # the share of a working set that is kept for columns that wait to join
 _TINY_GAMMA = 1e-6  # Below this share of a gamma that gives zero, first-order steps are wasted.
 _ROUGH, _FINE = 0.03, 1e-4  # a round's reduction while the support is growing, and afterwards
-
-
-class Attempt(NamedTuple):
-    """The last model, whether it needs no further work, and the number of rounds."""
-
-    found: Certified
-    settled: jax.Array
-    n_iter: jax.Array
 
 
 class _Round(NamedTuple):
@@ -79,16 +72,11 @@ def _descend_on(
     return descent, state.budget - cost * descent.n_steps
 
 
-def solve(
-    problem: SparseProblem,
-    column_squares: jax.Array,
-    tol: jax.Array,
-    max_rounds: jax.Array,
-    warm: tuple[jax.Array, jax.Array] | None,
-) -> Attempt:
+def attempt(task: Task) -> Attempt:
     """Go on until `tol` is met, progress stops, or the other method would have been cheaper."""
+    problem, tol, max_rounds, warm = task
     constraint, risk, (m, d) = problem.constraint, problem.risk, problem.X.shape
-    capacities = _capacities(m, d)
+    capacities, column_squares = _capacities(m, d), problem.column_squares()
 
     def advance(state: _Round) -> _Round:
         n_waiting = jnp.sum(~state.used & (state.promise > 1))
@@ -126,7 +114,7 @@ def solve(
     coef = jnp.zeros((d, len(constant)), zero.dtype)
     start = Point(coef, constant, jnp.broadcast_to(constant, risk.y.shape))
     if warm is not None:
-        intercept = warm[1] * risk.fit_intercept
+        intercept = warm[1].intercept * risk.fit_intercept
         start = Point(warm[0], intercept, problem.X @ warm[0] + intercept)
     weights = jnp.zeros(constraint._n_weights(d), zero.dtype)
     first = _Round(
@@ -142,4 +130,4 @@ def solve(
     last = lax.while_loop(lambda state: (state.count < 0) | goes_on(state), advance, first)
     # A small gap alone, on running out of steps, would leave the zeros in doubt.
     settled = (last.error <= tol) | ((problem.gap(last.found) <= tol) & ~last.advancing)
-    return Attempt(last.found, settled, last.count)
+    return Attempt(*restated(problem, last.found, last.count), settled)

@@ -1,0 +1,107 @@
+"""The method for the square loss on wide data: every set, any gamma, and cheap steps."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+
+from ltk_jax._core.pairs import Pairs, Point
+from ltk_jax._core.probe import Probe, Solution
+from ltk_jax._core.problem import Model, Problem
+from ltk_jax._frozen import Frozen
+from ltk_jax._jax import divide, root
+from ltk_jax._solvers import weighted_ridge
+from ltk_jax._solvers.weighted_ridge import Iterate, Ridge
+from ltk_jax._sparse.interior import Attempt, Task, over_kernels
+from ltk_jax._sparse.problem import SparseProblem, correlate
+from ltk_jax.losses import Square
+
+_MOST_STEPS = 80
+
+
+def suits(problem: SparseProblem) -> bool:
+    """Whether the method applies, and its system of order m is not far larger than the weights'."""
+    (m, d), risk = problem.X.shape, problem.risk
+    plain = isinstance(risk.loss, Square) and risk.y.shape[1] == 1 and not problem.squared
+    return plain and m <= 2 * d
+
+
+class _Standard:
+    """The problem with its sample weights, intercept and units taken out."""
+
+    def __init__(self, problem: SparseProblem) -> None:
+        self.problem, self.kernels = problem, over_kernels(problem)
+        constraint, d, n = problem.constraint, problem.n_columns, self.kernels.weight_set.n
+        self.row_scale = root(problem.risk.weight)
+        X, y = (self.row_scale * (rows - self.mean(rows)) for rows in (problem.X, problem.risk.y))
+        region = constraint._inequalities(d, X.dtype).equilibrated()[0]
+        length = root(jnp.sum(X**2) / n)
+        self.length = jnp.where(length > 0, length, 1)
+        unit = jnp.maximum(root(jnp.sum(y**2) / n) / self.length, jnp.max(region.rhs, initial=0))
+        self.unit = jnp.where(unit > 0, unit, 1)
+        y_unit, owners = self.unit * self.length, Frozen(constraint._weight_index(d))
+        rho, region = self.kernels.gamma / self.length / y_unit, region.in_units_of(self.unit)
+        self.ridge = Ridge(X.T / self.length, y[:, 0] / y_unit, rho, region, owners)
+
+    def mean(self, rows: jax.Array) -> jax.Array:
+        """What the intercept absorbs."""
+        risk = self.problem.risk
+        if not risk.fit_intercept:
+            return jnp.zeros_like(rows[0])
+        return divide(risk.weight[:, 0] @ rows, jnp.sum(risk.weight))
+
+    def gap(self, point: Iterate) -> jax.Array:
+        """The relative gap, less carefully than `solution` finds it."""
+        ridge, weight_set = self.ridge, self.kernels.weight_set
+        (y, rho), size, n = (ridge.y, ridge.rho), ridge.region.size, weight_set.n
+        x, w, scores = point.primal[:size], point.dual[size:], ridge.pool(point.u**2)[:n]
+        weight_set = dataclasses.replace(weight_set, price=jnp.ones_like(rho), region=ridge.region)
+        residual = y - (ridge.spread(x) * point.u) @ ridge.columns
+        objective = residual @ residual / rho + x[:n] @ (1 + scores)
+        worst, share = weight_set.support(scores, w, y @ y / rho)
+        assert share is not None
+        bound = 2 * root(share) * point.c @ y - share * rho * point.c @ point.c - worst
+        outside, gain = weight_set.violation(x, w, 0 * rho)
+        return jnp.where(outside, jnp.inf, divide(jnp.abs(objective - bound) + gain, objective))
+
+    def start(self, warm: Model) -> tuple[jax.Array, jax.Array]:
+        c = divide(self.length * warm.coef, self.row_scale)[:, 0]
+        return jnp.maximum(warm.weights, 0) / self.unit, c
+
+    def solution(self, end: Iterate, n_iter: jax.Array) -> tuple[jax.Array, Solution]:
+        """beta, and the solution that it belongs to."""
+        problem, ridge, risk = self.problem, self.ridge, self.problem.risk
+        kernels: Problem = self.kernels
+        weight_set, pairs, size = kernels.weight_set, Pairs(kernels), ridge.region.size
+        x, multipliers = self.unit * end.primal[:size], kernels.gamma * end.dual[size:]
+        weights, per_column = x[: weight_set.n], ridge.spread(x)
+        coef = jnp.where(per_column == 0, 0, per_column * end.u)[:, None]
+        dual = risk.feasible(problem.gamma * self.row_scale * end.c[:, None] / self.length)
+        c, fitted = dual / problem.gamma, problem.X @ coef
+        intercept = self.mean(risk.y - fitted)
+        scores = kernels.gamma * problem.squares(correlate(problem.X, c))
+        penalty = kernels.gamma * weights @ (1 + ridge.pool(end.u**2)[: weight_set.n])
+        outside, gain = weight_set.violation(x, multipliers, 0 * penalty)
+        slacks = pairs.join(0, x, weight_set.slacks(x), 1)
+        point = Point(risk.split(dual), intercept, slacks, pairs.join(0, 0, multipliers, 0))
+        return coef, Solution(
+            model=Model(weights, c, intercept),
+            probe=Probe(point, jnp.append(end.primal == 0, False)),
+            fitted=fitted,
+            scores=scores,
+            objective=risk.value(fitted + intercept) + penalty,
+            doubt=jnp.where(outside, jnp.inf, gain),
+            bound=kernels.bound(c, scores, kernels.kernels.diagonals(), multipliers),
+            shortfall=jnp.zeros_like(n_iter),
+            n_iter=n_iter,
+        )
+
+
+def attempt(task: Task) -> Attempt:
+    """Solve by the interior-point method of `weighted_ridge`."""
+    standard, max_iter = _Standard(task.problem), jnp.minimum(task.max_iter, _MOST_STEPS)
+    warm = task.warm and standard.start(task.warm[1])
+    coef, solution = standard.solution(
+        *weighted_ridge.solve(standard.ridge, standard.gap, task.tol / 2, max_iter, warm)
+    )
+    return Attempt(coef, solution, task.problem.gap(solution) <= task.tol)
