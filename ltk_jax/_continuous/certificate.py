@@ -42,9 +42,11 @@ def bound_form(
     per_term = additions / 2 + 16 * jnp.sum(2 + box.bend)
     rounding = eps * size * (lebesgue**axes * per_term + width + 8 + 8 * jnp.sum(box.bend))
     rounding += eps * (m + k + 4) * diagonal + jnp.any(coef != 0) * tiny * 100 * k * m**2
+    rounding += size * width * jnp.sum(box.upper * tiny)
     # The first-order terms above stand for the whole error only while they are small.
     rounding = jnp.where(eps * (2 * m + per_term + width) < 0.01, 1.02 * rounding, jnp.inf)
 
+    slack = jnp.maximum(slack, rounding / 4)
     wanted = jnp.maximum(slack / (4 * size), eps) / (1 + lebesgue)
     panels = jnp.ceil(chebyshev.strip_needed(wanted) * box.bend / (jnp.pi / 2))
     panels = jnp.clip(jnp.nan_to_num(panels), 1, _MOST_PANELS)

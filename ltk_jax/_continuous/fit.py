@@ -55,7 +55,7 @@ def fit_continuous(
         X: The training rows, (m, d). Their dtype is the computation's.
         key, n_starts: As in `search_kernel`. A family that can be certified needs neither.
         max_kernels: The most kernels to hold. By default 16 for one or two rates, up to 64 for a
-            finite family, and otherwise 32.
+            finite family, and otherwise 32. A line search gets one for each round, up to 256.
         line_search: Whether to take the plain step instead: the best mix of the current kernel
             and one new one, with nothing refitted or moved. It is much slower.
         max_iter: The most rounds. Like the three options above, it is static under `jit`.
@@ -83,6 +83,8 @@ def fit_continuous(
         max_kernels = 16 if isinstance(family, RateFamily) and size <= 2 else 32
         if isinstance(family, FiniteFamily):
             max_kernels = min(len(family.params), 64)
+        if line_search:
+            max_kernels = min(max_iter + 1, 256)
     result, faults, warnings = _checked_fit(
         family,
         X,

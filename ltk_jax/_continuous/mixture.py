@@ -135,6 +135,24 @@ class Mixture(NamedTuple):
         weights = jnp.sum(jnp.where(owned, self.weights, 0), axis=1)
         return Mixture(self.positions, weights, weights > 0)
 
+    def thinned(self, images: jax.Array) -> "Mixture":
+        """With the same K c, from at most one kernel more than c has entries (Caratheodory)."""
+        most = images[0].size + 1
+        if len(images) <= most:
+            return self
+        points = divide(images, jnp.max(jnp.abs(images))).reshape(len(images), -1)
+        points = jnp.pad(points, ((0, 0), (0, 1)), constant_values=1)
+
+        def drop_one(weights: jax.Array) -> jax.Array:
+            shares, chosen = lax.top_k(weights, most + 1)
+            neutral = jnp.linalg.qr(points[chosen], mode="complete")[0][:, -1]
+            room = jnp.where(neutral > 0, divide(shares, neutral), jnp.inf)
+            shares = jnp.maximum(shares - jnp.min(room) * neutral, 0)
+            return weights.at[chosen].set(shares.at[jnp.argmin(room)].set(0))
+
+        weights = lax.while_loop(lambda w: jnp.sum(w > 0) > most, drop_one, self.weights)
+        return Mixture(self.positions, weights, weights > 0)
+
     def joined(
         self, domain: Domain, peaks: Peaks, level: jax.Array, near: jax.Array, most: int
     ) -> "Mixture":

@@ -186,7 +186,7 @@ class Rounds:
         # Empty slots get weight only when c'G c is 0 throughout, and then any weights will do.
         weights = jnp.where(jnp.any(weights > 0), weights / jnp.sum(weights), mixture.weights)
         images = slots.apply(model.coef, weights > 0)
-        mixture = mixture._replace(weights=weights).pruned(images)
+        mixture = mixture._replace(weights=weights).pruned(images).thinned(images)
         fitted = jnp.tensordot(mixture.weights, images, 1)
         objective = problem.risk.value(fitted + model.intercept)
         objective += problem.gamma * jnp.vdot(model.coef, fitted)
@@ -199,11 +199,8 @@ class Rounds:
         self, best: Fitted, level: jax.Array, slack: jax.Array, turn: jax.Array
     ) -> tuple[Peaks, jax.Array]:
         """Step 2: some peaks, and a bound over the whole family, or infinity."""
-        domain, (kept, _, in_use), unknown = (
-            self.domain,
-            best.mixture,
-            jnp.full_like(level, jnp.inf),
-        )
+        domain, unknown = self.domain, jnp.full_like(level, jnp.inf)
+        kept, _, in_use = best.mixture
         if isinstance(domain.chart, Catalogue):
             return search.enumerate_all(domain, best.coef)
         if search.has_few_rates(domain):
@@ -214,9 +211,10 @@ class Rounds:
             return jnp.maximum(slack / 100, jnp.abs(value - level) / 1000)
 
         key = jax.random.fold_in(self.key, turn)
-        return search.climb(
-            domain, best.coef, key, self.n_starts, negligible, kept, in_use
-        ), unknown
+        peaks = search.climb_past(
+            level + slack, domain, best.coef, key, self.n_starts, negligible, kept, in_use
+        )
+        return peaks, unknown
 
     def _propose(self, state: State, peaks: Peaks, level: jax.Array, gap: jax.Array) -> State:
         """The next round's kernels: with the peaks that beat the kept ones, and all moved."""

@@ -9,12 +9,14 @@ from jax import lax
 
 from ltk_jax._continuous.certificate import bound_form, survey_form
 from ltk_jax._continuous.domain import Box, Catalogue, Domain
-from ltk_jax._jax import root
+from ltk_jax._jax import root, select
 from ltk_jax._solvers.ascent import ascend
 from ltk_jax.kernels._family_grams import CHUNK_ENTRIES, BlockGrams
 
 _SCREENED_PER_START = 16
 _MOST_STEPS = 150
+_FEW_DIMENSIONS = 8
+_MOST_CLIMBS = 16
 PEAKS = 4  # how many an interpolant gives
 
 
@@ -109,11 +111,45 @@ def climb(
     return Peaks(positions, jnp.where(broken, jnp.nan, values))
 
 
+def climb_past(
+    goal: jax.Array,
+    domain: Domain,
+    coef: jax.Array,
+    key: jax.Array,
+    n_starts: int,
+    negligible: Callable[[jax.Array], jax.Array],
+    kept: jax.Array,
+    in_use: jax.Array,
+) -> Peaks:
+    """`climb`, repeated from new points until some value passes `goal` or the tries run out.
+
+    Near the optimum the kept kernels own the widest hills, and a higher peak may draw only one
+    start in twenty. So finding none takes far more evidence than finding one.
+    """
+
+    def again(state: tuple[jax.Array, Peaks]) -> tuple[jax.Array, Peaks]:
+        turn, old = state
+        fresh, first = jax.random.fold_in(key, turn), in_use & (turn == 0)
+        new = climb(domain, coef, fresh, n_starts, negligible, kept, first)
+        return turn + 1, select(jnp.max(new.values) <= jnp.max(old.values), old, new)
+
+    count = n_starts + len(kept)
+    nothing = Peaks(
+        jnp.zeros((count, kept.shape[1]), kept.dtype), jnp.full(count, -jnp.inf, kept.dtype)
+    )
+    return lax.while_loop(
+        lambda state: (state[0] < _MOST_CLIMBS) & (jnp.max(state[1].values) <= goal),
+        again,
+        (jnp.zeros((), jnp.int32), nothing),
+    )[1]
+
+
 def _screened(key: jax.Array, count: int, size: int, dtype: jnp.dtype) -> jax.Array:
     """Randomly shifted Sobol points, in groups: (groups, points of a group, size).
 
-    In many dimensions nearly all of a cube is alike, so there the groups take turns: points with
-    a few coordinates above their lower bounds, points near the diagonal, and plain points.
+    Most peaks lie on the cube's faces, and in many dimensions nearly all of its inside is alike.
+    So the groups take turns: points pushed out to the faces, points with only a few coordinates
+    above their lower bounds, plain points, and in many dimensions points near the diagonal.
     """
     from scipy.stats import qmc
 
@@ -123,10 +159,9 @@ def _screened(key: jax.Array, count: int, size: int, dtype: jnp.dtype) -> jax.Ar
     draws = jax.random.uniform(key, (count + 1, size + 1), dtype)
     points = ((sobol + draws[0]) % 1).reshape(-1, _SCREENED_PER_START, size + 1)
     level, plain = points[..., :1], points[..., 1:]
-    if size <= 2:
-        return plain
     raised = draws[1:, 1:].reshape(plain.shape)
     few = raised <= jnp.maximum(min(2.5 / size, 0.5), jnp.min(raised, axis=-1, keepdims=True))
-    turn = (jnp.arange(len(points)) % 4)[:, None, None]
-    diagonal = level * (0.8 + 0.2 * plain)
-    return jnp.select([turn == 1, turn == 3], [diagonal, plain], jnp.where(few, root(plain), 0))
+    sparse, faces = jnp.where(few, root(plain), 0), jnp.clip(2 * plain - 0.7, 0, 1)
+    dense = level * (0.8 + 0.2 * plain) if size > _FEW_DIMENSIONS else plain
+    turn = (jnp.arange(len(points)) % 8)[:, None, None]
+    return jnp.select([turn % 4 == 1, turn % 4 == 2, turn == 3], [dense, sparse, sparse], faces)

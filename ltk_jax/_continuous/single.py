@@ -18,7 +18,7 @@ BAD_COEF = "c contains NaN or infinity. Pass finite coefficients, such as a resu
 
 
 def search_kernel(
-    family: KernelFamily, X: Any, c: Any, *, key: Any = None, n_starts: int = 16
+    family: KernelFamily, X: Any, c: Any, *, key: Any = None, n_starts: int = 64
 ) -> SearchResult:
     """Maximise c'G(omega) c over a family, and bound the maximum where that can be proved.
 
@@ -31,7 +31,8 @@ def search_kernel(
         X: The rows, (m, d). Their dtype is the computation's.
         c: (m,), or (m, k) for the sum of k forms.
         key: A random key, which shifts the screened points. None is a fixed one.
-        n_starts: How many ascents to make, each from the best of 16 screened points.
+        n_starts: How many ascents to make, each from the best of 16 screened points. A family
+            with a bound needs neither this nor `key`.
 
     >>> import ltk_jax as ltk
     >>> found = ltk.search_kernel(ltk.kernels.GaussianFamily(0, 9), [[0], [1], [2]], [1, 1, -2])
@@ -80,6 +81,7 @@ def _search(
     peaks, ceiling = whole_family(domain, fixed, X.shape[1]) or (None, jnp.inf)
     if not isinstance(domain.chart, Catalogue):
         kept = domain.chart.spread(1) if peaks is None else peaks.positions[:1]
+        n_starts = n_starts if peaks is None else 1
         precision = jnp.finfo(X.dtype).eps ** 0.8
         key = jax.random.wrap_key_data(key, impl="threefry2x32")
         peaks = search.climb(
