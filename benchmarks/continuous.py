@@ -7,6 +7,7 @@ from scipy.optimize import minimize
 from scipy.spatial.distance import cdist
 
 from ltk_jax import datasets
+from ltk_jax.kernels import GaussianFamily
 
 GAMMA = 1e-7
 # The digits labelled +1 and those labelled -1.
@@ -28,6 +29,9 @@ class Problem:
     blocks: tuple[int, ...]
     widths: tuple[float, float]
     gamma: float = GAMMA
+
+    def family(self) -> GaussianFamily:
+        return GaussianFamily.from_widths(*self.widths, self.blocks)
 
 
 def images(task: str, split: str, count: int) -> tuple[np.ndarray, np.ndarray]:
@@ -83,11 +87,20 @@ def highest_form(apart: np.ndarray, c: np.ndarray, widths: tuple[float, float], 
     return float(c @ c + max(values.max(), *(-found.fun for found in polished)))
 
 
+def combined(apart: np.ndarray, params: np.ndarray, weights: np.ndarray, c: np.ndarray):
+    """The predictions of a mixture, at the rows whose distances are `apart`."""
+    params, weights, c = (np.asarray(array) for array in (params, weights, c))
+    images = [np.exp(-np.tensordot(omega, apart, 1)) @ c for omega in params[weights > 0]]
+    return weights[weights > 0] @ np.array(images)
+
+
+def error_percent(predictions: np.ndarray, labels: np.ndarray) -> float:
+    return 100 * int(np.sum(np.sign(predictions) != labels)) / len(labels)
+
+
 def objective(problem: Problem, params: np.ndarray, weights: np.ndarray, c: np.ndarray) -> float:
     """The primal value of a mixture and its coefficients."""
-    apart, used = distances(problem, problem.X), weights > 0
-    images = [np.exp(-np.tensordot(omega, apart, 1)) @ c for omega in params[used]]
-    fitted = weights[used] @ np.array(images)
+    fitted = combined(distances(problem, problem.X), params, weights, c)
     return float(np.sum((problem.y - fitted) ** 2) + problem.gamma * c @ fitted)
 
 
