@@ -1,0 +1,135 @@
+"""From tables, labels and weights as people hold them to arrays, or to a message."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from sklearn.utils import _safe_indexing, check_array
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import column_or_1d
+
+
+def read_numbers(X: Any, owner: Any) -> np.ndarray:
+    """X (m, d) in float64. A DataFrame's column that is to blame is named."""
+    for label, dtype in zip(getattr(X, "columns", ()), getattr(X, "dtypes", ()), strict=False):
+        if getattr(dtype, "kind", None) in ("m", "M"):
+            raise ValueError(f"Column {label!r} holds dates or times. Turn them into numbers.")
+    try:
+        return check_array(X, dtype=np.float64, input_name="X", estimator=owner)
+    except (TypeError, ValueError):
+        _blame_column(X)
+        raise
+
+
+def _blame_column(X: Any) -> None:
+    for position, label in enumerate(getattr(X, "columns", ())):
+        column = np.asarray(_safe_indexing(X, position, axis=1))
+        if count := int(is_missing(column).sum()):
+            raise ValueError(
+                f"Column {label!r} has {count} missing value(s) (NaN). Drop those rows, or fill "
+                "them, for example with sklearn.impute.SimpleImputer."
+            ) from None
+        try:
+            finite = np.isfinite(column.astype(float)).all()
+        except (TypeError, ValueError) as error:
+            raise ValueError(
+                f"Column {label!r} holds text or other values that are not numbers ({error}). Drop "
+                "it, or encode it, for example with pandas.get_dummies."
+            ) from None
+        if not finite:
+            raise ValueError(
+                f"Column {label!r} holds infinity. Drop or cap those values."
+            ) from None
+
+
+def is_missing(values: np.ndarray) -> np.ndarray:
+    """Where a flat array holds None, or a value that does not equal itself: NaN, NaT or NA."""
+    if values.dtype != object:
+        return values != values
+    is_itself = [value is not None and value == value for value in values]
+    return np.array([answer is not True and answer is not np.True_ for answer in is_itself], bool)
+
+
+def _as_column(values: Any) -> np.ndarray:
+    """An array in which a list's NaN is still NaN, which among strings NumPy would spell out."""
+    array = np.asarray(values)
+    if array.dtype.kind == "U" and not hasattr(values, "dtype"):
+        exact = np.asarray(values, dtype=object)
+        return exact if is_missing(exact.ravel()).any() else array
+    return array
+
+
+def _require_present(values: np.ndarray, name: str) -> None:
+    if count := int(is_missing(values.ravel()).sum()):
+        raise ValueError(f"{name} has {count} missing value(s) (NaN). Drop those rows.")
+
+
+def read_labels(values: Any, name: str) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct labels, sorted, and each row's position among them."""
+    values = _as_column(values)
+    _require_present(values, name)
+    try:
+        return np.unique(values, return_inverse=True)
+    except TypeError:
+        kinds = sorted({type(value).__name__ for value in values})
+        raise ValueError(f"{name} mixes labels of the types {kinds}. Use one type.") from None
+
+
+def read_classes(y: Any) -> tuple[np.ndarray, np.ndarray]:
+    """`read_labels` for a classifier's y."""
+    classes, index = read_labels(column_or_1d(_as_column(y), warn=True), "y")
+    if classes.dtype == object and not isinstance(classes[0], str):
+        classes = np.array(classes.tolist())
+    if classes.dtype.kind == "f" and not np.isfinite(classes).all():
+        raise ValueError("y holds infinity, which is no label. Drop those rows.")
+    check_classification_targets(classes[index])
+    return classes, index
+
+
+def read_responses(y: Any) -> np.ndarray:
+    """A regressor's y, as (m,) for one output and (m, k) for several."""
+    y = _as_column(y)
+    _require_present(y, "y")
+    try:
+        y = y if y.dtype.kind == "c" else y.astype(np.float64)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"y must hold numbers ({error}). For labels, use a classifier.") from None
+    y = check_array(y, ensure_2d=False, input_name="y")
+    return y[:, 0] if y.shape[1:] == (1,) else y
+
+
+def read_sample_weight(sample_weight: Any, n_rows: int) -> np.ndarray:
+    """A weight for each row, of which some are positive."""
+    if sample_weight is None:
+        return np.ones(n_rows)
+    if np.isscalar(sample_weight):
+        sample_weight = np.full(n_rows, sample_weight)
+    weight = check_array(
+        sample_weight, dtype=np.float64, ensure_2d=False, input_name="sample_weight"
+    )
+    if weight.shape != (n_rows,):
+        raise ValueError(f"sample_weight must have shape ({n_rows},), but has {weight.shape}.")
+    if (weight < 0).any() or not weight.any():
+        raise ValueError("sample_weight must have no negative weight, and must not be all zero.")
+    return weight
+
+
+def weight_of_each_class(class_weight: Any, classes: np.ndarray, totals: np.ndarray) -> np.ndarray:
+    """The factor on each class's rows, given the classes' total sample weights."""
+    if class_weight is None:
+        return np.ones(len(classes))
+    if isinstance(class_weight, str) and class_weight == "balanced":
+        return totals[totals > 0].mean() / np.where(totals > 0, totals, 1)
+    if not isinstance(class_weight, Mapping):
+        raise ValueError(
+            f'class_weight must be None, "balanced" or a dict by label, not {class_weight!r}.'
+        )
+    labels = classes.tolist()
+    unknown = [label for label in class_weight if label not in labels]
+    # A fold may lack a class, so a spare label is only suspect while another has no weight.
+    if unknown and any(label not in class_weight for label in labels):
+        raise ValueError(f"class_weight names {unknown[0]!r}, but the classes are {labels}.")
+    weights = np.array([class_weight.get(label, 1) for label in labels], float)
+    if not (np.isfinite(weights) & (weights >= 0)).all():
+        raise ValueError(f"class_weight must be finite, and zero or more, not {class_weight!r}.")
+    return weights

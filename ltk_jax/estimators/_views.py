@@ -1,0 +1,126 @@
+"""Views and kernels of unit variance, so that no kernel is chosen for its units alone.
+
+Every statistic is weighted, so a row of no weight, held out or padding, leaves no trace.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ltk_jax._core.operator import Gram, KernelOperator
+from ltk_jax._jax import compiled, divide, pytree
+from ltk_jax.estimators import _padding
+from ltk_jax.kernels._kinds import Kind
+from ltk_jax.kernels._measures import Measure
+from ltk_jax.kernels._rows import Views
+
+
+@dataclasses.dataclass(frozen=True)
+class ScaledViews:
+    """Each view's columns, less `origin` (d,) and times that view's entry of `factors`."""
+
+    names: tuple[str, ...]
+    columns: Views
+    origin: np.ndarray
+    factors: np.ndarray
+
+    @classmethod
+    def of(
+        cls, names: Sequence[str], columns: Views, X: np.ndarray, weight: np.ndarray, scale: bool
+    ) -> Self:
+        """With `scale`, each view is centred and the variances of its columns sum to 1."""
+        if not scale:
+            return cls(tuple(names), columns, np.zeros(X.shape[1]), np.ones(len(columns)))
+        # Measured from one of its values, a constant column has no variance at all.
+        anchor, share = X[weight.argmax()], weight / weight.sum()
+        mean = share @ (X - anchor)
+        variances = share @ (X - anchor - mean) ** 2
+        spreads = np.sqrt([variances[list(view)].sum() for view in columns])
+        factors = np.divide(1, spreads, out=np.zeros_like(spreads), where=spreads > 0)
+        return cls(tuple(names), columns, anchor + mean, factors)
+
+    def read(self, X: np.ndarray, view: int) -> np.ndarray:
+        columns = list(self.columns[view])
+        block = (X[:, columns] - self.origin[columns]) * self.factors[view]
+        return _padding.with_zero_columns(block) if len(self.columns) == 1 else block
+
+    def side_by_side(self, X: np.ndarray) -> tuple[np.ndarray, dict[str, range]]:
+        """One table of all the views, and the columns that each has in it."""
+        blocks = [self.read(X, view) for view in range(len(self.columns))]
+        edges = np.cumsum([0, *(block.shape[1] for block in blocks)])
+        return np.hstack(blocks), dict(zip(self.names, map(range, edges, edges[1:]), strict=True))
+
+
+@pytree
+class ScaledKernels:
+    """The `KernelOperator` whose kernels are those of `members`, each times its factor."""
+
+    members: KernelOperator
+    factors: jax.Array
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.members.shape
+
+    @property
+    def dtype(self) -> Any:
+        return self.members.dtype
+
+    def diagonals(self) -> jax.Array:
+        return self.factors[:, None] * self.members.diagonals()
+
+    def combine(self, weights: jax.Array) -> Gram:
+        return self.members.combine(self.factors * weights)
+
+    def apply(self, coef: jax.Array, live: jax.Array | None = None) -> jax.Array:
+        return self.factors[:, None, None] * self.members.apply(coef, live)
+
+
+@compiled()
+def unit_variance_factors(kernels: KernelOperator, weight: Any) -> jax.Array:
+    """One over each kernel's variance in feature space, or 0 where that is only rounding."""
+    share = weight / jnp.sum(weight)
+    size = kernels.diagonals() @ share
+    variance = size - kernels.apply(share[:, None])[:, :, 0] @ share
+    return divide(1, jnp.where(variance > 100 * jnp.finfo(size.dtype).eps * size, variance, 0))
+
+
+def one_by_one(kinds: Sequence[Kind]) -> tuple[Kind, ...]:
+    """A kind for each kernel, in the order of a bank."""
+
+    def split(kind: Any) -> list[Kind]:
+        for name in ("omega", "degree"):
+            if hasattr(kind, name):
+                values = np.ravel(getattr(kind, name)).tolist()
+                return [dataclasses.replace(kind, **{name: value}) for value in values]
+        return [kind]
+
+    return tuple(single._cast(np.float64) for kind in kinds for single in split(kind))
+
+
+@compiled()
+def weighted_gram(kinds: tuple[Kind, ...], weights: jax.Array, X: Any, Z: Any) -> jax.Array:
+    """sum_j weights_j K_j(X, Z), evaluating no kernel and no distance whose weight is zero."""
+
+    def add_kernel(j: int, measured: jax.Array, total: jax.Array) -> jax.Array:
+        return total + weights[j] * kinds[j]._values(measured, False)[0]
+
+    def add_measure(measure: Measure, members: list[int], total: jax.Array) -> jax.Array:
+        measured = measure.pairs(X, Z)
+        for j in members:
+            add = functools.partial(add_kernel, j, measured)
+            total = lax.cond(weights[j] != 0, add, jnp.asarray, total)
+        return total
+
+    total = jnp.zeros((len(X), len(Z)), X.dtype)
+    for measure in dict.fromkeys(kind._measure for kind in kinds):
+        members = [j for j, kind in enumerate(kinds) if kind._measure == measure]
+        add = functools.partial(add_measure, measure, members)
+        total = lax.cond(jnp.any(weights[np.array(members)] != 0), add, jnp.asarray, total)
+    return total

@@ -1,0 +1,22 @@
+"""Pictures of what a fit chose. This module needs matplotlib, the extra `plot`.
+
+Each function takes a result or a fitted estimator, draws on `ax` or else on a new figure, and
+returns the axes. Names are drawn as they are written, never as mathematics.
+"""
+
+from ltk_jax.plot._landscape import landscape
+from ltk_jax.plot._progress import convergence, cross_validation, path
+from ltk_jax.plot._tasks import relatedness, spectrum
+from ltk_jax.plot._weights import coefficients, weight_image, weights
+
+__all__ = [
+    "coefficients",
+    "convergence",
+    "cross_validation",
+    "landscape",
+    "path",
+    "relatedness",
+    "spectrum",
+    "weight_image",
+    "weights",
+]

@@ -1,0 +1,76 @@
+"""What the plots share: axes, literal text, and reading a result or an estimator alike."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+try:
+    from matplotlib import pyplot
+    from matplotlib.axes import Axes
+    from matplotlib.axis import Axis
+    from matplotlib.ticker import MaxNLocator
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(
+        "ltk_jax.plot needs matplotlib: run pip install matplotlib.", name=error.name
+    ) from error
+
+# Text properties under which a dollar sign or an underscore is just that.
+LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False}
+_MOST_TICKS = 40
+
+
+def axes(ax: Axes | None, size: tuple[float, float] | None = None) -> Axes:
+    return pyplot.subplots(figsize=size, layout="constrained")[1] if ax is None else ax
+
+
+def is_estimator(model: Any) -> bool:
+    return hasattr(model, "get_params")
+
+
+def result_of(model: Any, field: str, wanted: str) -> Any:
+    """The result that `model` is or holds, which must have `field` and be one of `wanted`."""
+    if hasattr(model, "steps"):
+        raise ValueError("This is a Pipeline: pass its last step, as in pipeline[-1].")
+    if is_estimator(model) and not hasattr(model, "result_"):
+        raise ValueError(f"This {type(model).__name__} holds no fit of ltk_jax. Call fit first.")
+    result = model.result_ if is_estimator(model) else model
+    if not hasattr(result, field):
+        raise ValueError(f"This plot needs {wanted}, not a {type(model).__name__}.")
+    if result is model and np.ndim(result.objective):
+        raise ValueError("This result is a batch of fits: pick one with jax.tree.map.")
+    return result
+
+
+def as_names(names: Iterable[Any] | None, count: int) -> list[str]:
+    """By default, the positions."""
+    found = [str(name) for name in (range(count) if names is None else names)]
+    if len(found) != count:
+        raise ValueError(f"names has {len(found)} entries, but there are {count} things to name.")
+    return found
+
+
+def named_weights(model: Any, names: Iterable[Any] | None) -> tuple[np.ndarray, list[str]]:
+    """A model's lambda, or the diagonal of its D."""
+    field = "feature_kernel" if hasattr(model, "feature_kernel") else "weights"
+    if hasattr(model, "weights_"):
+        values, names = model.weights_, model.weight_names_ if names is None else names
+    else:
+        values = np.asarray(getattr(result_of(model, field, "a fit that learns weights"), field))
+        values = np.diag(values) if values.ndim == 2 else values
+    return values, as_names(names, len(values))
+
+
+def name_ticks(axis: Axis, names: list[str] | None, **properties: Any) -> None:
+    """A tick for each name if they fit, and otherwise whole positions."""
+    if names is not None and len(names) <= _MOST_TICKS:
+        axis.set_ticks(range(len(names)), names, **LITERAL, **properties)
+    else:
+        axis.set_major_locator(MaxNLocator(integer=True))
+
+
+def legend(ax: Axes, handles: list[Any], names: list[str]) -> None:
+    """Names are set afterwards, since matplotlib drops those that start with an underscore."""
+    texts = ax.legend(handles, ["name"] * len(names), fontsize="small").get_texts()
+    for text, name in zip(texts, names, strict=True):
+        text.set(text=name, **LITERAL)

@@ -1,0 +1,176 @@
+"""A fit function or an estimator with its data, behind the one interface that tuning needs."""
+
+import abc
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ltk_jax._inputs import as_float, cast
+from ltk_jax._risk import make_risk
+from ltk_jax.losses import Loss, Square
+
+Error = Callable[[Any, Any], Any]
+# For each row, its weight in the fit and its weight in the validation error.
+Fold = tuple[np.ndarray, np.ndarray]
+
+
+def progress_bar(total: int, description: str, progress: bool) -> Any:
+    """A bar that only appears once the work has taken two seconds."""
+    from tqdm import tqdm
+
+    return tqdm(total=total, desc=description, unit="fit", delay=2, disable=not progress)
+
+
+class Job(abc.ABC):
+    """Rows are held out by a weight of zero, so every fold has the same shapes."""
+
+    y: np.ndarray
+    weight: np.ndarray
+    loss: Loss
+    # What each fold should have its share of: the tasks, or else the classes.
+    strata: np.ndarray | None
+
+    def precision(self) -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext()
+
+    @abc.abstractmethod
+    def fits(self, gammas: Iterable[float]) -> Iterator[Any]:
+        """The fit to all the rows at each gamma, each started from the one before."""
+
+    @abc.abstractmethod
+    def scores(self, gammas: Iterable[float], weight: np.ndarray) -> Iterator[jax.Array]:
+        """The values at every row of such fits under other weights."""
+
+    def folds(self, cv: Any) -> list[Fold]:
+        from sklearn.model_selection import KFold, StratifiedKFold, check_cv
+
+        m, strata = len(self.y), self.strata
+        if isinstance(cv, int | np.integer):
+            stratify = strata is not None and np.unique(strata, return_counts=True)[1].max() >= cv
+            cv = (StratifiedKFold if stratify else KFold)(int(cv), shuffle=True, random_state=0)
+        folds = [
+            tuple(self.weight * np.bincount(np.arange(m)[rows], minlength=m) for rows in split)
+            for split in check_cv(cv).split(np.zeros((m, 1)), self.y if strata is None else strata)
+        ]
+        if not folds or not all(part.any() for fold in folds for part in fold):
+            raise ValueError("cv must give folds whose two parts each have rows of some weight.")
+        return [(fitted, held_out) for fitted, held_out in folds]
+
+    def mean_error(self, scores: jax.Array, held_out: np.ndarray, error: Error | None) -> jax.Array:
+        errors = jnp.asarray((error or self.loss)(self.y.astype(scores.dtype), scores))
+        if errors.shape[:1] != held_out.shape:
+            raise ValueError(
+                f"error(y, z) must give a value for each of the {len(held_out)} rows, not shape "
+                f"{errors.shape}. Leave the mean out: it is taken over the held-out rows."
+            )
+        share = (held_out / held_out.sum()).astype(scores.dtype)
+        return jnp.sum(share * errors.reshape(len(share), -1).sum(axis=1))
+
+
+def _strata(y: np.ndarray, classifies: bool, task: Any) -> np.ndarray | None:
+    if task is not None:
+        return np.asarray(task)
+    return np.unique(y, axis=0, return_inverse=True)[1].ravel() if classifies else None
+
+
+def _warm_started(fit: Callable[[float, Any], Any], gammas: Iterable[float]) -> Iterator[Any]:
+    result = None
+    for gamma in gammas:
+        result = fit(gamma, result)
+        yield result
+
+
+class FunctionJob(Job):
+    """Any function with the arguments `y`, `gamma`, `sample_weight` and `init`."""
+
+    def __init__(self, fit: Any, data: tuple[Any, ...], options: dict[str, Any]) -> None:
+        parameters = inspect.signature(fit).parameters if callable(fit) else {}
+        if not {"y", "gamma", "sample_weight", "init"} <= set(parameters):
+            raise ValueError(
+                "model must be an estimator from ltk_jax.estimators, such as MKLRegressor(), or a "
+                f"fit function, such as ltk_jax.fit_mkl, not {fit!r}."
+            )
+        given = inspect.signature(fit).bind_partial(*data, **options).arguments
+        if "y" not in given or "gamma" in given or "init" in given:
+            raise ValueError(
+                "Give the fit's arguments up to gamma, y among them, and the others by keyword. "
+                "gamma and init are set for each fit."
+            )
+        # The arrays that `predict` takes go to the device once, rather than once for each fit.
+        self.inputs = [name for name in ("gram", "grams", "X", "task") if name in given]
+        for name in {"gram", "grams", "X"} & set(given):
+            if isinstance(given[name], np.ndarray | list):
+                given[name] = as_float(given[name], name)
+        default = parameters["loss"].default if "loss" in parameters else Square()
+        self.fit, self.given, self.loss = fit, given, given.get("loss", default)
+
+    @functools.cached_property
+    def y(self) -> np.ndarray:  # type: ignore[override]
+        return np.asarray(cast(self.given["y"], "y", np.float64))
+
+    @functools.cached_property
+    def weight(self) -> np.ndarray:  # type: ignore[override]
+        weight = self.given.get("sample_weight")
+        risk, _ = make_risk(self.y, len(self.y), np.float64, self.loss, weight, False)
+        return np.asarray(risk.weight[:, 0])
+
+    @functools.cached_property
+    def strata(self) -> np.ndarray | None:  # type: ignore[override]
+        return _strata(self.y, self.loss._classifies, self.given.get("task"))
+
+    def _fits(self, gammas: Iterable[float], **changes: Any) -> Iterator[Any]:
+        fit = functools.partial(self.fit, **self.given | changes)
+        return _warm_started(lambda gamma, init: fit(gamma=gamma, init=init), gammas)
+
+    def fits(self, gammas: Iterable[float]) -> Iterator[Any]:
+        return self._fits(gammas)
+
+    def scores(self, gammas: Iterable[float], weight: np.ndarray) -> Iterator[jax.Array]:
+        inputs = [self.given[name] for name in self.inputs]
+        return (result.predict(*inputs) for result in self._fits(gammas, sample_weight=weight))
+
+
+class EstimatorJob(Job):
+    """One of the library's estimators, which is cloned."""
+
+    def __init__(self, estimator: Any, data: tuple[Any, ...], options: dict[str, Any]) -> None:
+        from sklearn.base import clone, is_classifier
+
+        if len(data) != 2 or not set(options) <= {"sample_weight"}:
+            raise ValueError(
+                "An estimator takes X, y and at most sample_weight. Set its other options on it."
+            )
+        self.estimator = clone(estimator)
+        self.training = self.estimator._read_training(*data, options.get("sample_weight"))
+        self.y, self.weight, self.loss = self.training.y, self.training.weight, estimator._loss()
+        self.strata = _strata(self.y, is_classifier(estimator), self.training.task)
+
+    def precision(self) -> contextlib.AbstractContextManager[Any]:
+        from ltk_jax.estimators._base import widest_precision
+
+        return widest_precision()
+
+    def fits(self, gammas: Iterable[float]) -> Iterator[Any]:
+        gammas, estimator = list(gammas), self.estimator._with()
+        results = _warm_started(estimator._pose(self.training).solve, gammas)
+        for alpha, result in zip(gammas, results, strict=True):
+            yield estimator._with(alpha=alpha)._finish(self.training, result, alpha)
+
+    def scores(self, gammas: Iterable[Any], weight: np.ndarray, **changes: Any) -> Iterator[Any]:
+        posed = self.estimator._with(**changes)._pose(self.training._replace(weight=weight))
+        return (posed.scores(fit)[: len(weight)] for fit in _warm_started(posed.solve, gammas))
+
+
+def is_estimator(model: Any) -> bool:
+    """Told by a method, so that a fit function does not load scikit-learn."""
+    return hasattr(model, "_pose") and not isinstance(model, type)
+
+
+def make_job(model: Any, data: tuple[Any, ...], options: dict[str, Any]) -> Job:
+    return (EstimatorJob if is_estimator(model) else FunctionJob)(model, data, options)
