@@ -1,9 +1,14 @@
 """Settings shared by the tests and by the examples in docstrings."""
 
 import os
+from importlib.metadata import version
 
-# The problems are tiny, so compiling is the whole cost: ask LLVM for less.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+# The problems are tiny, so compiling is the whole cost: ask LLVM for less, and use the quicker
+# code generator in the releases that still have it.
+_FLAGS = "--xla_backend_optimization_level=0"
+if version("jaxlib").startswith("0.10."):
+    _FLAGS += " --xla_cpu_use_fusion_emitters=false"
+os.environ.setdefault("XLA_FLAGS", _FLAGS)
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 import hypothesis

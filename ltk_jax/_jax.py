@@ -20,7 +20,24 @@ def static(**options: Any) -> Any:
 @dataclass_transform(frozen_default=True, field_specifiers=(static, dataclasses.field))
 def pytree(cls: type[T]) -> type[T]:
     """Make a class an immutable dataclass that JAX can trace, batch and differentiate."""
-    return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True)(cls))
+    fields = dataclasses.fields(dataclasses.dataclass(frozen=True)(cls))  # type: ignore[arg-type]
+    fixed = [field.name for field in fields if field.metadata.get("static")]
+    moving = [field.name for field in fields if field.name not in fixed]
+
+    # Under `register_dataclass`, two classes with the same fields have equal structures, and `jit`
+    # may run one's program for the other. So the class itself is part of the static data.
+    def flatten(self: T) -> tuple[list[Any], tuple[Any, ...]]:
+        return [getattr(self, x) for x in moving], (cls, *(getattr(self, x) for x in fixed))
+
+    def flatten_with_keys(self: T) -> tuple[list[Any], tuple[Any, ...]]:
+        children, structure = flatten(self)
+        return list(zip(map(jax.tree_util.GetAttrKey, moving), children, strict=True)), structure
+
+    def unflatten(structure: tuple[Any, ...], children: Any) -> T:
+        return cls(**dict(zip(moving + fixed, (*children, *structure[1:]), strict=True)))
+
+    jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
+    return cls
 
 
 def full_precision(function: Callable[P, T]) -> Callable[P, T]:
@@ -42,6 +59,27 @@ def compiled(*static_names: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
 def select(condition: jax.Array, if_true: T, if_false: T) -> T:
     """`jnp.where` over two pytrees of the same structure."""
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
+
+
+def map_rows(
+    function: Callable[[jax.Array], jax.Array], rows: jax.Array, tile: int, axis: int
+) -> jax.Array:
+    """`function(rows)`, `tile` rows at a time. They lie along `axis` of its result.
+
+    The last tile overlaps the one before, so one program serves all, and nothing is concatenated.
+    Reverse mode recomputes each tile.
+    """
+    if len(rows) <= tile:
+        return function(rows)
+    function = jax.checkpoint(function, prevent_cse=False)
+    part = jax.eval_shape(function, rows[:tile])
+    shape = (*part.shape[:axis], len(rows), *part.shape[axis + 1 :])
+
+    def fill(turn: jax.Array, whole: jax.Array) -> jax.Array:
+        values = function(jax.lax.dynamic_slice_in_dim(rows, turn * tile, tile))
+        return jax.lax.dynamic_update_slice_in_dim(whole, values, turn * tile, axis)
+
+    return jax.lax.fori_loop(0, -(-len(rows) // tile), fill, jnp.zeros(shape, part.dtype))
 
 
 def divide(numerator: Any, denominator: Any) -> jax.Array:
