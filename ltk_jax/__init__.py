@@ -1,6 +1,9 @@
 """Learning the kernel, in JAX: every fit is compiled, differentiable and certified by a gap."""
 
-from ltk_jax import constraints, dual, kernels, losses, penalty, tasks
+import importlib
+from types import ModuleType
+
+from ltk_jax import constraints, dual, kernels, losses, operators, penalty, tasks, tuning
 from ltk_jax._continuous.fit import fit_continuous
 from ltk_jax._continuous.results import ContinuousResult, SearchResult
 from ltk_jax._continuous.single import search_kernel
@@ -18,6 +21,7 @@ from ltk_jax._multitask.results import (
 from ltk_jax._multitask.transfer import fit_new_tasks
 from ltk_jax._psd import is_psd
 from ltk_jax._result import ConvergenceWarning, Result, Status
+from ltk_jax._saving import load, save
 from ltk_jax._sparse.alternating import fit_sparse_alternating
 from ltk_jax._sparse.bounds import max_gamma
 from ltk_jax._sparse.fit import fit_sparse
@@ -52,9 +56,20 @@ __all__ = [
     "fit_task_mixture",
     "is_psd",
     "kernels",
+    "load",
     "losses",
     "max_gamma",
+    "operators",
     "penalty",
+    "save",
     "search_kernel",
     "tasks",
+    "tuning",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """The modules that are slow to import wait until they are used."""
+    if name in ("datasets", "estimators", "plot"):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

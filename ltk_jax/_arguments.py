@@ -16,10 +16,19 @@ from ltk_jax._inputs import Faults, as_float, cast, cast_scalar, is_traced
 from ltk_jax._risk import make_risk
 from ltk_jax.constraints._base import Constraint, as_constraint
 from ltk_jax.losses import Loss
+from ltk_jax.operators import LowRankKernels
 
 
 def as_kernels(grams: Any, name: str = "grams") -> KernelOperator:
     """The operator for a stack (n, m, m), or the operator that `grams` already is."""
+    if isinstance(grams, LowRankKernels):
+        features = as_float(grams.features, "features")
+        if features.ndim != 3 or features.size == 0:
+            raise ValueError(
+                f"features must have shape (n, r, m), not {features.shape}: for each kernel, r "
+                "features of each of the m rows."
+            )
+        return LowRankKernels(features)
     if isinstance(grams, KernelOperator):
         return grams
     grams = as_float(grams, name)

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ltk_jax._core.operator import KernelOperator
 from ltk_jax._frozen import Frozen
 from ltk_jax._inputs import Faults, cast, is_traced, not_finite, raise_first, warn
 from ltk_jax._jax import compiled, pytree, static
@@ -54,6 +55,8 @@ class MKLResult(Result):
     def predict(self, test_grams: Any) -> jax.Array:
         """f + b, (m_test,) or (m_test, k), from the test-by-training kernels (n, m_test, m).
 
+        They may also be `ltk_jax.operators.tiled(bank, X_test)`, which stores no stack.
+
         >>> import ltk_jax as ltk
         >>> result = ltk.fit_mkl([[[1, 0], [0, 0]], [[0, 0], [0, 1]]], [3, 3], gamma=1.0)
         >>> result.predict([[[1, 0]], [[0, 2]]]).round(4).tolist()
@@ -69,14 +72,38 @@ class MKLResult(Result):
         >>> result.predict_per_kernel([[[1, 0]], [[0, 2]]]).round(4).tolist()
         [[1.0], [2.0]]
         """
-        grams = _test_kernels(self, test_grams, "test_grams", self.norms.shape)
-        weights = self.weights if self._groups is None else self.weights[self._groups.values[0]]
-        return _parts(grams, weights, self.coef, self.norms, "test_grams")
+        _check_single(self)
+        if not isinstance(test_grams, KernelOperator):
+            grams = _test_kernels(self, test_grams, "test_grams", self.norms.shape)
+            return _parts(grams, self._kernel_weights, self.coef, self.norms, "test_grams")
+        self._check_fitted_on(test_grams, "test_grams")
+        return _operator_parts(test_grams, self._kernel_weights, self.coef)
+
+    @property
+    def _kernel_weights(self) -> jax.Array:
+        return self.weights if self._groups is None else self.weights[self._groups.values[0]]
+
+    def _check_fitted_on(self, kernels: KernelOperator, name: str) -> None:
+        if kernels.shape != (shape := (len(self.norms), len(self.coef))):
+            raise ValueError(
+                f"The fit had {shape[0]} kernels on {shape[1]} training rows, but {name} has "
+                f"{kernels.shape[0]} on {kernels.shape[1]}. Use the kernels that it was fitted on."
+            )
+
+
+@compiled()
+def _operator_parts(kernels: KernelOperator, weights: jax.Array, coef: jax.Array) -> jax.Array:
+    images = kernels.apply(coef.reshape(len(coef), -1).astype(kernels.dtype), weights != 0)
+    return (weights[:, None, None] * images).reshape(len(weights), -1, *coef.shape[1:])
+
+
+def _check_single(result: Result) -> None:
+    if result.objective.ndim:
+        raise ValueError("This result is a batch of fits. Call predict inside jax.vmap.")
 
 
 def _test_kernels(result: Result, grams: Any, name: str, leading: tuple[int, ...]) -> Any:
-    if result.objective.ndim:
-        raise ValueError("This result is a batch of fits. Call predict inside jax.vmap.")
+    _check_single(result)
     grams, m = cast(grams, name, result.coef.dtype), len(result.coef)
     if grams.ndim != len(leading) + 2 or grams.shape[:-2] != leading or grams.shape[-1] != m:
         wanted = ", ".join(map(str, (*leading, "m_test", m)))

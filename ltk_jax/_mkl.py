@@ -1,5 +1,6 @@
 """Fits with one kernel, and with the best combination of finitely many."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
@@ -20,6 +21,7 @@ from ltk_jax._psd import stack_faults
 from ltk_jax._result import Result, Status, blank_if_refused, deliver, verdict
 from ltk_jax.constraints import Constraint
 from ltk_jax.losses import Loss, Square
+from ltk_jax.operators import LowRankKernels
 
 
 def fit_kernel(
@@ -76,8 +78,8 @@ def fit_mkl(
     sum_i w_i L(y_i, sum_j f_j(x_i) + b) + gamma (sum_j ||f_j||^q)^(2/q).
 
     Args:
-        grams: The kernels, each symmetric and positive semidefinite, (n, m, m). Their dtype is
-            the computation's.
+        grams: The kernels, each symmetric and positive semidefinite, (n, m, m), or one of
+            `ltk_jax.operators`. Their dtype is the computation's.
         y: The targets, (m,), or (m, k) for outputs that share the weights.
         gamma: The penalty's strength, positive.
         p: At least 1. At 1 few kernels are kept; at `inf` every weight is as near 1 as
@@ -171,6 +173,9 @@ def _checked_fit(
     warm: Model | None,
     form: _Form,
 ) -> tuple[MKLResult, Faults]:
+    if isinstance(stated.kernels, LowRankKernels) and isinstance(stated.risk.loss, Square):
+        kernels = stated.kernels._for_row_weights(stated.risk.weight[:, 0])
+        stated = dataclasses.replace(stated, kernels=kernels)
     bad = Faults({**_arguments.problem_faults(stated), **_arguments.stopping_faults(tol, max_iter)})
     problem, empty, not_psd = priced(stated) if form.is_priced else stated, Faults(), Faults()
     if constraint is not None:
@@ -181,17 +186,18 @@ def _checked_fit(
     if constraint is not None:
         empty[MISSES_BALL] = fitted.shortfall == Status.INFEASIBLE
 
-    if isinstance(stated.kernels, StoredKernels):
+    not_finite_message = f"{form.name} contains NaN or infinity. Look for missing features."
+    if isinstance(stated.kernels, StoredKernels) and fitted.first and fitted.last:
         grams = lax.stop_gradient(stated.kernels.grams)
         # A bad entry always reaches the gap, so only then is the stack read again to look for one.
-        bad[f"{form.name} contains NaN or infinity. Look for missing values in the features."] = (
-            lax.cond(
-                jnp.isfinite(fitted.gap), lambda: jnp.asarray(False), lambda: not_finite(grams)
-            )
+        bad[not_finite_message] = lax.cond(
+            jnp.isfinite(fitted.gap), lambda: jnp.asarray(False), lambda: not_finite(grams)
         )
         revealed = fitted.shortfall == Status.NOT_PSD
-        first, last = fitted.first.dense(), fitted.last.dense()
+        first, last = fitted.first.matrix, fitted.last.matrix
         not_psd = stack_faults(form.name, grams, first, last, revealed)
+    else:
+        bad[not_finite_message] = not_finite(stated.kernels.diagonals())
     refusal = jnp.select(
         [any_fault(bad), any_fault(empty), any_fault(not_psd)],
         [Status.BAD_INPUT, Status.INFEASIBLE, Status.NOT_PSD],

@@ -56,7 +56,7 @@ SWEEP = [
     ("line", STRUCTURED, "logistic"),
     ("group_wedge", 1, "epsilon"),
     ("wedge2", STRUCTURED, "huber"),
-    ("composite_box", None, "squared_hinge"),
+    ("composite_box", None, "hinge"),
 ]
 
 

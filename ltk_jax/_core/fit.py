@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from ltk_jax._core.derivatives import differentiable
-from ltk_jax._core.operator import Gram
+from ltk_jax._core.operator import DenseGram
 from ltk_jax._core.problem import Model, Problem
 from ltk_jax._core.solve import solve
 from ltk_jax._jax import root
@@ -25,8 +25,8 @@ class Fit(NamedTuple):
     gap: jax.Array
     shortfall: jax.Array
     n_iter: jax.Array
-    first: Gram
-    last: Gram
+    first: DenseGram | None
+    last: DenseGram | None
 
     def fields(self, outputs: tuple[int, ...]) -> dict[str, Any]:
         """The fields of a `Result` other than the verdict's, for outputs of shape () or (k,)."""

@@ -47,10 +47,11 @@ class Rows:
             dt = self.give * (contrast + dt) / jnp.sum(self.give, axis=0)
         return jnp.where(weight > 0, self.sign * dt, 0)
 
-    def corrected(self) -> tuple[jax.Array, jax.Array]:
+    def corrected(self) -> tuple[jax.Array, jax.Array, jax.Array]:
         """t and the intercept after a step with the weights still: exact for the square loss.
 
-        Scores are quadratic in c, so they mislead unless c already suits the weights.
+        Scores are quadratic in c, so they mislead unless c already suits the weights. The last
+        value is whether the factorisation held.
         """
         pairs, point = self.pairs, self.point
         da, db = self.system.solve(self.system.reduce(self.pooled(self.force)), self.total)
@@ -60,6 +61,7 @@ class Rows:
         return (
             point.t + jnp.where(sound, length * dt, 0),
             point.intercept + jnp.where(sound, length * db, 0),
+            sound,
         )
 
 
@@ -80,6 +82,10 @@ class Newton:
         if weight_set.is_fixed:
             return
         self.images = rows.system.reduce(images)
+        if not self.pairs.n_rows and weight_set.has_ball:
+            # E falls like 1 / lambda, on which Newton's steps are short. They are taken on 1 / E
+            # instead, which is concave and nearly linear, and whose Hessian lacks this direction.
+            self.images = self.images.orthogonal_to(rows.system.reduce(self.pairs.problem.risk.y))
         self.weights = WeightSystem(weight_set, self.images, free, rows.jitter)
         if self.pairs.n_rows:
             scores += images.reshape(len(images), -1) @ (rows.dual - dual).ravel()

@@ -137,7 +137,7 @@ class StoredKernels:
         n, m, _ = self.grams.shape
         if self.grams.size <= _SMALL_STACK or n <= _KERNELS_PER_TURN:
             return DenseGram((weights @ self.grams.reshape(n, -1)).reshape(m, m))
-        order, count = _listed(weights != 0)
+        order, count = listed(weights != 0)
 
         def add(turn: jax.Array, total: jax.Array) -> jax.Array:
             for offset in range(_KERNELS_PER_TURN):
@@ -158,10 +158,10 @@ class StoredKernels:
 
         if live is None or self.grams.size <= _SMALL_STACK:
             return every()
-        order, count = _listed(live)
+        order, count = listed(live)
 
         def store(place: jax.Array, images: jax.Array) -> jax.Array:
-            return images.at[order[place]].set(self.grams[order[place]] @ coef)
+            return images.at[order[place]].set((coef.T @ self.grams[order[place]]).T)
 
         def some() -> jax.Array:
             return lax.fori_loop(0, count, store, jnp.zeros((n, *coef.shape), coef.dtype))
@@ -169,6 +169,6 @@ class StoredKernels:
         return lax.cond(3 * count > 2 * n, every, some)
 
 
-def _listed(mask: jax.Array) -> tuple[jax.Array, jax.Array]:
+def listed(mask: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The indices at which `mask` holds, in order and then padded, and their number."""
     return lax.top_k(mask.astype(jnp.float32), len(mask))[1], jnp.sum(mask)

@@ -40,6 +40,11 @@ class Reduced(NamedTuple):
         """For reduced images: V da, where da answers `rows` and `total` with the weights still."""
         return self.white.reshape(len(self.white), -1) @ rows.white.ravel() + self.shift @ total
 
+    def orthogonal_to(self, vector: "Reduced") -> "Reduced":
+        """For reduced images: less their parts along one reduced vector."""
+        along = divide(jnp.tensordot(self.white, vector.white, 2), jnp.sum(vector.white**2))
+        return self._replace(white=self.white - along[:, None, None] * vector.white)
+
     def after(self, images: "Reduced", dx: jax.Array) -> "Reduced":
         """For a reduced right-hand side: what is left of it once the weights have moved."""
         return Reduced(

@@ -16,7 +16,7 @@ from jax import lax
 
 from ltk_jax._core import working_set
 from ltk_jax._core.newton import Newton, Rows
-from ltk_jax._core.operator import Gram
+from ltk_jax._core.operator import DenseGram, Gram
 from ltk_jax._core.pairs import Pairs, Point
 from ltk_jax._core.path import Aim, advance
 from ltk_jax._core.probe import Probe, Solution
@@ -26,13 +26,14 @@ from ltk_jax._core.weight_set import Ball
 from ltk_jax._jax import divide, pytree, select
 from ltk_jax._result import Status, relative_gap
 
-_ROUGH_GAP = 0.3  # where stage 1 ends
-_SCAN_GAP = 3e-3  # where stage 2 scans
+_ROUGH_GAP = 1  # where stage 1 ends
+# Stage 2 scans each time that the gap has fallen by this factor, until a scan shows it small.
+_SCAN_FALL, _LAST_SCAN_GAP = 0.2, 0.1
 _PATIENCE = 12  # iterations without progress that count as a stall
-_LAG = 0.01
-_SQUARE_LAG = 0.03
-_LAND = 30
-_SQUARE_LAND = 0.3
+# How far below the gap a step may aim, and how far above its goal the gap may be for a landing.
+# The square loss converges quadratically, so its goal is the tolerance's square root.
+_LAG, _SQUARE_LAG = 0.01, 0.005
+_LAND, _SQUARE_LAND = 30, 0.1
 
 
 @pytree
@@ -41,7 +42,7 @@ class _State:
     probe: Probe
     landed: jax.Array  # whether the probe is on the boundary, rather than at the point
     giving_up: jax.Array  # whether the probe is the last
-    gram: Gram
+    gram: DenseGram | None
     stale: jax.Array  # whether `gram` is still that of the probe before
     free: jax.Array  # the working set; empty during stage 1
     protected: jax.Array  # kernels that came back, and so may not leave again
@@ -64,6 +65,7 @@ class _Reading(NamedTuple):
     x: jax.Array
     images: jax.Array
     scanned: jax.Array
+    factored: jax.Array
     gap: jax.Array
     weight_gap: jax.Array
     distance: jax.Array  # to the optimum; unlike the gap, it does not saturate for priced weights
@@ -73,13 +75,18 @@ class _Reading(NamedTuple):
 
 def solve(
     problem: Problem, tol: jax.Array, max_iter: jax.Array, warm: Model | None = None
-) -> tuple[Solution, Gram, Gram]:
-    """Solve to a relative gap of `tol`. Also returns the first and last combinations, to check."""
+) -> tuple[Solution, DenseGram | None, DenseGram | None]:
+    """Solve to a relative gap of `tol`. Also returns the first and last combinations, if dense."""
     problem, tol, warm = lax.stop_gradient((problem, tol, warm))
     run = _Run(problem, tol, max_iter)
     first = run.start(warm)
     last = lax.while_loop(lambda state: ~state.done, run.iterate, first)
     return last.solution, first.gram, last.gram
+
+
+def _worth_keeping(gram: Gram) -> DenseGram | None:
+    """A combination that is held as features costs nothing to make again, and much to copy."""
+    return gram if isinstance(gram, DenseGram) else None
 
 
 class _Run:
@@ -110,7 +117,7 @@ class _Run:
             probe=probe,
             landed=no,
             giving_up=self.max_iter <= 0,
-            gram=gram,
+            gram=_worth_keeping(gram),
             stale=no,
             free=none,
             protected=none,
@@ -131,29 +138,31 @@ class _Run:
     def iterate(self, state: _State) -> _State:
         problem, weight_set = self.problem, self.problem.weight_set
         x = weight_set.normalised(state.probe.point.slack[self.pairs.x])
-        if not weight_set.is_fixed:
+        if state.gram is None:
+            gram = problem.kernels.combine(x[: weight_set.n])
+        elif weight_set.is_fixed:
+            gram = state.gram
+        else:
             gram = lax.cond(
                 state.stale, lambda: problem.kernels.combine(x[: weight_set.n]), lambda: state.gram
             )
-            state = dataclasses.replace(state, gram=gram)
-        rows = Rows(self.pairs, state.point, state.gram, state.jitter)
-        reading = self.read(state, rows, x)
-        state = self.record(state, reading)
-        gram, state = state.gram, dataclasses.replace(state, gram=None)  # type: ignore[arg-type]
+        rows = Rows(self.pairs, state.point, gram, state.jitter)
+        reading = self.read(state, rows, x, gram)
+        state = dataclasses.replace(self.record(state, reading), gram=None)
         state = lax.cond(state.done, lambda: state, lambda: self.step(state, rows, reading))
-        return dataclasses.replace(state, gram=gram)
+        return dataclasses.replace(state, gram=_worth_keeping(gram))
 
-    def read(self, state: _State, rows: Rows, x: jax.Array) -> _Reading:
+    def read(self, state: _State, rows: Rows, x: jax.Array, gram: Gram) -> _Reading:
         """Evaluate the probe, on the working set or on every kernel."""
         problem, risk, weight_set = self.problem, self.problem.risk, self.problem.weight_set
         pairs, point, n = self.pairs, state.probe.point, weight_set.n
-        t, intercept = rows.corrected()
+        t, intercept, factored = rows.corrected()
         if pairs.n_rows:
             as_it_is = state.landed | state.giving_up
             t, intercept = select(as_it_is, (point.t, point.intercept), (t, intercept))
         dual = risk.feasible(risk.join(t))
         model = Model(x[:n], dual / (2 * problem.gamma), intercept)
-        fitted = state.gram.apply(model.coef)
+        fitted = gram.apply(model.coef)
         loss, cost = risk.value(fitted + intercept), weight_set.cost(x)
         value = problem.gamma * jnp.vdot(model.coef, fitted)
         objective = loss + value + cost
@@ -205,7 +214,16 @@ class _Run:
             shortage = jnp.abs(cost - value) + weight_set.local_gain(x, scores, multipliers)
             distance = jnp.minimum(gap, row_gap + shortage + gain)
         return _Reading(
-            found, x, images, scan, divide(gap, scale), gap - row_gap, distance, scale, rescale
+            found,
+            x,
+            images,
+            scan,
+            factored,
+            divide(gap, scale),
+            gap - row_gap,
+            distance,
+            scale,
+            rescale,
         )
 
     def record(self, state: _State, reading: _Reading) -> _State:
@@ -240,7 +258,7 @@ class _Run:
             landed=jnp.asarray(False),
             landing_gap=self.landing_gap,
         )
-        scan_gap = jnp.where(reading.gap > 10 * _SCAN_GAP, _SCAN_GAP, 0).astype(gap.dtype)
+        scan_gap = jnp.where(reading.gap > _LAST_SCAN_GAP, _SCAN_FALL * reading.gap, 0)
         return dataclasses.replace(
             select(grown, widened, state),
             scan_gap=jnp.where(reading.scanned, scan_gap, state.scan_gap),
@@ -277,14 +295,14 @@ class _Run:
 
         # A landing that missed badly is no place to have linearised, so that step is undone.
         sound = jnp.isfinite(sum(jnp.sum(leaf) for leaf in jax.tree.leaves(stepped)))
-        factored = jnp.isfinite(jnp.sum(rows.system.reduce(rows.dual).white))
-        kept = sound & factored & ~(missed & ~(gap <= 3 * state.gap))
+        sound &= reading.factored
+        kept = sound & ~(missed & ~(gap <= 3 * state.gap))
         if weight_set.ball is Ball.NONE:
             kept &= reading.rescale == 1
             point = pairs.with_x(point, point.slack[pairs.x] * reading.rescale)
         point, probe = select(kept, (stepped, probe), (point, Probe(point, state.probe.vanishes)))
 
-        jitter = jnp.where(sound & factored, 1, 30) * state.jitter
+        jitter = jnp.where(sound, 1, 30) * state.jitter
         fallback = select(best, found.probe, state.fallback)
         least_gap = jnp.where(best, absolute_gap, state.least_gap)
         n_iter = found.n_iter + 1

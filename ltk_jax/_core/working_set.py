@@ -8,9 +8,10 @@ import jax.numpy as jnp
 from ltk_jax._core.pairs import Pairs, Point
 from ltk_jax._jax import divide
 
-_NEGLIGIBLE = 0.01
-_NEAR = 0.1
-_REGION_BOOST = 3
+_NEGLIGIBLE = 0.01  # the share of the mass below which a weight may leave
+_NEAR = 0.1  # how far below the level a score may be, as a share of it, for its weight to join
+_ENTRY = 0.3  # the newcomers' products, as a share of the gap
+_REGION_BOOST = 10  # a region's rows need more room, since they may start violated
 
 
 def admit(
@@ -34,7 +35,7 @@ def admit(
         gap = _REGION_BOOST * jnp.maximum(gap, value + jnp.abs(weight_set.cost(x)))
 
     count = jnp.sum(now_free, dtype=x.dtype) + weight_set.n_inequalities
-    mu = gap / count
+    mu = _ENTRY * gap / count
     if weight_set.is_sparse:
         seed = mass * jnp.minimum(jnp.sqrt(mu / level / mass / count), 1 / count)
         x = jnp.where(jnp.any(joins), weight_set.normalised(jnp.where(joins, seed, x)), x)
@@ -62,7 +63,7 @@ def dismiss(
     weight_set, x = pairs.problem.weight_set, point.slack[pairs.x]
     level = point.multiplier[-1] if weight_set.has_ball else weight_set.price
     unwanted = point.multiplier[pairs.x] / level
-    leaves = eligible & (trend[pairs.x] < -0.3) & (x < jnp.max(x))
+    leaves = eligible & (trend[pairs.x] < 0) & (x < jnp.max(x))
     leaves &= x < _NEGLIGIBLE * jnp.minimum(unwanted, 1) * jnp.sum(x)
     kept = jnp.where(leaves, 0, x)
     return pairs.with_x(point, kept * (jnp.sum(x) / jnp.sum(kept))), leaves

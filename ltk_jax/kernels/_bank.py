@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ltk_jax._inputs import Faults, any_fault, raise_first
-from ltk_jax._jax import compiled, divide, pytree, root, static
+from ltk_jax._jax import compiled, divide, map_rows, pytree, root, static
 from ltk_jax.kernels._kinds import Kind
 from ltk_jax.kernels._rows import (
     Views,
@@ -67,11 +67,12 @@ class Bank:
 
         New rows are centred and normalised to match the training stack, each by itself.
         """
-        if X is not None:
-            X = as_matching_rows(X, "X", self.X, self._column_names, "the training data")
-        stack, faults = _stack(self, X)
+        stack, faults = _stack(self, None if X is None else self._matching(X))
         raise_first(faults)
         return stack
+
+    def _matching(self, X: Any) -> jax.Array:
+        return as_matching_rows(X, "X", self.X, self._column_names, "the training data")
 
 
 def make_bank(
@@ -113,8 +114,7 @@ def make_bank(
         raise ValueError(
             f"kernels must be a list such as [Gaussian([0.1, 1]), Linear()], not {kernels!r}."
         )
-    if normalize not in (None, "trace", "cosine"):
-        raise ValueError(f'normalize must be "trace", "cosine" or None, not {normalize!r}.')
+    _check_normalize(normalize)
     kinds = tuple(kind._cast(rows.dtype) for kind in listed)
     view_names, columns = resolve_views(views, rows.shape[1], names)
     unlearned: Any = None
@@ -126,6 +126,11 @@ def make_bank(
     return dataclasses.replace(bank, _units=units, _training=training)
 
 
+def _check_normalize(normalize: Any) -> None:
+    if normalize not in (None, "trace", "cosine"):
+        raise ValueError(f'normalize must be "trace", "cosine" or None, not {normalize!r}.')
+
+
 @compiled("relative")
 def _learn(bank: Bank, relative: bool) -> tuple[jax.Array, _RowStatistics, Faults]:
     units = jnp.stack([_units(bank, kind, relative) for kind in bank._kinds], axis=1)
@@ -135,7 +140,7 @@ def _learn(bank: Bank, relative: bool) -> tuple[jax.Array, _RowStatistics, Fault
         diagonal = _raw(bank, view, bank.X)
         if not bank._center:
             return _RowStatistics(jnp.zeros_like(diagonal), diagonal)
-        means = _raw(bank, view, bank.X, bank.X).mean(axis=2)
+        means = map_rows(lambda X: _raw(bank, view, X, bank.X).mean(axis=2), bank.X, _tile(bank), 1)
         return _RowStatistics(means, _centered_diagonal(diagonal, means, means))
 
     return units, _map_views(bank, statistics), _faults(bank)
@@ -143,28 +148,25 @@ def _learn(bank: Bank, relative: bool) -> tuple[jax.Array, _RowStatistics, Fault
 
 @compiled()
 def _stack(bank: Bank, X: jax.Array | None) -> tuple[jax.Array, Faults]:
-    faults = _faults(bank) if X is None else _faults(bank) | row_faults(X, "The new X")
+    faults = _faults(bank, X)
     refused = any_fault(faults)
 
     def grams(view: jax.Array) -> jax.Array:
         rows = training = _RowStatistics(*(array[view] for array in bank._training))
         block = _raw(bank, view, bank.X if X is None else X, bank.X)
         if X is not None:
-            rows = _RowStatistics(block.mean(axis=2), _raw(bank, view, X))
-            if bank._center:
-                diagonal = _centered_diagonal(rows.diagonal, rows.means, training.means)
-                rows = rows._replace(diagonal=diagonal)
+            rows = _new_rows(bank, block, _raw(bank, view, X), training)
         return jnp.where(refused, jnp.nan, _adjust(bank, block, rows, training, training))
 
     return jax.lax.collapse(_map_views(bank, grams), 0, 2), faults
 
 
-def _faults(bank: Bank) -> Faults:
+def _faults(bank: Bank, X: jax.Array | None = None) -> Faults:
     faults = row_faults(bank.X, "X")
     for kind in bank._kinds:
         for message, applies in kind._faults().items():
             faults[message] = applies | faults.get(message, False)
-    return faults
+    return faults if X is None else faults | row_faults(X, "The new X")
 
 
 def _map_views(bank: Bank, function: Callable[[jax.Array], Any]) -> Any:
@@ -191,34 +193,63 @@ def _units(bank: Bank, kind: Kind, relative: bool) -> jax.Array:
     return divide(1, _take_columns(column_means, _padded_views(bank)).sum(axis=1))
 
 
-def _raw(bank: Bank, view: jax.Array, X: jax.Array, Z: jax.Array | None = None) -> jax.Array:
-    """One view's kernels before adjusting: (k, len(X), len(Z)), or with no Z their diagonals."""
+def _on_view(bank: Bank, view: jax.Array, function: Callable[[jax.Array], Any]) -> Any:
+    """`function` of a view's positions, which may be padded with some that are out of range."""
     positions = jnp.asarray(_padded_views(bank))[view]
+    # Views within a factor of four in width share a branch: few programs, and bounded padding.
+    widths = np.array([len(columns) for columns in bank.views])
+    classes, branch = np.unique(np.ceil(np.log2(widths) / 2), return_inverse=True)
+    padded = [widths[branch == b].max() for b in range(len(classes))]
+    branches = [functools.partial(lambda width: function(positions[:width]), w) for w in padded]
+    return jax.lax.switch(jnp.asarray(branch)[view], branches)
+
+
+def _measured(
+    bank: Bank, view: jax.Array, X: jax.Array, Z: jax.Array | None, roughly: bool = False
+) -> list[jax.Array]:
+    """Each kind's measure on one view: (len(X), len(Z)), or with no Z its diagonal."""
     # Kinds with the same measure, about the same origin, share one evaluation of it.
     needs = [(k._measure, bank._center and k._centering_removes_origin) for k in bank._kinds]
     distinct = list(dict.fromkeys(needs))
 
-    def measure(width: int) -> list[jax.Array]:
+    def evaluate(positions: jax.Array) -> list[jax.Array]:
         def read(rows: jax.Array, shifted: bool) -> jax.Array:
-            return _take_columns(rows - bank.X[0] if shifted else rows, positions[:width])
+            return _take_columns(rows - bank.X[0] if shifted else rows, positions)
 
         values = []
-        for (pairs, diagonal, _), shifted in distinct:
-            x = read(X, shifted)
-            values.append(diagonal(x) if Z is None else pairs(x, x if Z is X else read(Z, shifted)))
+        for measure, shifted in distinct:
+            x, pairs = read(X, shifted), (roughly and measure.rough_pairs) or measure.pairs
+            if Z is None:
+                values.append(measure.diagonal(x))
+            else:
+                values.append(pairs(x, x if Z is X else read(Z, shifted)))
         return values
 
-    # Views within a factor of four in width share a branch: few programs, and bounded padding.
-    widths = np.array([len(columns) for columns in bank.views])
-    classes, branch = np.unique(np.ceil(np.log2(widths) / 2), return_inverse=True)
-    branches = [functools.partial(measure, widths[branch == b].max()) for b in range(len(classes))]
-    measured = jax.lax.switch(jnp.asarray(branch)[view], branches)
-    return jnp.concatenate(
-        [
-            kind._values(measured[distinct.index(need)] * bank._units[view, k], bank._center)
-            for k, (kind, need) in enumerate(zip(bank._kinds, needs, strict=True))
-        ]
-    )
+    values = _on_view(bank, view, evaluate)
+    return [values[distinct.index(need)] * bank._units[view, k] for k, need in enumerate(needs)]
+
+
+def _raw(
+    bank: Bank, view: jax.Array, X: jax.Array, Z: jax.Array | None = None, roughly: bool = False
+) -> jax.Array:
+    """One view's kernels before adjusting: (k, len(X), len(Z)), or with no Z their diagonals."""
+    measured = zip(bank._kinds, _measured(bank, view, X, Z, roughly), strict=True)
+    return jnp.concatenate([kind._values(values, bank._center) for kind, values in measured])
+
+
+def _tile(bank: Bank) -> int:
+    """How many rows to take at once, so that their kernel with the training rows stays in cache."""
+    return max(16, 2**18 // len(bank.X))
+
+
+def _new_rows(
+    bank: Bank, block: jax.Array, diagonal: jax.Array, training: _RowStatistics
+) -> _RowStatistics:
+    """For any rows, from their raw kernels with the training rows and with themselves."""
+    means = block.mean(axis=2)
+    if bank._center:
+        diagonal = _centered_diagonal(diagonal, means, training.means)
+    return _RowStatistics(means, diagonal)
 
 
 def _centered_diagonal(raw: jax.Array, means: jax.Array, training_means: jax.Array) -> jax.Array:

@@ -29,6 +29,21 @@ class Kind(abc.ABC):
     def _faults(self) -> Faults:
         return Faults()
 
+    def _in_turns(self) -> tuple[Self, int]:
+        """Its kernels in equal parts, along a new first axis of each parameter; and how many."""
+        return jax.tree.map(lambda parameter: jnp.asarray(parameter)[None], self), 1
+
+    def _frequencies(self, key: jax.Array, shape: tuple[int, int], dtype: Any) -> jax.Array:
+        """Draws from the Fourier transform of its kernel at a rate of 1: (draws, columns)."""
+        raise ValueError(
+            f"{type(self).__name__} is not a function of x - t, so it has no random Fourier "
+            'features. Use method="nystroem".'
+        )
+
+    def _stretches(self, unit: jax.Array) -> jax.Array:
+        """What each kernel multiplies those draws by, when its measure is multiplied by `unit`."""
+        raise NotImplementedError
+
     @abc.abstractmethod
     def _labels(self) -> list[str]:
         """A name for each kernel."""
@@ -113,6 +128,9 @@ class _Decaying(Kind):
         message = "omega must be finite and at least 0. It is a rate, as in exp(-omega * distance)."
         return Faults({message: not_finite(self.omega) | jnp.any(self.omega < 0)})
 
+    def _in_turns(self) -> tuple[Self, int]:
+        return dataclasses.replace(self, omega=self.omega[:, None]), len(self.omega)
+
     def _labels(self) -> list[str]:
         name = type(self).__name__.lower()
         return [f"{name}(omega={omega:g})" for omega in np.asarray(self.omega)]
@@ -137,6 +155,12 @@ class Gaussian(_Decaying):
 
     _measure = SQUARED_DISTANCE
 
+    def _frequencies(self, key: jax.Array, shape: tuple[int, int], dtype: Any) -> jax.Array:
+        return jax.random.normal(key, shape, dtype)
+
+    def _stretches(self, unit: jax.Array) -> jax.Array:
+        return root(2 * self.omega * unit)
+
 
 @pytree
 class Laplacian(_Decaying):
@@ -148,6 +172,12 @@ class Laplacian(_Decaying):
     """
 
     _measure = MANHATTAN_DISTANCE
+
+    def _frequencies(self, key: jax.Array, shape: tuple[int, int], dtype: Any) -> jax.Array:
+        return jax.random.cauchy(key, shape, dtype)
+
+    def _stretches(self, unit: jax.Array) -> jax.Array:
+        return self.omega * unit
 
 
 # For each nu, the coefficient of t and of t^2 in front of exp(-t), and of t^2 in the series at 0.
@@ -172,6 +202,15 @@ class Matern(_Decaying):
             raise ValueError(
                 f"nu must be 0.5, 1.5 or 2.5, not {self.nu!r}. For nu = inf, use the Gaussian."
             )
+
+    def _frequencies(self, key: jax.Array, shape: tuple[int, int], dtype: Any) -> jax.Array:
+        # Student's t, with 2 nu degrees of freedom.
+        draws = jax.random.normal(key, (shape[0], shape[1] + round(2 * self.nu)), dtype)
+        spread = jnp.mean(draws[:, shape[1] :] ** 2, axis=1, keepdims=True)
+        return draws[:, : shape[1]] / jnp.sqrt(spread)
+
+    def _stretches(self, unit: jax.Array) -> jax.Array:
+        return self.omega * root(unit)
 
     def _labels(self) -> list[str]:
         return [f"matern(omega={omega:g}, nu={self.nu:g})" for omega in np.asarray(self.omega)]

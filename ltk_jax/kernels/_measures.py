@@ -14,11 +14,13 @@ class Measure(NamedTuple):
         pairs: (X, Z) to (len(X), len(Z)); exactly symmetric when X is Z.
         diagonal: X to the diagonal of `pairs(X, X)`.
         column_means: For a distance, X to each column's part of the mean of `pairs(X, X)`.
+        rough_pairs: A quicker `pairs`, for approximations, which may lose digits on close rows.
     """
 
     pairs: Callable[[jax.Array, jax.Array], jax.Array]
     diagonal: Callable[[jax.Array], jax.Array]
     column_means: Callable[[jax.Array], jax.Array] | None = None
+    rough_pairs: Callable[[jax.Array, jax.Array], jax.Array] | None = None
 
 
 def _sum_over_columns(
@@ -37,6 +39,13 @@ def _sum_over_columns(
 
 def squared_distances(X: jax.Array, Z: jax.Array) -> jax.Array:
     return _sum_over_columns(jnp.square, X, Z)
+
+
+def _rough_squared_distances(X: jax.Array, Z: jax.Array) -> jax.Array:
+    if X.shape[1] <= 16:
+        return squared_distances(X, Z)
+    X, Z = X - X.mean(axis=0), Z - X.mean(axis=0)
+    return jnp.maximum(jnp.sum(X**2, axis=1)[:, None] + jnp.sum(Z**2, axis=1) - 2 * X @ Z.T, 0)
 
 
 def manhattan_distances(X: jax.Array, Z: jax.Array) -> jax.Array:
@@ -59,6 +68,8 @@ def _mean_absolute_differences(X: jax.Array) -> jax.Array:
     return rows_below_less_rows_above @ jnp.sort(X - X[0], axis=0) * (2 / m**2)
 
 
-SQUARED_DISTANCE = Measure(squared_distances, _zeros, lambda X: 2 * jnp.var(X - X[0], axis=0))
+SQUARED_DISTANCE = Measure(
+    squared_distances, _zeros, lambda X: 2 * jnp.var(X - X[0], axis=0), _rough_squared_distances
+)
 MANHATTAN_DISTANCE = Measure(manhattan_distances, _zeros, _mean_absolute_differences)
 INNER_PRODUCT = Measure(inner_products, lambda X: jnp.sum(X * X, axis=1))

@@ -1,0 +1,175 @@
+"""Kernels that are held as features, at a cost that is linear in the rows."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.scipy.linalg import cho_solve
+
+from ltk_jax._core.operator import DenseGram, Gram, Whitener, listed
+from ltk_jax._jax import compiled, divide, pytree
+from ltk_jax._kernel_results import MKLResult
+
+_BLOCK = 512  # features that are multiplied at once
+
+
+@pytree
+class LowRankKernels:
+    """The kernels K_j = F_j'F_j, to pass as `grams` to `fit_mkl` or `fit_structured_mkl`.
+
+    With R = n r features in all, a fit holds an R by R matrix, or one for each output unless the
+    loss is the square. If R is above m it holds an m by m one instead, which is then smaller.
+
+    Attributes:
+        features: Each F_j, with a column for each row of the data: (n, r, m). Pad with zeros to
+            give kernels different ranks.
+
+    >>> import numpy as np
+    >>> import ltk_jax as ltk
+    >>> features = np.random.default_rng(0).normal(size=(3, 2, 40))
+    >>> kernels = ltk.operators.LowRankKernels(features)
+    >>> result = ltk.fit_mkl(kernels, 2 * features[1, 0] - features[1, 1], gamma=1e-3)
+    >>> (kernels.linear_coef(result).round(2) + 0).tolist()
+    [[0.0, 0.0], [2.0, -1.0], [0.0, 0.0]]
+    """
+
+    features: jax.Array
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """(n, m)."""
+        return self.features.shape[0], self.features.shape[2]
+
+    @property
+    def dtype(self) -> Any:
+        """The dtype that a fit computes in."""
+        return self.features.dtype
+
+    def linear_coef(self, result: MKLResult) -> jax.Array:
+        """beta_j = lambda_j F_j c, (n, r) or (n, r, k), so that f_j is beta_j times features."""
+        result._check_fitted_on(self, "this operator")
+        return _linear_coef(self.features, result._kernel_weights, result.coef)
+
+    def diagonals(self) -> jax.Array:
+        """Every kernel's diagonal, (n, m)."""
+        return lax.map(lambda features: jnp.sum(features**2, axis=0), self.features)
+
+    def apply(self, coef: jax.Array, live: jax.Array | None = None) -> jax.Array:
+        """Every K_j c, (n, m, k), for c of shape (m, k); zero outside the mask `live`."""
+        loadings = (lax.collapse(self.features, 0, 2) @ coef).reshape(
+            self.shape[0], -1, len(coef.T)
+        )
+        if live is not None:
+            loadings = jnp.where(live[:, None, None], loadings, 0)
+        return (loadings.mT @ self.features).mT
+
+    def combine(self, weights: jax.Array) -> Gram:
+        """sum_j weights_j K_j, in the form that the solver uses."""
+        flat = lax.collapse(self.features, 0, 2)
+        gram = _FeatureGram(flat, jnp.repeat(weights, self.features.shape[1]))
+        return gram if len(flat) < self.shape[1] else DenseGram(gram.dense())
+
+    def _for_row_weights(self, row_weights: jax.Array) -> "LowRankKernels":
+        """For a fit whose curvature is always a multiple of `row_weights`, (m,)."""
+        flat, row_weights = lax.stop_gradient((lax.collapse(self.features, 0, 2), row_weights))
+        if len(flat) >= self.shape[1]:
+            return self
+        shares = divide(row_weights, row_weights.sum())
+        return _WithMoments(self.features, _moments(flat, shares, jnp.ones(len(flat), bool)))
+
+
+@pytree
+class _WithMoments(LowRankKernels):
+    """`moments` is F diag(h) F' for the h that sums to 1: no iteration need form it again."""
+
+    moments: jax.Array
+
+    def combine(self, weights: jax.Array) -> Gram:
+        return dataclasses.replace(super().combine(weights), moments=self.moments)  # type: ignore[type-var]
+
+
+@compiled()
+def _linear_coef(features: jax.Array, weights: jax.Array, coef: jax.Array) -> jax.Array:
+    loadings = (lax.collapse(features, 0, 2) @ coef).reshape(*features.shape[:2], *coef.shape[1:])
+    return jnp.einsum("j,j...->j...", weights, loadings)
+
+
+def _moments(features: jax.Array, h: jax.Array, live: jax.Array) -> jax.Array:
+    """The lower triangle of F diag(h) F', among the blocks of features with any that is `live`."""
+    total, size = len(features), min(_BLOCK, len(features))
+    starts = np.minimum(np.arange(0, total, size), total - size)
+    rows, columns = np.tril_indices(len(starts))
+    wanted = jnp.any(live[starts[:, None] + np.arange(size)], axis=1)
+    order, count = listed(wanted[rows] & wanted[columns])
+    corners = jnp.asarray(np.stack([starts[rows], starts[columns]], axis=1))
+
+    def fill(turn: jax.Array, moments: jax.Array) -> jax.Array:
+        corner = tuple(corners[order[turn]])
+        left, right = (lax.dynamic_slice_in_dim(features, start, size) for start in corner)
+        return lax.dynamic_update_slice(moments, (left * h) @ right.T, corner)
+
+    return lax.fori_loop(0, count, fill, jnp.zeros((total, total), features.dtype))
+
+
+@pytree
+class _FeatureGram:
+    """The `Gram` F' diag(weights) F, for all the features together: F is (R, m)."""
+
+    features: jax.Array
+    weights: jax.Array
+    moments: jax.Array | None = None
+
+    def apply(self, coef: jax.Array) -> jax.Array:
+        return (((self.features @ coef).T * self.weights) @ self.features).T
+
+    def dense(self) -> jax.Array:
+        return (self.features.T * self.weights) @ self.features
+
+    def whitener(self, h: jax.Array, jitter: jax.Array) -> Whitener:
+        roots = jnp.sqrt(self.weights)
+
+        def factor(h: jax.Array) -> jax.Array:
+            if self.moments is None:
+                moments = _moments(self.features, h, roots > 0)
+            else:
+                moments = jnp.sum(h) * self.moments
+            scaled = roots[:, None] * moments * roots
+            shifted = jnp.where(jnp.eye(len(roots), dtype=bool), 1 + scaled * (1 + jitter), scaled)
+            return lax.linalg.cholesky(shifted, symmetrize_input=False).T
+
+        return _FeatureWhitener(self.features, roots, jnp.sqrt(h), lax.map(factor, h.T))
+
+
+@pytree
+class _FeatureWhitener:
+    """It maps v to the residual of [scale v; 0] after least squares on [scale F' roots; I].
+
+    `upper` holds the transposed Cholesky factors of the normal equations. Whitening and then
+    unwhitening projects twice, which removes most of the error that normal equations bring.
+    """
+
+    features: jax.Array
+    roots: jax.Array
+    scale: jax.Array
+    upper: jax.Array
+
+    def _residual(self, top: jax.Array, bottom: jax.Array | int) -> tuple[jax.Array, jax.Array]:
+        """For the two parts of a batch, (k, q, m) and (k, q, R)."""
+        scale = self.scale.T[:, None, :]
+        pulls = ((scale * top).reshape(-1, top.shape[2]) @ self.features.T) * self.roots
+        pulls = pulls.reshape(*top.shape[:2], -1) + bottom
+        sides = pulls.reshape(len(self.upper), -1, len(self.roots)).mT
+        fitted = cho_solve((self.upper.mT, True), sides).mT.reshape(pulls.shape)
+        values = (fitted * self.roots).reshape(-1, len(self.roots)) @ self.features
+        return top - scale * values.reshape(top.shape), bottom - fitted
+
+    def whiten(self, vectors: jax.Array) -> jax.Array:
+        parts = self._residual((self.scale * vectors).transpose(2, 0, 1), 0)
+        return jnp.concatenate(parts, axis=2).transpose(1, 2, 0)
+
+    def unwhiten(self, vectors: jax.Array) -> jax.Array:
+        top, bottom = jnp.split(vectors.transpose(2, 0, 1), [len(self.scale)], axis=2)
+        return self.scale * self._residual(top, bottom)[0].transpose(1, 2, 0)
