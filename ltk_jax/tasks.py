@@ -49,8 +49,16 @@ def _missing(values: Any) -> np.ndarray:
     """Where an array is masked, or holds NaN, None or pandas' NA."""
     if hasattr(values, "isna"):
         return np.asarray(values.isna())
-    array = np.ma.asarray(values)
-    return np.ma.getmaskarray(array) | (array.data != array.data) | (array.data == np.array(None))
+    array: Any = np.ma.asarray(values, None if hasattr(values, "dtype") else object)
+    if array.dtype != object:
+        return np.ma.getmaskarray(array) | (array.data != array.data)
+    return np.ma.getmaskarray(array) | np.vectorize(_is_missing, [bool])(array.data)
+
+
+def _is_missing(value: Any) -> bool:
+    # NaN differs from itself, and pandas' NA answers with NA.
+    differs = value != value
+    return value is None or not isinstance(differs, bool | np.bool_) or bool(differs)
 
 
 def from_outputs(X: Any, Y: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -11,8 +11,9 @@ import numpy as np
 from ltk_jax._arguments import gamma_faults
 from ltk_jax._inputs import Faults, any_fault, as_float, cast, cast_scalar, is_traced, not_finite
 from ltk_jax._jax import pytree
+from ltk_jax._multitask.layout import Layout
 from ltk_jax._multitask.problem import TaskProblem
-from ltk_jax._multitask.rows import TaskRisk, TaskRows, plan_tiers
+from ltk_jax._multitask.rows import TaskRisk, TaskRows
 from ltk_jax._multitask.structures import Clusters
 from ltk_jax._result import Status
 from ltk_jax._risk import make_risk
@@ -115,7 +116,8 @@ def refusal_of(*groups: dict[Status, Faults]) -> tuple[jax.Array, Faults]:
 class Arguments:
     """What defines a task fit, with shapes checked and values not yet."""
 
-    rows: TaskRows
+    X: jax.Array
+    layout: Layout
     risk: TaskRisk
     gamma: jax.Array
     relatedness: Any  # anything with a `build`, as in `structures`
@@ -144,16 +146,15 @@ class Arguments:
             raise ValueError(
                 f"n_clusters is {relatedness.n_clusters}, but there are only {risk.n_tasks} tasks."
             )
-        sizes = None if is_traced(risk.task) else np.bincount(risk.task, minlength=risk.n_tasks)
-        rows = TaskRows(X, risk.task, risk.n_tasks, plan_tiers(sizes, risk.n_tasks, *X.shape))
-        return cls(rows, risk, cast_scalar(gamma, "gamma", X.dtype), relatedness)
+        layout = Layout.of(task, n_tasks, X.shape[1])
+        return cls(X, layout, risk, cast_scalar(gamma, "gamma", X.dtype), relatedness)
 
     def problem(self) -> tuple[TaskProblem, jax.Array, list[dict[Status, Faults]]]:
         """The problem, the task means (T, d) that were taken out of X, and the faults.
 
         Intercepts absorb each task's mean row, and the problem is better conditioned without it.
         """
-        rows, d = self.rows, self.rows.X.shape[1]
+        rows, d = TaskRows.of(self.X, self.layout), self.X.shape[1]
         penalty, faults = self.relatedness.build(rows.n_tasks, d, jnp.ones_like(self.gamma))
         own = risk_faults(self.risk, self.gamma)
         own["X contains NaN or infinity. Drop those rows, or fill them."] = not_finite(rows.X)

@@ -118,7 +118,7 @@ def kernel_task_features_lower_bound(
 
 
 def _bound(given: Arguments, c: Any, holds_gram: bool = False) -> jax.Array:
-    c, shape = cast(c, "c", given.gamma.dtype), given.rows.task.shape
+    c, shape = cast(c, "c", given.gamma.dtype), given.risk.task.shape
     if c.shape != shape:
         raise ValueError(f"c must have the shape of y, {shape}, but has {c.shape}.")
     bound, faults = _checked_bound(given, c, holds_gram=holds_gram)

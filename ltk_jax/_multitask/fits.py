@@ -175,7 +175,7 @@ def warm_fields(init: Any, given: Arguments, **more: tuple[int, ...]) -> dict | 
     """The fields of an earlier result that a fit starts from, if there is one."""
     if init is None:
         return None
-    (m, d), T = given.rows.X.shape, given.rows.n_tasks
+    (m, d), T = given.X.shape, given.risk.n_tasks
     shapes = {"coef": (T, d), "intercept": (T,), "dual_coef": (m,), **more}
     if any(np.shape(getattr(init, name, ())) != shape for name, shape in shapes.items()):
         wanted = ", ".join(f"{name} {shape}" for name, shape in shapes.items())

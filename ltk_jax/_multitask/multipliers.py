@@ -5,7 +5,6 @@ on the latest multipliers, U and t, so the answer is exact without the smoothing
 Between updates of the centres, Newton's method minimises a smooth convex function of (V, b).
 """
 
-import dataclasses
 from typing import NamedTuple
 
 import jax
@@ -51,7 +50,8 @@ class _View(NamedTuple):
 
 @pytree
 class _State:
-    view: _View
+    V: jax.Array
+    intercept: jax.Array
     centre: _Centre
     softness: jax.Array  # the relative sizes of the shift and the zone
     last_changes: jax.Array
@@ -85,13 +85,11 @@ def _largest_t(problem: TaskProblem, t: jax.Array) -> jax.Array:
     return jnp.where(largest > 0, largest, 1)
 
 
-def _curvatures(problem: TaskProblem, state: _State) -> jax.Array:
+def _curvatures(problem: TaskProblem, state: _State, view: _View) -> jax.Array:
     """Each row's curvature. A flat row gets some, so that a step seldom carries it past a kink."""
-    risk, view = problem.risk, state.view
+    risk = problem.risk
     if risk.loss._curvature is None:
-        return (risk.derivatives(view.z)[1] + state.damping * risk.join(view.t * view.t * risk.y))[
-            :, 0
-        ]
+        return (risk.derivatives(view.z)[1] + state.damping * risk.weight * view.t[0] ** 2)[:, 0]
     flat = state.damping / (1 + view.beyond / _largest_t(problem, view.t))
     shares = jnp.sum(jnp.where(view.beyond > 0, flat, 1), axis=0)
     return (risk.weight * shares)[:, 0] / (risk.loss._curvature + state.centre.zone)
@@ -142,7 +140,7 @@ def refine(
     n_iter: jax.Array,
     max_iter: jax.Array,
 ) -> tuple[Candidate, jax.Array]:
-    """The candidate with the least gap, and the count of steps, which goes on from `n_iter`."""
+    """The best candidate, and the count of steps, which goes on from `n_iter`."""
     rows, risk, penalty, gamma = problem.rows, problem.risk, problem.penalty, problem.gamma
     one, eps = jnp.ones_like(tol), float(jnp.finfo(tol.dtype).eps)
     typical_value = penalty.largest(tol.dtype)
@@ -156,9 +154,10 @@ def refine(
         return _Centre(U, t, softness[0] * typical_value, zone)
 
     def iterate(state: _State) -> _State:
-        view, centre = state.view, state.centre
+        centre = state.centre
+        view = _view(problem, centre, state.V, state.intercept)
         frame = view.frame.completed(penalty.spectrum.lower)
-        h = _curvatures(problem, state)
+        h = _curvatures(problem, state, view)
         solve = factor_system(
             problem, h, view.U, frame, centre.shift, state.damping / 10, state.jitter
         )
@@ -182,18 +181,15 @@ def refine(
         progress |= length * promise > eps**0.5 * found.objective
         damping = state.damping * jnp.where(length == 1, 0.2, jnp.where(length < 0.5, 3, 1))
         sound = jnp.isfinite(promise)
-        new_centre = centred(view.U, view.t, softness)
-        return dataclasses.replace(
-            state,
-            view=lax.cond(
-                settled, lambda: _view(problem, new_centre, view.V, view.intercept), lambda: view
-            ),
-            centre=select(settled, new_centre, centre),
+        return _State(
+            V=view.V,
+            intercept=view.intercept,
+            centre=select(settled, centred(view.U, view.t, softness), centre),
             softness=softness,
             last_changes=jnp.where(settled, changes, state.last_changes),
             damping=jnp.clip(damping, eps**0.75, 1),
             jitter=jnp.where(sound, 1, 10) * state.jitter,
-            best=state.best.or_better(found),
+            best=state.best.or_better(found, tol),
             idle=jnp.where(progress, 0, state.idle + 1),
             n_iter=state.n_iter + 1,
         )
@@ -202,10 +198,10 @@ def refine(
         return (state.best.gap > tol) & (state.n_iter < max_iter) & (state.idle < _PATIENCE)
 
     softness = jnp.clip(jnp.sqrt(jnp.abs(start.gap)), 1e-2, 1) * jnp.array([0.1, 1], tol.dtype)
-    centre = centred(start.U, start.t, softness)
     first = _State(
-        _view(problem, centre, start.V, start.intercept),
-        centre,
+        start.V,
+        start.intercept,
+        centred(start.U, start.t, softness),
         softness,
         0 * softness,
         softness[1] / 10,

@@ -95,7 +95,7 @@ def _moved_roots(arguments: tuple[jax.Array, jax.Array, jax.Array]) -> tuple[jax
 
 def rooted(given: Arguments) -> tuple[TaskProblem, jax.Array, list, jax.Array, jax.Array]:
     """What `Arguments.problem` gives for a root Z of K; then Z itself, and the B with K B = Z."""
-    gram, eps = given.rows.X, jnp.finfo(given.gamma.dtype).eps
+    gram, eps = given.X, jnp.finfo(given.gamma.dtype).eps
     symmetric = (gram + gram.T) / 2
     held = lax.stop_gradient(symmetric)
     values, vectors = jnp.linalg.eigh(held, symmetrize_input=False)
@@ -104,7 +104,7 @@ def rooted(given: Arguments) -> tuple[TaskProblem, jax.Array, list, jax.Array, j
     roots = vectors * lengths, vectors * divide(1, lengths)
     features, inverse = implicit.known_value(_moved_roots, roots, (symmetric - held, *roots))
 
-    problem, means, faults = dataclasses.replace(given, rows=given.rows.holding(features)).problem()
+    problem, means, faults = dataclasses.replace(given, X=features).problem()
     limits, tolerance = given.relatedness.limits, psd_tolerance(gram.dtype)
     bad = Faults({"gram contains NaN or infinity. Look for missing values.": not_finite(gram)})
     message = "gram is not symmetric and positive semidefinite. Make it with ltk_jax.kernels."

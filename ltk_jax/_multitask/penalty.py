@@ -3,6 +3,7 @@
 V is W itself, or for a mixture the parts that W is the sum of. Throughout, V = D U.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -42,6 +43,11 @@ class Frame:
             jnp.pad(self.values, (0, d - k), constant_values=lower),
             jnp.pad(self.scores, (0, d - k)),
         )
+
+
+def singular_axes(matrix: jax.Array) -> jax.Array:
+    """The right singular vectors as columns, from the largest singular value down."""
+    return jnp.linalg.svd(matrix, full_matrices=False)[2].T
 
 
 @pytree
@@ -95,19 +101,14 @@ class Penalty:
         return lambda force: own * blocks.solve(own * force), blocks.leverage
 
     def prox(
-        self, point: jax.Array, shift: jax.Array, rough: bool = False
+        self,
+        point: jax.Array,
+        shift: jax.Array,
+        find_axes: Callable[[jax.Array], jax.Array] = singular_axes,
     ) -> tuple[jax.Array, jax.Array, Frame]:
-        """The V that minimises Omega(V) + ||V - point||^2 / shift, with its U and its frame.
-
-        `rough` is quicker, but resolves singular values only to the square root of precision.
-        """
+        """The V that minimises Omega(V) + ||V - point||^2 / shift, with its U and its frame."""
         moving, rest = self.split(point)
-        if self.diagonal:
-            basis = None
-        elif rough and point.shape[0] >= point.shape[1]:
-            basis = jnp.linalg.eigh(moving.T @ moving, symmetrize_input=False)[1]
-        else:
-            basis = jnp.linalg.svd(moving, full_matrices=False)[2].T
+        basis = None if self.diagonal else find_axes(moving)
         coordinates = moving if basis is None else moving @ basis
         norms = jnp.sqrt(self.pool(coordinates**2))
         ratios = divide(norms, jnp.max(norms))
@@ -117,10 +118,12 @@ class Penalty:
         coordinates /= self.spread(values + shift)
         rest /= self.fixed() + shift
         V = frame.outward(coordinates * self.spread(values)) + self.fixed() * rest
-        return V, frame.outward(coordinates) + rest, frame
+        # Dividing by a small eigenvalue magnified what rounding had left of the rest.
+        return V, self.split(frame.outward(coordinates))[0] + rest, frame
 
-    def fixed_score(self, U: jax.Array) -> jax.Array:
-        return self.fixed() * len(U) * jnp.sum(jnp.square(self.split(U)[1]))
+    def fixed_score(self, U: jax.Array) -> jax.Array | float:
+        """What the part that `fixed` acts on adds to <U, D U>."""
+        return 0.0
 
     def value(self, U: jax.Array, frame: Frame) -> jax.Array:
         """Omega(V), from what `prox` returned."""
@@ -157,6 +160,9 @@ class ClusterPenalty(Penalty):
 
     def fixed(self) -> jax.Array:
         return self.mean
+
+    def fixed_score(self, U: jax.Array) -> jax.Array:
+        return self.mean * len(U) * jnp.sum(self.split(U)[1] ** 2)
 
     def factor(
         self, rows: TaskRows, kernel: jax.Array, shift: jax.Array, jitter: jax.Array

@@ -26,8 +26,11 @@ class Candidate:
     lower_bound: jax.Array
     gap: jax.Array
 
-    def or_better(self, other: "Candidate") -> "Candidate":
-        return select((other.gap < self.gap) | jnp.isnan(self.gap), other, self)
+    def or_better(self, other: "Candidate", tol: jax.Array) -> "Candidate":
+        """The one with the smaller gap, unless a poor bound hides a clearly better model."""
+        apart = jnp.abs(other.objective - self.objective) > 1e-3 * self.objective
+        better = jnp.where(apart, other.objective < self.objective, other.gap < self.gap)
+        return select(better | (other.gap <= tol) | jnp.isnan(self.gap), other, self)
 
 
 @pytree
@@ -66,7 +69,7 @@ class TaskProblem:
         """The bound that a feasible dual point, (m, 1), proves, less an allowance for rounding."""
         eps, c = jnp.finfo(dual.dtype).eps, dual / (2 * self.gamma)
         # The root of the support is a norm of U, so an error in U adds to it at most its own norm.
-        error = 2 * eps * root(self.largest_kernel() * jnp.sum((c * self.rows.X) ** 2))
+        error = 2 * eps * root(self.largest_kernel() * (c[:, 0] ** 2 @ self.rows.squares))
         worst = (root(self.penalty.support(self.collect(c))) + error) ** 2 * (1 + 16 * eps)
         if self.blur is not None:
             worst += self.largest_kernel() * self.blur * jnp.sum(c**2)

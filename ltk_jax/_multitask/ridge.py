@@ -35,7 +35,7 @@ def _factor_shifted(matrix: jax.Array, jitter: jax.Array) -> jax.Array:
 
 def _square(matrices: jax.Array, vectors: jax.Array) -> jax.Array:
     """M'M v for each task."""
-    return jnp.sum(matrices * jnp.sum(matrices * vectors[:, None], axis=2)[..., None], axis=1)
+    return jnp.einsum("tn,tnd->td", jnp.einsum("tnd,td->tn", matrices, vectors), matrices)
 
 
 def _by_columns(grams: jax.Array, own: jax.Array, jitter: jax.Array) -> Blocks:
@@ -58,14 +58,14 @@ def _by_rows(tiled: jax.Array, own: jax.Array, jitter: jax.Array) -> Blocks:
 
 def factor_apart(rows: TaskRows, own: jax.Array, jitter: jax.Array) -> Blocks:
     """Factor each task by its rows or its columns, whichever its tier has fewer of."""
-    alike = len(rows.tiers) == 1
-    order = jnp.arange(rows.n_tasks) if alike else jnp.argsort(-rows.sizes())
-    members, blocks = jnp.split(order, [tier.n_tasks for tier in rows.tiers[:-1]]), []
-    for tasks, tier in zip(members, rows.tiers, strict=True):
+    tiers, alike = rows.layout.tiers, len(rows.layout.tiers) == 1
+    order = jnp.arange(rows.n_tasks) if alike else jnp.argsort(-rows.layout.sizes)
+    members, blocks = jnp.split(order, [tier.n_tasks for tier in tiers[:-1]]), []
+    for tasks, tier in zip(members, tiers, strict=True):
         if tier.height < len(own):
-            blocks.append(_by_rows(rows.tiles(tasks, 0, tier.height), own, jitter))
+            blocks.append(_by_rows(rows.blocks(tasks, 0, tier.height), own, jitter))
         else:
-            blocks.append(_by_columns(rows.grams(tasks), own, jitter))
+            blocks.append(_by_columns(rows.grams(None if alike else tasks), own, jitter))
     if alike:
         return blocks[0]
     (large, small), back = blocks, jnp.argsort(order)
@@ -93,9 +93,9 @@ def factor_shared(
 
 def factor_coupled(rows: TaskRows, mixing: jax.Array, jitter: jax.Array) -> Solver:
     """The solver for W = mixing @ s, by one dense factor of side min(m, T d)."""
-    (m, d), T = rows.X.shape, rows.n_tasks
+    (m, d), T, task = rows.X.shape, rows.n_tasks, rows.layout.task
     if m <= T * d:
-        kernel = (mixing @ mixing.T)[rows.task][:, rows.task] * (rows.X @ rows.X.T)
+        kernel = (mixing @ mixing.T)[task][:, task] * (rows.X @ rows.X.T)
         factor = _factor_shifted(kernel, jitter)
         return lambda g: (
             g - mixing.T @ rows.collect(cho_solve((factor, True), rows.predict(mixing @ g)))
@@ -112,4 +112,4 @@ def factor_coupled(rows: TaskRows, mixing: jax.Array, jitter: jax.Array) -> Solv
 
 
 def _scaled_grams(rows: TaskRows, upper: jax.Array) -> jax.Array:
-    return rows.grams(jnp.arange(rows.n_tasks))[:, :, None, :] * upper.T[:, None, :, None]
+    return rows.grams()[:, :, None, :] * upper.T[:, None, :, None]

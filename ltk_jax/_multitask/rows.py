@@ -1,94 +1,83 @@
 """Rows that belong to tasks, in any order and any number per task."""
 
-import dataclasses
-from typing import NamedTuple
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from ltk_jax._jax import divide, pytree, static
+from ltk_jax._multitask.layout import Layout
 from ltk_jax._risk import Risk
 
-# Up to this many columns every task is factored alike, so one program serves any task sizes.
-_NARROW = 64
 
-
-class Tier(NamedTuple):
-    """Tasks that are factored together, none with more than `height` rows."""
-
-    n_tasks: int
-    height: int
-
-
-def plan_tiers(sizes: np.ndarray | None, n_tasks: int, m: int, d: int) -> tuple[Tier, ...]:
-    """The cheapest split into large and small tasks, in powers of two so that programs are reused.
-
-    `sizes` is the number of rows in each task, or None if that is being traced.
-    """
-    if sizes is None or d <= _NARROW:
-        return (Tier(n_tasks, m),)
-    heights = np.minimum(2 ** np.ceil(np.log2(np.sort(sizes)[::-1].clip(1))).astype(int), m)
-    plans: list[tuple[Tier, ...]] = [(Tier(n_tasks, int(heights[0])),)]
-    for large in 2 ** np.arange((n_tasks - 1).bit_length()):
-        small = Tier(int(n_tasks - large), int(heights[large]))
-        plans.append((Tier(int(large), int(heights[0])), small))
-    return min(plans, key=lambda plan: len(plan) * sum(n * min(h, d) for n, h in plan))
+def _take(values: jax.Array, index: jax.Array) -> jax.Array:
+    return values.at[index].get(mode="clip", wrap_negative_indices=False)
 
 
 @pytree
 class TaskRows:
-    """The features X (m, d), and each row's task (m,). `tiers` runs from large tasks to small."""
+    """The features X (m, d), the same rows in tiles padded with zeros, and their squared norms."""
 
     X: jax.Array
-    task: jax.Array
-    n_tasks: int = static()
-    tiers: tuple[Tier, ...] = static()
+    tiled: jax.Array
+    squares: jax.Array
+    layout: Layout
+
+    @classmethod
+    def of(cls, X: jax.Array, layout: Layout) -> "TaskRows":
+        tiled = jnp.where(layout.source[..., None] < len(X), _take(X, layout.source), 0)
+        return cls(X, tiled, jnp.einsum("md,md->m", X, X), layout)
+
+    @property
+    def n_tasks(self) -> int:
+        return len(self.layout.sizes)
 
     def holding(self, X: jax.Array) -> "TaskRows":
-        return dataclasses.replace(self, X=X)
+        return self.of(X, self.layout)
 
     def totals(self, values: jax.Array) -> jax.Array:
         """The sum over each task's rows."""
-        return jax.ops.segment_sum(values, self.task, self.n_tasks)
+        return jax.ops.segment_sum(values, self.layout.task, self.n_tasks)
 
     def spread(self, values: jax.Array) -> jax.Array:
         """Each task's entry, repeated for its rows."""
-        return values.at[self.task].get(mode="clip", wrap_negative_indices=False)
+        return _take(values, self.layout.task)
 
     def centred(self, weight: jax.Array) -> tuple["TaskRows", jax.Array]:
         """The rows less their task's weighted mean, and those means: 0 where there is no weight."""
-        means = divide(self.totals(weight[:, None] * self.X), self.totals(weight)[:, None])
+        means = divide(self.collect(weight), self.totals(weight)[:, None])
         return self.holding(self.X - self.spread(means)), means
 
     def predict(self, coef: jax.Array) -> jax.Array:
         """<w_t, x_i> for each row i and its task t."""
-        return jnp.sum(self.X * self.spread(coef), axis=1)
+        owner = self.layout.owner
+        values = jnp.einsum("tnd,td->tn", self.tiled, coef if owner is None else _take(coef, owner))
+        return _take(values.ravel(), self.layout.place)
 
     def collect(self, values: jax.Array) -> jax.Array:
         """The transpose of `predict`: (m,) to (T, d)."""
-        return self.totals(values[:, None] * self.X)
+        sums = jnp.einsum("tn,tnd->td", _take(values, self.layout.source), self.tiled)
+        owner = self.layout.owner
+        return sums if owner is None else jax.ops.segment_sum(sums, owner, self.n_tasks)
 
-    def sizes(self) -> jax.Array:
-        return self.totals(jnp.ones_like(self.task))
-
-    def tiles(self, tasks: jax.Array, skip: jax.Array | int, height: int) -> jax.Array:
+    def blocks(self, tasks: jax.Array, skip: jax.Array | int, height: int) -> jax.Array:
         """For each of `tasks`, `height` of its rows after the first `skip`, padded with zeros."""
-        sizes = self.sizes()
-        place = jnp.reshape(skip, (-1, 1)) + jnp.arange(height)
-        first = (jnp.cumsum(sizes) - sizes)[tasks, None]
-        slots = jnp.argsort(self.task).at[first + place].get(mode="clip")
-        return jnp.where((place < sizes[tasks, None])[..., None], self.X[slots], 0)
+        rank = jnp.reshape(skip, (-1, 1)) + jnp.arange(height)
+        flat, layout = self.tiled.reshape(-1, self.X.shape[1]), self.layout
+        real = rank < layout.sizes[tasks, None]
+        return jnp.where(real[..., None], _take(flat, layout.first[tasks, None] + rank), 0)
 
-    def grams(self, tasks: jax.Array) -> jax.Array:
-        """X_t'X_t for each of `tasks`. A large task spans many tiles, which bounds the padding."""
-        m, count = len(self.task), len(tasks)
-        height = -(-m // count)
-        needed = -(-self.sizes()[tasks] // height)
-        ends, index = jnp.cumsum(needed), jnp.arange(count + m // height)
-        owner = jnp.minimum(jnp.searchsorted(ends, index, side="right"), count - 1)
-        tiled = self.tiles(tasks[owner], (index - (ends - needed)[owner]) * height, height)
-        return jax.ops.segment_sum(tiled.mT @ tiled, owner, count)
+    def grams(self, tasks: jax.Array | None = None) -> jax.Array:
+        """X_t'X_t for every task, or for a few, whose rows are tiled anew to save memory."""
+        tiled, owner, count = self.tiled, self.layout.owner, self.n_tasks
+        if tasks is not None:
+            m, count = len(self.X), len(tasks)
+            height = -(-m // count)
+            needed = -(-self.layout.sizes[tasks] // height)
+            ends, index = jnp.cumsum(needed), jnp.arange(count + m // height)
+            owner = jnp.minimum(jnp.searchsorted(ends, index, side="right"), count - 1)
+            tiled = self.blocks(tasks[owner], (index - (ends - needed)[owner]) * height, height)
+        products = tiled.mT @ tiled
+        return products if owner is None else jax.ops.segment_sum(products, owner, count)
 
 
 @pytree

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from ltk_jax._arguments import stopping_faults
-from ltk_jax._inputs import Faults, is_traced
+from ltk_jax._inputs import Faults, is_traced, raise_first
 from ltk_jax._jax import compiled
 from ltk_jax._multitask.arguments import refusal_of
 from ltk_jax._multitask.derivatives import differentiable
@@ -67,12 +67,13 @@ def pose(
 
 def run(posed: Posed, faults: Faults, finish: Callable[[Posed, Candidate, jax.Array], Any]) -> Any:
     """Solve, and hand over the result that `finish` makes of the best candidate and its steps."""
+    raise_first(faults)
     given = posed.problem, posed.start, posed.tol, posed.max_iter
     problem, start, tol, max_iter = lax.stop_gradient(given) if is_traced(given) else given
     best, n_iter, unfinished = _begin(problem, start, tol, max_iter)
     if is_traced(unfinished) or unfinished:
         best, n_iter = _go_on(problem, best, tol, n_iter, max_iter)
-    return deliver(finish(posed, best, n_iter), faults)
+    return deliver(finish(posed, best, n_iter), Faults())
 
 
 @compiled()

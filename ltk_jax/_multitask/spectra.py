@@ -3,6 +3,7 @@
 Eigenvalues that a vector leaves out are at the lower bound.
 """
 
+import math
 from typing import ClassVar
 
 import jax
@@ -12,6 +13,7 @@ from jax import lax
 from ltk_jax._core.weight_set import p_norm
 from ltk_jax._jax import divide, pytree
 
+_FAN_OUT = 64
 _MOST_STEPS = 100
 _SERIES_TERMS = 5  # enough for third derivatives of a solution
 
@@ -43,18 +45,17 @@ class Bounded:
         corners = jnp.sort(jnp.concatenate([leaves, meets]))
 
         def at(index: jax.Array) -> jax.Array:
-            x = corners[index]
+            x = corners.at[index].get(mode="clip", wrap_negative_indices=False)[:, None]
             inside = jnp.where(x >= meets, upper, jnp.clip(ratios * x - offset, lower, upper))
             return jnp.where(live & ((x > leaves) | (x >= meets)), inside, lower)
 
-        def halve(_: int, ends: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-            middle = (ends[0] + ends[1]) // 2
-            fits = jnp.sum(at(middle) - lower) <= self.spare
-            return jnp.where(fits, middle, ends[0]), jnp.where(fits, ends[1], middle)
-
-        last = len(corners) - 1
-        ends = lax.fori_loop(0, last.bit_length(), halve, (jnp.int32(0), jnp.int32(last)))
-        before, after = at(ends[0]), at(ends[1])
+        # The last corner that fits, by a search that tries many at once: loops are slow.
+        levels, index = math.ceil(math.log(len(corners), _FAN_OUT)), jnp.int32(0)
+        fan_out = math.ceil(len(corners) ** (1 / levels))
+        for level in reversed(range(levels)):
+            tried = at(index + fan_out**level * jnp.arange(1, fan_out))
+            index += fan_out**level * jnp.sum(jnp.sum(tried - lower, axis=1) <= self.spare)
+        before, after = at(jnp.minimum(index, len(corners) - 2) + jnp.arange(2))
         share = divide(self.spare - jnp.sum(before - lower), jnp.sum(after - before))
         values = before + jnp.clip(share, 0, 1) * (after - before)
         rounding = 4 * jnp.finfo(values.dtype).eps * jnp.maximum(self.spare, jnp.max(values))

@@ -57,9 +57,8 @@ class CommonAndIndependent:
     up, the second is at least the first in every direction, so it takes all the weight.
 
     >>> import ltk_jax as ltk
-    >>> X, y, task = [[1], [1], [1]], [2, 2, 2], [0, 1, 2]
-    >>> ltk.fit_task_mixture(X, y, task, 1.0, task_kernels=CommonAndIndependent()).weights.tolist()
-    [1.0, 0.0]
+    >>> ltk.tasks.product_kernels([[[1, 1], [1, 1]]], [0, 1], CommonAndIndependent(3)).tolist()
+    [[[1.0, 1.0], [1.0, 1.0]], [[3.0, 0.0], [0.0, 3.0]]]
     """
 
     scale: Any = 1.0

@@ -135,8 +135,10 @@ def factor_system(
         move, dual = respond(force, drift + act(change))
         intercept = jnp.zeros_like(rhs.intercept)
         if problem.risk.fit_intercept:
-            intercept = divide(rhs.intercept, rows.totals(h))
-            intercept -= jnp.sum(means * penalty.lift(move), axis=1)
+            heft = rows.totals(h)
+            intercept = divide(rhs.intercept, heft) - jnp.sum(means * penalty.lift(move), axis=1)
+            # With one class and the logistic loss, an intercept would drift outwards for ever.
+            intercept = jnp.where(heft > eps**1.5 * jnp.max(heft), intercept, 0)
         return Sides(frame.outward(move), intercept, frame.outward(dual), change, level)
 
     return solve

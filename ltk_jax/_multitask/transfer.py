@@ -21,6 +21,7 @@ from ltk_jax._multitask.results import (
     TaskResult,
     require_single,
 )
+from ltk_jax._multitask.rows import TaskRows
 from ltk_jax._multitask.solve import Posed, Start, conclude, pose, run
 from ltk_jax._multitask.structures import (
     Built,
@@ -162,9 +163,9 @@ def _prior(fields: dict[str, Any], model: Any) -> tuple[jax.Array, jax.Array]:
 def _pose(
     given: Arguments, fields: dict[str, Any], stopping: tuple, warm: dict | None
 ) -> tuple[Posed, Faults]:
-    (centre, factor), rows = _prior(fields, given.relatedness), given.rows
+    (centre, factor), rows = _prior(fields, given.relatedness), TaskRows.of(given.X, given.layout)
     centre = jnp.broadcast_to(centre, (rows.n_tasks, rows.X.shape[1]))
-    whitened = dataclasses.replace(given, rows=rows.holding(jnp.dot(rows.X, factor)))
+    whitened = dataclasses.replace(given, X=jnp.dot(rows.X, factor))
     (problem, means, faults), start = whitened.problem(), None
     problem = dataclasses.replace(problem, offset=rows.predict(centre)[:, None])
     if warm is not None:

@@ -1,0 +1,92 @@
+"""Where each task's rows lie: in tiles of equal height, each of which belongs to one task.
+
+Products with tiles are many times quicker than gathering and scattering rows. A large task spans
+many tiles, so padding at most doubles the rows.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ltk_jax._inputs import is_traced
+from ltk_jax._jax import pytree, static
+
+# Up to this many columns every task is factored alike, so one program serves any task sizes.
+_NARROW = 64
+# Looking up a tile's task costs as much as this many rows.
+_TILE_COST = 14
+
+
+class Tier(NamedTuple):
+    """Tasks that are factored together, none with more than `height` rows."""
+
+    n_tasks: int
+    height: int
+
+
+def plan_tiers(sizes: np.ndarray | None, n_tasks: int, m: int, d: int) -> tuple[Tier, ...]:
+    """The cheapest split into large and small tasks, in powers of two so that programs are reused.
+
+    `sizes` is the number of rows in each task, or None if that is being traced.
+    """
+    if sizes is None or d <= _NARROW:
+        return (Tier(n_tasks, m),)
+    heights = np.minimum(2 ** np.ceil(np.log2(np.sort(sizes)[::-1].clip(1))).astype(int), m)
+    plans: list[tuple[Tier, ...]] = [(Tier(n_tasks, int(heights[0])),)]
+    for large in 2 ** np.arange((n_tasks - 1).bit_length()):
+        small = Tier(int(n_tasks - large), int(heights[large]))
+        plans.append((Tier(int(large), int(heights[0])), small))
+    return min(plans, key=lambda plan: len(plan) * sum(n * min(h, d) for n, h in plan))
+
+
+@pytree
+class Layout:
+    """The shapes depend on m, T and whether all tasks have one size, but not on the sizes.
+
+    Attributes:
+        task: Each row's task, (m,).
+        sizes: Each task's number of rows, (T,).
+        first: Each task's first place in the flattened tiles, (T,). Its other rows follow.
+        place: Each row's place there, (m,).
+        source: The row in each place, (tiles, height), or m for padding.
+        owner: Each tile's task, or None if tile t is the whole of task t.
+        tiers: From large tasks to small.
+    """
+
+    task: jax.Array
+    sizes: jax.Array
+    first: jax.Array
+    place: jax.Array
+    source: jax.Array
+    owner: jax.Array | None
+    tiers: tuple[Tier, ...] = static()
+
+    @classmethod
+    def of(cls, task: Any, n_tasks: int, d: int) -> "Layout":
+        """`task` is a NumPy array, which sorts much faster, or else is being traced."""
+        m, traced = len(task), is_traced(task)
+        xp: Any = jnp if traced else np
+        task = xp.maximum(task, 0)
+        sizes = xp.bincount(task, **{"length" if traced else "minlength": n_tasks})
+        even = not traced and sizes.min() == sizes.max()
+        tiers: tuple[Tier, ...]
+        if even:
+            height, count, tiers = m // n_tasks, n_tasks, (Tier(n_tasks, m // n_tasks),)
+        else:
+            height = math.ceil(min(m / n_tasks, math.sqrt(_TILE_COST * m / n_tasks)))
+            count = min(n_tasks, m) + max(m - n_tasks, 0) // height
+            tiers = plan_tiers(None if traced else np.asarray(sizes), n_tasks, m, d)
+
+        needed = -(-sizes // height)
+        ends, starts = xp.cumsum(needed), xp.cumsum(sizes) - sizes
+        first, order = (ends - needed) * height, xp.argsort(task, stable=True)
+        owner = xp.minimum(xp.searchsorted(ends, xp.arange(count), side="right"), n_tasks - 1)
+        rank = xp.arange(count * height).reshape(count, height) - first[owner, None]
+        source = order[xp.minimum(starts[owner, None] + rank, m - 1)]
+        source = xp.where(rank < sizes[owner, None], source, m)
+        place = xp.argsort(order, stable=True) + (first - starts)[task]
+        layout = cls(task, sizes, first, place, source, None if even else owner, tiers)
+        return jax.tree.map(lambda index: index.astype(np.int32), layout)
