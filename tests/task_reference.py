@@ -1,8 +1,13 @@
 """Small problems with unequal tasks, and their optima by CVXPY."""
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import cvxpy as cp
 import numpy as np
 from mkl_reference import CLASSIFIERS, LOSSES, minimise, summed_loss
+
+import ltk_jax as ltk
 
 SIZES, D = (9, 1, 0, 14, 5, 7), 4
 T, M = len(SIZES), sum(SIZES)
@@ -22,8 +27,16 @@ def weights(m=M):
     return np.random.default_rng(1).uniform(0.5, 2, m) * (np.arange(m) % 17 != 3)
 
 
-def optimum(X, y, task, gamma, penalty, loss=LOSSES["square"], sample_weight=None, **options):
+def optimum(*arguments, **options):
     """The least loss + gamma Omega, where `penalty(W)` gives Omega and its constraints."""
+    return _solve(*arguments, **options)[0]
+
+
+def optimal_residuals(X, y, *arguments, **options):
+    return y - _solve(X, y, *arguments, **options)[1]
+
+
+def _solve(X, y, task, gamma, penalty, loss=LOSSES["square"], sample_weight=None, **options):
     n_tasks = options.get("n_tasks") or task.max() + 1
     W, b = cp.Variable((n_tasks, X.shape[1])), cp.Variable(n_tasks)
     z = cp.sum(cp.multiply(X, W[task]), axis=1)
@@ -31,7 +44,7 @@ def optimum(X, y, task, gamma, penalty, loss=LOSSES["square"], sample_weight=Non
     if options.get("fit_intercept"):
         # The bound is far out, and only stops a task with one class from running off.
         z, constraints = z + b[task], [*constraints, cp.abs(b) <= 60]
-    return minimise(summed_loss(loss, y, z, sample_weight) + gamma * value, constraints)
+    return minimise(summed_loss(loss, y, z, sample_weight) + gamma * value, constraints), z.value
 
 
 def trace_norm(W):
@@ -77,11 +90,15 @@ def clustered(n_clusters, within=0.01, between=1.0, mean=1.0):
     return penalty
 
 
-def around_a_common_vector(W):
-    """The talk's quadratic regulariser, minimised over lambda too."""
-    n, common, share = W.shape[0], cp.Variable((1, W.shape[1])), cp.Variable()
-    apart = cp.quad_over_lin(W - np.ones((n, 1)) @ common, n * share)
-    return apart + cp.quad_over_lin(common, 1 - share), []
+def around_a_common_vector(scale):
+    """The talk's quadratic regulariser, whose scale is T, minimised over lambda too."""
+
+    def penalty(W):
+        common, share = cp.Variable((1, W.shape[1])), cp.Variable()
+        apart = cp.quad_over_lin(W - np.ones((W.shape[0], 1)) @ common, scale * share)
+        return apart + cp.quad_over_lin(common, 1 - share), []
+
+    return penalty
 
 
 def mixture(kernels):
@@ -102,3 +119,54 @@ def stack(n_tasks=T):
     index = np.arange(n_tasks)
     same, line = index % 2 == index[:, None] % 2, np.exp(-((index - index[:, None]) ** 2) / 4)
     return np.stack([np.ones_like(line), 1.5 * same, 1.5 * line, 2 * np.eye(n_tasks)])
+
+
+def _least(penalty):
+    """Omega at a given W, for a penalty that has no closed form."""
+
+    def value(coef):
+        W = cp.Variable(coef.shape)
+        omega, constraints = penalty(W)
+        return minimise(omega, [*constraints, coef == W])
+
+    return value
+
+
+class Model(NamedTuple):
+    """A fit, its lower bound, the arguments that both take, and its penalty in CVXPY."""
+
+    fitter: Callable
+    bounder: Callable
+    options: dict
+    penalty: Callable
+
+    def fit(self, *arguments, **options):
+        return self.fitter(*arguments, **(self.options | options))
+
+    def lower_bound(self, *arguments, **options):
+        return self.bounder(*arguments, **(self.options | options))
+
+    def objective(self, result, X, y, task, gamma, loss, sample_weight):
+        """The primal value of a result's arrays, without the library's help."""
+        z = np.sum(X * np.asarray(result.coef)[task], axis=1) + np.asarray(result.intercept)[task]
+        omega = _least(self.penalty)(np.asarray(result.coef))
+        return summed_loss(loss, y, cp.Constant(z), sample_weight).value + gamma * omega
+
+
+_MIXTURE = ltk.fit_task_mixture, ltk.dual.task_mixture_lower_bound
+_FEATURES = ltk.fit_task_features, ltk.dual.task_features_lower_bound
+_CLUSTERS = ltk.fit_task_clusters, ltk.dual.task_clusters_lower_bound
+MODELS = {
+    "talk": Model(*_MIXTURE, {}, around_a_common_vector(T)),
+    "pair": Model(
+        *_MIXTURE, {"task_kernels": ltk.tasks.CommonAndIndependent()}, around_a_common_vector(1)
+    ),
+    "stack": Model(*_MIXTURE, {"task_kernels": stack()}, mixture(stack())),
+    "full": Model(*_FEATURES, {}, trace_norm),
+    "diagonal": Model(*_FEATURES, {"structure": "diagonal"}, group_lasso),
+    "bounds": Model(
+        *_FEATURES, {"structure": ltk.tasks.EigenvalueBounds(0.05, 0.5)}, bounded(0.05, 0.5)
+    ),
+    "schatten": Model(*_FEATURES, {"structure": ltk.tasks.Schatten(2)}, schatten_two()),
+    "clusters": Model(*_CLUSTERS, {"n_clusters": 2, "mean": 3.0}, clustered(2, mean=3.0)),
+}
