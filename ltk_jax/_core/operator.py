@@ -130,12 +130,17 @@ class StoredKernels:
     def dtype(self) -> Any:
         return self.grams.dtype
 
+    @property
+    def _reads_whole(self) -> bool:
+        """With several devices the stack may be sharded, and picking from it would gather it."""
+        return self.grams.size <= _SMALL_STACK or jax.device_count() > 1
+
     def diagonals(self) -> jax.Array:
         return jnp.diagonal(self.grams, axis1=1, axis2=2)
 
     def combine(self, weights: jax.Array) -> Gram:
         n, m, _ = self.grams.shape
-        if self.grams.size <= _SMALL_STACK or n <= _KERNELS_PER_TURN:
+        if self._reads_whole or n <= _KERNELS_PER_TURN:
             return DenseGram((weights @ self.grams.reshape(n, -1)).reshape(m, m))
         order, count = listed(weights != 0)
 
@@ -156,7 +161,7 @@ class StoredKernels:
             images = (self.grams.reshape(n * m, m) @ coef).reshape(n, *coef.shape)
             return images if live is None else jnp.where(live[:, None, None], images, 0)
 
-        if live is None or self.grams.size <= _SMALL_STACK:
+        if live is None or self._reads_whole:
             return every()
         order, count = listed(live)
 

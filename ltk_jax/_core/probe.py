@@ -25,7 +25,7 @@ class Solution:
     Attributes:
         probe: Where the model came from, with its multipliers.
         fitted: K c.
-        doubt: What the weights gain by rounding past the region's rows; inf if they are outside it.
+        doubt: What the objective may have gained by rounding; inf for weights outside the region.
         bound: The best bound found, which may come from another c.
         shortfall: The status to report if the gap is above the tolerance.
     """

@@ -8,7 +8,6 @@
 """
 
 import dataclasses
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,13 +16,14 @@ from jax import lax
 from ltk_jax._core import working_set
 from ltk_jax._core.newton import Newton, Rows
 from ltk_jax._core.operator import DenseGram, Gram
-from ltk_jax._core.pairs import Pairs, Point
+from ltk_jax._core.pairs import Pairs
 from ltk_jax._core.path import Aim, advance
 from ltk_jax._core.probe import Probe, Solution
 from ltk_jax._core.problem import Bound, Model, Problem
 from ltk_jax._core.start import roughly_inside, starting_point, starting_weights
+from ltk_jax._core.state import Anchor, Reading, State
 from ltk_jax._core.weight_set import Ball
-from ltk_jax._jax import divide, pytree, select
+from ltk_jax._jax import divide, select
 from ltk_jax._result import Status, relative_gap
 
 _ROUGH_GAP = 1  # where stage 1 ends
@@ -34,43 +34,6 @@ _PATIENCE = 12  # iterations without progress that count as a stall
 # The square loss converges quadratically, so its goal is the tolerance's square root.
 _LAG, _SQUARE_LAG = 0.01, 0.005
 _LAND, _SQUARE_LAND = 30, 0.1
-
-
-@pytree
-class _State:
-    point: Point
-    probe: Probe
-    landed: jax.Array  # whether the probe is on the boundary, rather than at the point
-    giving_up: jax.Array  # whether the probe is the last
-    gram: DenseGram | None
-    stale: jax.Array  # whether `gram` is still that of the probe before
-    free: jax.Array  # the working set; empty during stage 1
-    protected: jax.Array  # kernels that came back, and so may not leave again
-    fallback: Probe  # the interior point with the least gap
-    gap: jax.Array  # relative, over the working set
-    least_gap: jax.Array  # absolute, since the objective may itself be falling fast
-    last_gap: jax.Array  # absolute too
-    idle: jax.Array
-    landing_gap: jax.Array
-    scan_gap: jax.Array
-    jitter: jax.Array
-    solution: Solution
-    done: jax.Array
-
-
-class _Reading(NamedTuple):
-    """What the evaluation of a probe shows. `gap` is relative to `scale`."""
-
-    found: Solution
-    x: jax.Array
-    images: jax.Array
-    scanned: jax.Array
-    factored: jax.Array
-    gap: jax.Array
-    weight_gap: jax.Array
-    distance: jax.Array  # to the optimum; unlike the gap, it does not saturate for priced weights
-    scale: jax.Array
-    rescale: jax.Array  # a factor for priced weights that start at the wrong scale
 
 
 def solve(
@@ -101,7 +64,7 @@ class _Run:
         goal = jnp.maximum(tol, 100 * self.eps)
         self.landing_gap = _LAND * goal if self.pairs.n_rows else _SQUARE_LAND * jnp.sqrt(goal)
 
-    def start(self, warm: Model | None) -> _State:
+    def start(self, warm: Model | None) -> State:
         problem, weight_set = self.problem, self.problem.weight_set
         x = starting_weights(problem, warm)
         gram = problem.kernels.combine(x[: weight_set.n])
@@ -112,7 +75,7 @@ class _Run:
         model = Model(x[: weight_set.n], jnp.zeros_like(point.t[0]), point.intercept)
         unknown = zero + jnp.nan
         bound = Bound(unknown, model.coef, point.multiplier[self.pairs.region])
-        return _State(
+        return State(
             point=point,
             probe=probe,
             landed=no,
@@ -121,6 +84,9 @@ class _Run:
             stale=no,
             free=none,
             protected=none,
+            anchor=None
+            if self.pairs.n_rows or weight_set.is_fixed
+            else Anchor(point, none, zero + jnp.inf),
             fallback=probe,
             gap=zero + jnp.inf,
             least_gap=zero + jnp.inf,
@@ -135,7 +101,7 @@ class _Run:
             done=no,
         )
 
-    def iterate(self, state: _State) -> _State:
+    def iterate(self, state: State) -> State:
         problem, weight_set = self.problem, self.problem.weight_set
         x = weight_set.normalised(state.probe.point.slack[self.pairs.x])
         if state.gram is None:
@@ -149,10 +115,10 @@ class _Run:
         rows = Rows(self.pairs, state.point, gram, state.jitter)
         reading = self.read(state, rows, x, gram)
         state = dataclasses.replace(self.record(state, reading), gram=None)
-        state = lax.cond(state.done, lambda: state, lambda: self.step(state, rows, reading))
+        state = lax.cond(state.done, lambda: state, lambda: self.move(state, rows, reading))
         return dataclasses.replace(state, gram=_worth_keeping(gram))
 
-    def read(self, state: _State, rows: Rows, x: jax.Array, gram: Gram) -> _Reading:
+    def read(self, state: State, rows: Rows, x: jax.Array, gram: Gram) -> Reading:
         """Evaluate the probe, on the working set or on every kernel."""
         problem, risk, weight_set = self.problem, self.problem.risk, self.problem.weight_set
         pairs, point, n = self.pairs, state.probe.point, weight_set.n
@@ -188,6 +154,8 @@ class _Run:
         bound = problem.bound(model.coef, scores, self.diagonals, multipliers)
         outside, gain = weight_set.violation(x, multipliers, point.multiplier[-1])
         gap = jnp.where(held & ~scan, row_gap, jnp.abs(objective - bound.value) + gain)
+        # The objective came from the combined kernel, whose own rounding this difference shows.
+        rounding = 2 * jnp.abs(value - model.weights @ scores)
         n_iter = state.solution.n_iter
         shortfall = jnp.where(n_iter >= self.max_iter, Status.MAX_ITER, Status.STALLED)
         if weight_set.region is not None and weight_set.has_ball:
@@ -204,7 +172,7 @@ class _Run:
             fitted,
             scores,
             objective,
-            jnp.where(outside, jnp.inf, gain),
+            jnp.where(outside, jnp.inf, gain + rounding),
             bound,
             jnp.where(indefinite, Status.NOT_PSD, shortfall).astype(jnp.int32),
             n_iter,
@@ -213,7 +181,7 @@ class _Run:
         if weight_set.ball is Ball.NONE:
             shortage = jnp.abs(cost - value) + weight_set.local_gain(x, scores, multipliers)
             distance = jnp.minimum(gap, row_gap + shortage + gain)
-        return _Reading(
+        return Reading(
             found,
             x,
             images,
@@ -226,7 +194,7 @@ class _Run:
             rescale,
         )
 
-    def record(self, state: _State, reading: _Reading) -> _State:
+    def record(self, state: State, reading: Reading) -> State:
         """Keep the probe if it is the best so far, and decide whether to stop."""
         hopeless = (reading.found.shortfall > Status.STALLED) | ~jnp.isfinite(reading.scale)
         hopeless |= ~jnp.isfinite(jnp.sum(reading.found.scores))
@@ -240,7 +208,7 @@ class _Run:
             state, solution=solution, done=passed | hopeless | state.giving_up
         )
 
-    def widen(self, state: _State, reading: _Reading) -> _State:
+    def widen(self, state: State, reading: Reading) -> State:
         """After every kernel has been scored, bring in those that are wanted."""
         weight_set, gap = self.problem.weight_set, reading.gap * reading.scale
         point, free = working_set.admit(
@@ -264,12 +232,36 @@ class _Run:
             scan_gap=jnp.where(reading.scanned, scan_gap, state.scan_gap),
         )
 
-    def step(self, state: _State, rows: Rows, reading: _Reading) -> _State:
+    def move(self, state: State, rows: Rows, reading: Reading) -> State:
+        """Take a step; or, if the last one raised E, go half of the way back."""
+        widened = state if self.problem.weight_set.is_fixed else self.widen(state, reading)
+        moved, anchor, found = self.step(widened, rows, reading), state.anchor, reading.found
+        if anchor is None:
+            return moved
+        products = self.pairs.shares(moved.free) @ (moved.point.slack * moved.point.multiplier)
+        ceiling = found.objective + 0.1 * reading.scale * jnp.minimum(reading.gap, 1) + 2 * products
+        ceiling += 1e3 * self.eps * reading.scale
+        comparable = ~state.landed & jnp.isfinite(found.doubt) & jnp.any(widened.free)
+        moved = dataclasses.replace(
+            moved,
+            anchor=Anchor(widened.point, widened.free, jnp.where(comparable, ceiling, jnp.inf)),
+        )
+        halfway = jax.tree.map(lambda old, new: (old + new) / 2, anchor.point, state.point)
+        back = dataclasses.replace(
+            state,
+            point=halfway,
+            probe=Probe(halfway, state.probe.vanishes),
+            free=state.free | anchor.free,
+            idle=state.idle + 1,
+            solution=moved.solution,
+        )
+        overshot = (found.objective > anchor.ceiling) & ~state.landed & ~moved.giving_up
+        return select(overshot, back, moved)
+
+    def step(self, state: State, rows: Rows, reading: Reading) -> State:
         """Move the interior point, and choose the next probe."""
         pairs, weight_set, found = self.pairs, self.problem.weight_set, reading.found
         gap, absolute_gap = reading.gap, reading.gap * reading.scale
-        if not weight_set.is_fixed:
-            state = self.widen(state, reading)
         point, free, missed = state.point, state.free, state.landed
         if not pairs.n_rows:
             point = dataclasses.replace(
@@ -326,7 +318,7 @@ class _Run:
             solution=dataclasses.replace(state.solution, n_iter=n_iter),
         )
 
-    def aim(self, state: _State, reading: _Reading, landing_gap: jax.Array, idle: jax.Array) -> Aim:
+    def aim(self, state: State, reading: Reading, landing_gap: jax.Array, idle: jax.Array) -> Aim:
         gap, scale = reading.gap, reading.scale
         near = (gap <= landing_gap) | ((idle > 2) & (idle % 3 == 0) & (gap < 1e-2))
         may_land = near & (reading.scanned | jnp.any(state.free))
