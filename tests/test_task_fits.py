@@ -94,7 +94,7 @@ def test_a_diagonal_d_drops_whole_columns():
     pulls = np.linalg.norm((np.eye(T)[task].T * result.dual_coef) @ X, axis=0)
     assert (norms > 0).tolist() == (pulls > 0.999 * pulls.max()).tolist() == [0, 1, 1, 1]
     np.testing.assert_allclose(result.feature_kernel, np.diag(norms / norms.sum()), atol=1e-12)
-    assert np.argmax(result.features[:2], axis=1).tolist() == [1, 3]
+    assert np.argmax(result.features, axis=1).tolist() == np.argsort(-norms).tolist()
 
 
 def test_the_data_choose_between_common_and_independent_except_at_the_talks_scale():
