@@ -109,7 +109,9 @@ def _steps(problem: Ridge, point: Iterate) -> tuple[Iterate, Iterate]:
             more = more_x, more_s, -stiffness * more_s, more_c, columns @ more_c
             return tuple(map(jnp.add, step, more))
 
-        start = 0 * x, excess, stiffness * (centring[size:] / w - excess), 0 * c, 0 * u
+        # Rows that add up to an equality leave no interior, so each is loosened in step with mu.
+        spare = excess + eps ** (1 / 3) * target
+        start = 0 * x, spare, stiffness * (centring[size:] / w - spare), 0 * c, 0 * u
         dx, ds, dw, dc, du = lax.fori_loop(0, 1 + corrects, refine, start)
         dz = (centring[:size] - z * dx) / x
         return earlier, Iterate(jnp.append(dx, ds + give * dw), jnp.append(dz, dw), dc, du)
@@ -145,13 +147,19 @@ def solve(
         point, best, least, _, count = state
         straight, central = _steps(problem, point)
         falls, end = -straight.primal / point.primal, point.moved(straight, 1.0)
-        end = end._replace(primal=jnp.where(falls > 0.5, 0, end.primal), dual=jax.nn.relu(end.dual))
+        vanishes = falls > 0.5
+        end = end._replace(primal=jnp.where(vanishes, 0, end.primal), dual=vanishes * end.dual)
         gap = gap_of(end)
         best, least = select(gap <= jnp.maximum(least, tol), (end, gap), (best, least))
 
-        mass = jnp.sum(point.primal[: problem.region.n_weights])
-        distance = point.primal @ point.dual / (mass + jnp.clip(point.c @ problem.y, 0, 1))
-        clear = jnp.all(jnp.abs(falls - 0.5) > 0.25) | (distance < 1e-3 * tol)
+        weights = point.primal[: problem.region.n_weights]
+        scale = jnp.sum(weights) + jnp.clip(point.c @ problem.y, 0, 1)
+        distance = point.primal @ point.dual / scale
+        # The gap is quadratic in the landing's error. The terms that the step ignores are linear.
+        ignored = jnp.abs(straight.primal) @ jnp.abs(straight.dual)
+        ignored += jnp.abs(problem.spread(straight.primal)) @ jnp.abs(straight.u)
+        clear = jnp.all(jnp.abs(falls - 0.5) > 0.25) & (ignored < 4 * tol * scale)
+        clear |= distance < 1e-3 * tol
         done = ((gap <= tol) & clear) | ~(distance > 10 * jnp.finfo(tol.dtype).eps)
         length = jnp.minimum(1, 0.99 * point.reach(central))
         return point.moved(central, length), best, least, done, count + 1

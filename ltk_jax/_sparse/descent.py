@@ -50,7 +50,7 @@ class _Columns:
     def __init__(self, problem: SparseProblem, columns: jax.Array | None) -> None:
         self.problem, risk, constraint = problem, problem.risk, problem.constraint
         d = problem.n_columns
-        self.X = problem.X if columns is None else problem.X.T[columns].T
+        self.X = problem.X if columns is None else problem.X[:, columns]
         self.n_weights = constraint._n_weights(d)
         owners = constraint._spread(jnp.arange(self.n_weights, dtype=jnp.int32), d)
         self.owners = owners if columns is None else owners[columns]

@@ -18,8 +18,9 @@ from ltk_jax._core.probe import Probe, Solution
 from ltk_jax._core.problem import Bound, Model, Problem
 from ltk_jax._core.solve import solve
 from ltk_jax._core.weight_set import Ball, WeightSet
+from ltk_jax._jax import pytree
 from ltk_jax._solvers.implicit import known_value
-from ltk_jax._sparse.problem import Certified, SparseProblem, correlate
+from ltk_jax._sparse.problem import Certified, SparseProblem, correlate, rounded_up
 
 Warm = tuple[jax.Array, Model]  # an earlier beta, and its weights, c and intercept
 
@@ -41,10 +42,24 @@ class Attempt(NamedTuple):
     settled: jax.Array
 
 
+@pytree
+class _ColumnProblem(Problem):
+    """A score is a sum of squares here, so it rounds far less than a stored kernel's would.
+
+    That matters where gamma is tiny and the rows cannot be interpolated, for c is then huge.
+    """
+
+    def bound(
+        self, coef: jax.Array, scores: jax.Array, diagonals: jax.Array, multipliers: jax.Array
+    ) -> Bound:
+        highest = rounded_up(jnp.abs(scores) / self.gamma, jnp.sum(diagonals, axis=1), coef)
+        return Problem.bound(self, coef, self.gamma * highest, 0 * diagonals, multipliers)
+
+
 def over_kernels(problem: SparseProblem) -> Problem:
     zero = jnp.zeros_like(problem.gamma)
     simplex = WeightSet(zero + 1, zero, problem.n_columns, Ball.SUM)
-    stated = Problem(ColumnKernels(problem.X), problem.risk, problem.gamma, simplex)
+    stated = _ColumnProblem(ColumnKernels(problem.X), problem.risk, problem.gamma, simplex)
     is_priced = not problem.squared
     return constrained(priced(stated) if is_priced else stated, problem.constraint, is_priced)
 

@@ -1,4 +1,4 @@
-"""The method for the square loss on wide data: every set, any gamma, and cheap steps."""
+"""The method for the square loss: every set, any gamma, and cheap steps."""
 
 import dataclasses
 
@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from ltk_jax._core.pairs import Pairs, Point
 from ltk_jax._core.probe import Probe, Solution
-from ltk_jax._core.problem import Model, Problem
+from ltk_jax._core.problem import Model
 from ltk_jax._frozen import Frozen
 from ltk_jax._jax import divide, root
 from ltk_jax._solvers import weighted_ridge
@@ -16,24 +16,27 @@ from ltk_jax._sparse.interior import Attempt, Task, over_kernels
 from ltk_jax._sparse.problem import SparseProblem, correlate
 from ltk_jax.losses import Square
 
-_MOST_STEPS = 80
-
 
 def suits(problem: SparseProblem) -> bool:
-    """Whether the method applies, and its system of order m is not far larger than the weights'."""
-    (m, d), risk = problem.X.shape, problem.risk
-    plain = isinstance(risk.loss, Square) and risk.y.shape[1] == 1 and not problem.squared
-    return plain and m <= 2 * d
+    """Whether the method applies: it needs the square loss, one output and the plain penalty."""
+    risk = problem.risk
+    return isinstance(risk.loss, Square) and risk.y.shape[1] == 1 and not problem.squared
 
 
 class _Standard:
-    """The problem with its sample weights, intercept and units taken out."""
+    """The problem with its sample weights, intercept and units taken out, on orthogonal rows."""
 
     def __init__(self, problem: SparseProblem) -> None:
         self.problem, self.kernels = problem, over_kernels(problem)
         constraint, d, n = problem.constraint, problem.n_columns, self.kernels.weight_set.n
         self.row_scale = root(problem.risk.weight)
         X, y = (self.row_scale * (rows - self.mean(rows)) for rows in (problem.X, problem.risk.y))
+        # Orthogonal rows hide X's conditioning from Cholesky. LAPACK may not return on infinity.
+        self.basis = jnp.linalg.svd(jnp.where(jnp.isfinite(X), X, 0), full_matrices=False)[0]
+        self.leftover = y if len(X) > d else 0 * y
+        for _ in range(2):  # c magnifies this part by 1 / gamma, and its rounding too.
+            self.leftover -= self.basis @ (self.basis.T @ self.leftover)
+        X, y = self.basis.T @ X, self.basis.T @ y
         region = constraint._inequalities(d, X.dtype).equilibrated()[0]
         length = root(jnp.sum(X**2) / n)
         self.length = jnp.where(length > 0, length, 1)
@@ -65,23 +68,32 @@ class _Standard:
         return jnp.where(outside, jnp.inf, divide(jnp.abs(objective - bound) + gain, objective))
 
     def start(self, warm: Model) -> tuple[jax.Array, jax.Array]:
-        c = divide(self.length * warm.coef, self.row_scale)[:, 0]
+        c = divide(self.length * warm.coef, self.row_scale)[:, 0] @ self.basis
         return jnp.maximum(warm.weights, 0) / self.unit, c
 
-    def solution(self, end: Iterate, n_iter: jax.Array) -> tuple[jax.Array, Solution]:
+    def solution(
+        self, end: Iterate, n_iter: jax.Array, tol: jax.Array
+    ) -> tuple[jax.Array, Solution]:
         """beta, and the solution that it belongs to."""
         problem, ridge, risk = self.problem, self.ridge, self.problem.risk
-        kernels: Problem = self.kernels
+        kernels = self.kernels
         weight_set, pairs, size = kernels.weight_set, Pairs(kernels), ridge.region.size
         x, multipliers = self.unit * end.primal[:size], kernels.gamma * end.dual[size:]
         weights, per_column = x[: weight_set.n], ridge.spread(x)
         coef = jnp.where(per_column == 0, 0, per_column * end.u)[:, None]
-        dual = risk.feasible(problem.gamma * self.row_scale * end.c[:, None] / self.length)
+        dual = problem.gamma * end.c[:, None] / self.length
+        dual = self.basis @ dual + 2 * self.leftover
+        # Centred columns cannot see a constant in c, so rounding may have left one there.
+        dual *= self.row_scale
+        dual = risk.feasible(dual - risk.weight * self.mean(divide(dual, risk.weight)))
         c, fitted = dual / problem.gamma, problem.X @ coef
         intercept = self.mean(risk.y - fitted)
         scores = kernels.gamma * problem.squares(correlate(problem.X, c))
         penalty = kernels.gamma * weights @ (1 + ridge.pool(end.u**2)[: weight_set.n])
         outside, gain = weight_set.violation(x, multipliers, 0 * penalty)
+        # A far-off upper bound would magnify the scores' rounding, so c stops a little short.
+        kept = 1 if weight_set.is_cone else 1 - jnp.minimum(tol, 1) / 20
+        diagonals = kernels.kernels.diagonals()
         slacks = pairs.join(0, x, weight_set.slacks(x), 1)
         point = Point(risk.split(dual), intercept, slacks, pairs.join(0, 0, multipliers, 0))
         return coef, Solution(
@@ -91,7 +103,7 @@ class _Standard:
             scores=scores,
             objective=risk.value(fitted + intercept) + penalty,
             doubt=jnp.where(outside, jnp.inf, gain),
-            bound=kernels.bound(c, scores, kernels.kernels.diagonals(), multipliers),
+            bound=kernels.bound(kept * c, kept**2 * scores, diagonals, kept**2 * multipliers),
             shortfall=jnp.zeros_like(n_iter),
             n_iter=n_iter,
         )
@@ -99,9 +111,8 @@ class _Standard:
 
 def attempt(task: Task) -> Attempt:
     """Solve by the interior-point method of `weighted_ridge`."""
-    standard, max_iter = _Standard(task.problem), jnp.minimum(task.max_iter, _MOST_STEPS)
+    standard, max_iter = _Standard(task.problem), task.max_iter
     warm = task.warm and standard.start(task.warm[1])
-    coef, solution = standard.solution(
-        *weighted_ridge.solve(standard.ridge, standard.gap, task.tol / 2, max_iter, warm)
-    )
+    end, n_iter = weighted_ridge.solve(standard.ridge, standard.gap, task.tol / 2, max_iter, warm)
+    coef, solution = standard.solution(end, n_iter, task.tol)
     return Attempt(coef, solution, task.problem.gap(solution) <= task.tol)

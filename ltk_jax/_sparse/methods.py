@@ -1,6 +1,6 @@
-"""Which methods a problem gets, quickest first. Each runs only if those before it fell short.
+"""Which methods a problem gets: descent where it suits, and else or after it an interior point.
 
-Each is a program of its own, so an eager call compiles no method that it does not reach.
+Each is a program of its own, so an eager call that descent settles never compiles the other.
 """
 
 import dataclasses
@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.custom_batching import sequential_vmap
 
 from ltk_jax._arguments import stopping_faults
 from ltk_jax._inputs import Faults, any_fault, is_traced
@@ -24,16 +23,12 @@ _Method = Callable[[Task], Attempt]
 
 def solve(task: Task) -> tuple[Attempt, Faults, jax.Array]:
     """The best answer, what is wrong with the input, and the status that follows from that."""
-    methods: list[_Method] = [
-        module.attempt for module in (working_sets, least_squares) if module.suits(task.problem)
-    ]
-    first, *rest = *methods, interior.attempt
-    best, faults, refusal = _begin(task, method=first)
-    for method in rest:
-        if not is_traced(best.settled) and np.asarray(best.settled):
-            break
-        is_rare = method is interior.attempt and least_squares.attempt in methods
-        best = _go_on(task, best, method=method, is_rare=is_rare)
+    sure = least_squares.attempt if least_squares.suits(task.problem) else interior.attempt
+    if not working_sets.suits(task.problem):
+        return _begin(task, method=sure)
+    best, faults, refusal = _begin(task, method=working_sets.attempt)
+    if is_traced(best.settled) or not np.asarray(best.settled):
+        best = _go_on(task, best, method=sure)
     return best, faults, refusal
 
 
@@ -53,28 +48,17 @@ def _begin(task: Task, method: _Method) -> tuple[Attempt, Faults, jax.Array]:
     return best._replace(settled=settled), faults, refusal_of(faults, empty)
 
 
-@compiled("method", "is_rare")
-def _go_on(task: Task, best: Attempt, method: _Method, is_rare: bool) -> Attempt:
-    """The next method's answer, unless that fails and the earlier one has the smaller gap."""
+@compiled("method")
+def _go_on(task: Task, best: Attempt, method: _Method) -> Attempt:
+    """The second method's answer, unless that fails and the first has the smaller gap."""
+    task = _detached(task)
 
-    def improve(task: Task, earlier: Attempt) -> Attempt:
+    def improve(earlier: Attempt) -> Attempt:
         spent, gap = earlier.solution.n_iter, task.problem.gap
         later = method(task._replace(max_iter=jnp.where(earlier.settled, 0, task.max_iter - spent)))
-        earlier_gap = jnp.nan_to_num(gap(earlier.solution), nan=jnp.inf, posinf=jnp.inf)
-        kept = select(later.settled | (gap(later.solution) <= earlier_gap), later, earlier)
-        spent += later.solution.n_iter
-        solution = dataclasses.replace(kept.solution, n_iter=spent)
-        return Attempt(kept.coef, solution, later.settled | (spent >= task.max_iter))
+        kept = select(later.settled | (gap(later.solution) < gap(earlier.solution)), later, earlier)
+        solution = dataclasses.replace(kept.solution, n_iter=spent + later.solution.n_iter)
+        return Attempt(kept.coef, solution, jnp.asarray(True))
 
     # Under vmap a condition runs both branches, but a loop runs only if some member needs it.
-    def if_needed(task: Task, best: Attempt) -> Attempt:
-        return lax.while_loop(
-            lambda state: state[0],
-            lambda state: (jnp.asarray(False), improve(task, state[1])),
-            (~best.settled, best),
-        )[1]
-
-    # What few members of a batch will need is better done for each alone.
-    return (sequential_vmap(if_needed) if is_rare else if_needed)(
-        _detached(task), lax.stop_gradient(best)
-    )
+    return lax.while_loop(lambda state: ~state.settled, improve, lax.stop_gradient(best))

@@ -93,10 +93,9 @@ class SparseProblem:
         """What any estimate of minus Q's slope proves, less an allowance for rounding."""
         risk, constraint = self.risk, self.constraint
         dual = risk.feasible(dual)
-        c, eps = dual / self.dual_scale, jnp.finfo(dual.dtype).eps
+        c = dual / self.dual_scale
         scores = self.squares(correlate(self.X, c))
-        rounding = 2 * eps * root(constraint._pool(column_squares) * jnp.sum(c**2))
-        highest = (root(scores) + rounding) ** 2
+        highest = rounded_up(scores, constraint._pool(column_squares), c)
         if self.squared:
             kept, worst = jnp.ones_like(self.gamma), constraint._support(highest, True)
         else:
@@ -120,6 +119,12 @@ class SparseProblem:
 def correlate(X: jax.Array, c: jax.Array) -> jax.Array:
     """X'c, in the order that reads X along its rows."""
     return (c.T @ X).T
+
+
+def rounded_up(scores: jax.Array, column_squares: jax.Array, c: jax.Array) -> jax.Array:
+    """The squared norms of X'c, with an allowance for the rounding in that product."""
+    rounding = 2 * jnp.finfo(c.dtype).eps * root(column_squares * jnp.sum(c**2))
+    return (root(scores) + rounding) ** 2
 
 
 def best_constant(risk: Risk) -> jax.Array:
