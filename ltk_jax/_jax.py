@@ -7,6 +7,7 @@ from typing import Any, ParamSpec, TypeVar, dataclass_transform
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import AxisType, PartitionSpec
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -51,9 +52,47 @@ def full_precision(function: Callable[P, T]) -> Callable[P, T]:
     return wrapped
 
 
+def _sharded_automatically(function: Callable[P, T]) -> Callable[P, T]:
+    """For use under `jit`: on a mesh with explicit axes, leave the partitioning to the compiler."""
+
+    @functools.wraps(function)
+    def wrapped(*args: P.args, **kwargs: P.kwargs) -> T:
+        leaves, structure = jax.tree.flatten((args, kwargs))
+        traced = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, jax.core.Tracer)}
+        meshes = [jax.typeof(leaf).sharding.mesh for leaf in traced.values()]
+        meshes.append(jax.sharding.get_abstract_mesh())
+        mesh = next((mesh for mesh in meshes if AxisType.Explicit in mesh.axis_types), None)
+        if mesh is None:
+            return function(*args, **kwargs)
+
+        def call(traced: dict[int, jax.Array]) -> T:
+            args, kwargs = jax.tree.unflatten(
+                structure, [traced.get(i, leaf) for i, leaf in enumerate(leaves)]
+            )
+            return function(*args, **kwargs)
+
+        with jax.sharding.use_abstract_mesh(mesh):
+            return jax.sharding.auto_axes(call, out_sharding=PartitionSpec())(traced)
+
+    return wrapped
+
+
 def compiled(*static_names: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
     """`jax.jit` at full precision, with the named arguments static."""
-    return lambda function: jax.jit(full_precision(function), static_argnames=static_names)
+    return lambda function: jax.jit(
+        full_precision(_sharded_automatically(function)), static_argnames=static_names
+    )
+
+
+def n_devices() -> int:
+    """How many devices the mesh of `jax.set_mesh` has; without one, 1."""
+    return max(1, jax.sharding.get_abstract_mesh().size)
+
+
+def spread_over_devices(batch: jax.Array) -> jax.Array:
+    """Inside a `compiled` function: shard the first axis over the mesh of `jax.set_mesh`."""
+    axes = jax.sharding.get_abstract_mesh().auto_axes
+    return jax.lax.with_sharding_constraint(batch, PartitionSpec(axes)) if axes else batch
 
 
 def select(condition: jax.Array, if_true: T, if_false: T) -> T:

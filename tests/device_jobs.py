@@ -1,0 +1,81 @@
+"""Fits on several devices. Each job needs a process of its own, and prints JSON.
+
+Run as `device_jobs.py JOB [ARGUMENTS]`.
+"""
+
+import json
+import sys
+
+import jax
+import numpy as np
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import ltk_jax as ltk
+
+rng = np.random.default_rng(0)
+X = rng.normal(size=(48, 400))
+GRAMS = np.exp(-((X.T[:, :, None] - X.T[:, None]) ** 2))
+Y = np.sin(2 * X[:, 0]) + X[:, 1]
+FEATURES = rng.normal(size=(3, 20, 2000))
+TARGETS = FEATURES[0, 0] + FEATURES[1, 1] + rng.normal(size=2000)
+
+
+def on_stack(grams):
+    return ltk.fit_mkl(grams, Y, 0.1)
+
+
+def on_features(features):
+    return ltk.fit_mkl(ltk.operators.LowRankKernels(features), TARGETS, 0.1)
+
+
+def over_gammas(gammas):
+    return jax.vmap(lambda gamma: ltk.fit_mkl(GRAMS[:4], Y, gamma))(gammas)
+
+
+def search(c):
+    family = ltk.kernels.GaussianFamily(0.01, 10, blocks=[0, 1, 2])
+    return ltk.search_kernel(family, X[:, :3], c)
+
+
+# Each function, its argument, and how that is sharded.
+JOBS = {
+    "stack": (on_stack, GRAMS, P("d")),
+    "features": (on_features, FEATURES, P(None, None, "d")),
+    "batch": (over_gammas, np.array([0.1, 1, 2, 3]), P("d")),
+    "search": (search, Y, P()),
+}
+
+
+def numbers(result):
+    names = ("value", "params") if hasattr(result, "value") else ("objective", "weights", "coef")
+    return np.concatenate([np.ravel(getattr(result, name)) for name in names]).tolist()
+
+
+def on_four_devices(name, axis_type):
+    jax.config.update("jax_num_cpu_devices", 4)
+    function, argument, spec = JOBS[name]
+    mesh = jax.make_mesh((4,), ("d",), axis_types=(AxisType[axis_type],))
+    with jax.set_mesh(mesh):
+        sharded = jax.device_put(argument, spec)
+        program = jax.jit(function).lower(sharded).compile()
+        result = program(sharded)
+    memory = program.memory_analysis()
+    return {
+        "numbers": numbers(result),
+        "share": (memory.argument_size_in_bytes + memory.temp_size_in_bytes) / argument.nbytes,
+        "communicates": any(word in program.as_text() for word in ("all-gather", "all-reduce")),
+    }
+
+
+def as_one_of_two_processes(port, rank):
+    address = f"127.0.0.1:{port}"
+    jax.distributed.initialize(address, 2, int(rank), coordinator_bind_address=address)
+    sharding = NamedSharding(jax.make_mesh((2,), ("d",)), P("d"))
+    grams = jax.make_array_from_process_local_data(sharding, np.split(GRAMS, 2)[int(rank)])
+    return {"numbers": numbers(on_stack(grams)), "held": len(grams.addressable_data(0))}
+
+
+if __name__ == "__main__":
+    jax.config.update("jax_enable_x64", True)
+    print(json.dumps(globals()[sys.argv[1]](*sys.argv[2:])))

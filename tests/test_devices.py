@@ -1,0 +1,118 @@
+"""Sharded fits equal those on one device, and every fit exports for accelerators."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import device_jobs
+import jax
+import numpy as np
+import pytest
+
+import ltk_jax as ltk
+from ltk_jax import constraints, kernels, losses, operators
+
+slow = pytest.mark.slow
+
+
+def start(*arguments):
+    path = os.pathsep.join([str(Path(ltk.__file__).parents[1]), *sys.path])
+    return subprocess.Popen(
+        [sys.executable, device_jobs.__file__, *map(str, arguments)],
+        stdout=subprocess.PIPE,
+        env=os.environ | {"JAX_PLATFORMS": "cpu", "PYTHONPATH": path},
+    )
+
+
+def reports(*processes):
+    try:
+        outputs = [process.communicate(timeout=400)[0] for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+    assert [process.returncode for process in processes] == [0] * len(processes)
+    return [json.loads(output.splitlines()[-1]) for output in outputs]
+
+
+def on_one_device(name):
+    function, argument, _ = device_jobs.JOBS[name]
+    return device_jobs.numbers(function(argument))
+
+
+@pytest.mark.parametrize(
+    ("name", "axis_type"),
+    [
+        ("stack", "Explicit"),
+        pytest.param("stack", "Auto", marks=slow),
+        pytest.param("features", "Explicit", marks=slow),
+        pytest.param("batch", "Auto", marks=slow),
+        pytest.param("search", "Explicit", marks=slow),
+    ],
+)
+def test_four_devices_give_what_one_gives(name, axis_type):
+    (report,) = reports(start("on_four_devices", name, axis_type))
+    np.testing.assert_allclose(report["numbers"], on_one_device(name), rtol=1e-6, atol=1e-8)
+    if name in ("stack", "features"):
+        assert report["share"] < 0.75  # so no device ever holds the whole
+    if name == "search":
+        assert report["communicates"]  # its input is replicated, so the starts were divided
+
+
+@slow
+def test_two_processes_each_hold_half_of_the_stack():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+    for report in reports(*(start("as_one_of_two_processes", port, rank) for rank in (0, 1))):
+        assert report["held"] == len(device_jobs.GRAMS) / 2
+        np.testing.assert_allclose(report["numbers"], on_one_device("stack"), rtol=1e-6, atol=1e-8)
+
+
+TASK = np.arange(24) % 3
+HINGE = {"loss": losses.Hinge(), "fit_intercept": True}
+
+
+def bank(X):
+    return kernels.make_bank(X, [kernels.Gaussian([0.1, 1]), kernels.Linear()], views="columns")
+
+
+FITS = {
+    "fit_kernel": lambda X, y: ltk.fit_kernel(X @ X.T, y, 1.0, loss=losses.Logistic()),
+    "fit_mkl": lambda X, y: ltk.fit_mkl(bank(X).grams(), y, 1.0, **HINGE),
+    "fit_mkl, tiled": lambda X, y: ltk.fit_mkl(operators.tiled(bank(X)), y, 1.0, p=2),
+    "fit_mkl, low-rank": lambda X, y: ltk.fit_mkl(
+        operators.make_feature_map(X, kernels.Gaussian([0.1, 1]), 4).kernels(X), y, 1.0
+    ),
+    "fit_structured_mkl": lambda X, y: ltk.fit_structured_mkl(
+        bank(X).grams(), y, 1.0, constraints.Wedge()
+    ),
+    "fit_sparse": lambda X, y: ltk.fit_sparse(X, y, 1.0, constraints.Tree([-1, 0, 0, 1])),
+    "fit_continuous": lambda X, y: ltk.fit_continuous(kernels.GaussianFamily(0.1, 10), X, y, 1.0),
+    "fit_task_mixture": lambda X, y: ltk.fit_task_mixture(X, y, TASK, 1.0, n_tasks=3),
+    "fit_task_features": lambda X, y: ltk.fit_task_features(X, y, TASK, 1.0, n_tasks=3, **HINGE),
+    "fit_task_clusters": lambda X, y: ltk.fit_task_clusters(X, y, TASK, 1.0, 2, n_tasks=3),
+    "fit_kernel_task_features": lambda X, y: ltk.fit_kernel_task_features(X @ X.T, y, TASK, 1.0, 3),
+    "fit_new_tasks": lambda X, y: ltk.fit_new_tasks(
+        FITS["fit_task_mixture"](X, y), X, y, TASK, 1.0, n_tasks=3
+    ),
+    "fit_sparse_alternating": lambda X, y: ltk.fit_sparse_alternating(X, y, 1.0),
+}
+
+
+@pytest.mark.parametrize(
+    "name", [name if name == "fit_mkl" else pytest.param(name, marks=slow) for name in FITS]
+)
+def test_it_exports_for_cuda_and_tpu_in_float32(name):
+    arguments = [jax.ShapeDtypeStruct(shape, np.float32) for shape in ((24, 4), (24,))]
+    leaves = jax.jit(lambda X, y: jax.tree.leaves(FITS[name](X, y)))
+    with jax.enable_x64(False):
+        program = jax.export.export(leaves, platforms=["cuda", "tpu"])(*arguments).mlir_module()
+    assert "f64" not in program
+    assert "lapack" not in program
+    assert "precision = [DEFAULT" not in program
+
+
+def test_every_public_fit_is_exported():
+    assert {name for name in ltk.__all__ if name.startswith("fit_")} <= set(FITS)
