@@ -110,7 +110,8 @@ def _measured(run: Callable[[int], dict[str, Any]], rows: int) -> dict[str, Any]
     start = time.perf_counter()
     report = run(rows)
     seconds, usage = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF)
-    return {"rows": rows, "seconds": seconds, "peak_bytes": 1024 * usage.ru_maxrss} | report
+    costs = {"seconds": seconds, "cpu_seconds": usage.ru_utime + usage.ru_stime}
+    return {"rows": rows, **costs, "peak_bytes": 1024 * usage.ru_maxrss, **report}
 
 
 def main() -> None:

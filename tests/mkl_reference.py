@@ -1,5 +1,7 @@
 """Small MKL problems, and their optima by CVXPY on the mixed-norm form."""
 
+import contextlib
+
 import cvxpy as cp
 import numpy as np
 from scipy.spatial.distance import cdist
@@ -63,10 +65,12 @@ def functions(grams, y, fit_intercept):
 
 
 def minimise(objective, constraints=()):
-    """The optimum, by Clarabel at a tight tolerance."""
+    """The optimum, by Clarabel at a tight tolerance, or at its usual one if that is too much."""
     programme = cp.Problem(cp.Minimize(objective), list(constraints))
-    programme.solve(solver=cp.CLARABEL, tol_gap_abs=1e-9, tol_gap_rel=1e-9, tol_feas=1e-9)
-    return programme.value
+    for tol in (1e-9, 1e-8):
+        with contextlib.suppress(cp.SolverError):
+            return programme.solve(cp.CLARABEL, tol_gap_abs=tol, tol_gap_rel=tol, tol_feas=tol)
+    raise cp.SolverError("Clarabel found no optimum.")
 
 
 def optimum(grams, y, gamma, p=1, loss=LOSSES["square"], sample_weight=None, fit_intercept=False):
@@ -76,6 +80,23 @@ def optimum(grams, y, gamma, p=1, loss=LOSSES["square"], sample_weight=None, fit
     norms = cp.hstack([cp.norm(part, "fro") for part in parts])
     mixed = cp.norm(norms, 2 if p == np.inf else 2 * p / (p + 1))
     return minimise(summed_loss(loss, y, z, sample_weight) + gamma * cp.square(mixed))
+
+
+def constrained_optimum(case, p, grams, y, gamma, loss, sample_weight, fit_intercept):
+    """Both fits as cone programmes, in which lambda_j t_j >= ||f_j||^2."""
+    y = np.reshape(y, (len(y), -1))
+    parts, z = functions(grams, y, fit_intercept)
+    member = np.eye(len(grams)) if case.groups is None else case.groups
+    w, t = cp.Variable(len(member), nonneg=True), cp.Variable(len(member))
+    rules = list(case.rules(w))
+    for j, row in enumerate(member):
+        entries = [2 * cp.vec(parts[i], order="C") for i in np.flatnonzero(row)]
+        rules.append(cp.SOC(w[j] + t[j], cp.hstack([*entries, w[j : j + 1] - t[j : j + 1]])))
+    if p not in (None, "structured"):
+        rules.append(cp.norm(w, p) <= 1)
+    penalty = cp.sum(w + t) / 2 if p == "structured" else cp.sum(t)
+    summed = summed_loss(loss, y, z, sample_weight)
+    return minimise(summed + gamma * penalty, rules)
 
 
 def assert_certifies(result, truth, tol=1e-6, slack=1e-7):
@@ -109,9 +130,20 @@ def _loss_and_dual(loss, y, z, a):
 
 
 def recomputed_gap(
-    result, grams, y, gamma, p=1, loss=LOSSES["square"], sample_weight=None, fit_intercept=False
+    result,
+    grams,
+    y,
+    gamma,
+    p=1,
+    loss=LOSSES["square"],
+    sample_weight=None,
+    fit_intercept=False,
+    highest_form=0,
 ):
-    """The gap of a result's arrays, in extended precision. Fails if they are not feasible."""
+    """The gap of a result's arrays, in extended precision. Fails if they are not feasible.
+
+    `highest_form` is the largest c'K c among any kernels that the set has besides `grams`.
+    """
     rounding = 100 * np.finfo(result.coef.dtype).eps
     w = np.ones(len(y)) if sample_weight is None else sample_weight
     grams, weights, b = (
@@ -130,7 +162,7 @@ def recomputed_gap(
     assert np.all(abs(c.sum(0)) <= rounding * abs(c).sum(0) if fit_intercept else b == 0)
 
     forms = np.sum(c * (grams @ c), axis=(1, 2)).clip(0)
-    worst = np.linalg.norm(forms, np.inf if p == 1 else 1 / (1 - 1 / p))
+    worst = max(highest_form, np.linalg.norm(forms, np.inf if p == 1 else 1 / (1 - 1 / p)))
     objective = np.sum(w * value) + gamma * np.sum(coef * fitted)
     floor = rounding / 100 * np.sum(w * _loss_and_dual(loss, y, 0 * y, 0 * y)[0])
     return float((objective - np.sum(w * dual) + gamma * worst) / (max(objective, floor) or 1))

@@ -1,7 +1,6 @@
 """`fit_mkl` with a constraint, and `fit_structured_mkl`, against CVXPY."""
 
 import chex
-import cvxpy as cp
 import jax
 import jax.numpy as jnp
 import mkl_reference as reference
@@ -17,23 +16,6 @@ slow = pytest.mark.slow
 N = 8
 CASES = make_cases(N)
 STRUCTURED = "structured"
-
-
-def optimum(case, p, grams, y, gamma, loss, sample_weight, fit_intercept):
-    """Both fits as cone programmes, in which lambda_j t_j >= ||f_j||^2."""
-    y = np.reshape(y, (len(y), -1))
-    parts, z = reference.functions(grams, y, fit_intercept)
-    member = np.eye(len(grams)) if case.groups is None else case.groups
-    w, t = cp.Variable(len(member), nonneg=True), cp.Variable(len(member))
-    rules = list(case.rules(w))
-    for j, row in enumerate(member):
-        entries = [2 * cp.vec(parts[i], order="C") for i in np.flatnonzero(row)]
-        rules.append(cp.SOC(w[j] + t[j], cp.hstack([*entries, w[j : j + 1] - t[j : j + 1]])))
-    if p not in (None, STRUCTURED):
-        rules.append(cp.norm(w, p) <= 1)
-    penalty = cp.sum(w + t) / 2 if p == STRUCTURED else cp.sum(t)
-    summed = reference.summed_loss(loss, y, z, sample_weight)
-    return reference.minimise(summed + gamma * penalty, rules)
 
 
 def fit(p, grams, y, gamma, constraint, **options):
@@ -71,7 +53,8 @@ def test_the_objective_is_cvxpys_and_the_weights_are_in_the_set(name, p, loss):
     for stack, gamma, weight in [(grams, 0.05, None), (tied, 2.0, reference.weights())]:
         options = {"loss": LOSSES[loss], "sample_weight": weight, "fit_intercept": True}
         result = fit(p, stack, y, gamma, constraint, **options)
-        reference.assert_certifies(result, optimum(case, p, stack, y, gamma, **options))
+        truth = reference.constrained_optimum(case, p, stack, y, gamma, **options)
+        reference.assert_certifies(result, truth)
         assert case.violation(result.weights) <= 1e-9 * result.weights.max()
 
 
