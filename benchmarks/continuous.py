@@ -65,15 +65,21 @@ def grid(widths: np.ndarray) -> np.ndarray:
     return np.stack(np.meshgrid(widths, widths), axis=-1).reshape(-1, 2) ** -2.0
 
 
+def scanned_forms(apart: np.ndarray, c: np.ndarray, rates: np.ndarray) -> np.ndarray:
+    """c'G c at every pair of `rates`, with the first block's along the rows."""
+    i, j = np.triu_indices(len(c), 1)
+    values = np.full((len(rates), len(rates)), c @ c)
+    for part in np.array_split(np.stack([i, j]), len(i) // 4096 + 1, axis=1):
+        left, right = np.exp(-rates[:, None] * apart[:, None, *part])
+        values += left @ (right * 2 * c[part].prod(axis=0)).T
+    return values
+
+
 def highest_form(apart: np.ndarray, c: np.ndarray, widths: tuple[float, float], count=200) -> float:
     """The largest c'G c over two widths: a dense scan, with its highest peaks then polished."""
-    i, j = np.triu_indices(len(c), 1)
-    products, apart = 2 * c[i] * c[j], apart[:, i, j]
     logs = -2 * np.log(np.geomspace(widths[1], widths[0], count))
-    values = np.zeros((count, count))
-    for part in np.array_split(np.arange(len(i)), len(i) // 4096 + 1):
-        left, right = np.exp(-np.exp(logs)[:, None] * apart[:, None, part])
-        values += left @ (right * products[part]).T
+    values = scanned_forms(apart, c, np.exp(logs))
+    products, apart = np.outer(c, c).ravel(), apart.reshape(2, -1)
 
     def descent(log_rates: np.ndarray) -> tuple[float, np.ndarray]:
         terms = products * np.exp(-np.exp(log_rates) @ apart)
@@ -84,7 +90,7 @@ def highest_form(apart: np.ndarray, c: np.ndarray, widths: tuple[float, float], 
     peaks = peaks[np.argsort(-values[tuple(peaks.T)])[:8]]
     box = [(logs[0], logs[-1])] * 2
     polished = [minimize(descent, logs[peak], jac=True, bounds=box, tol=1e-14) for peak in peaks]
-    return float(c @ c + max(values.max(), *(-found.fun for found in polished)))
+    return float(max(values.max(), *(-found.fun for found in polished)))
 
 
 def combined(apart: np.ndarray, params: np.ndarray, weights: np.ndarray, c: np.ndarray):

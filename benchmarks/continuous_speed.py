@@ -19,9 +19,7 @@ TOL = 1e-4
 def measure(function: Callable, *arrays, repeats: int) -> tuple[dict, ltk.Result]:
     """Compile a fit, then time it. Memory is the working space that XLA reserves for it."""
     arrays = jax.block_until_ready(jax.device_put(arrays))
-    start = time.perf_counter()
-    program = jax.jit(function).lower(*arrays).compile()
-    compile_seconds, times = time.perf_counter() - start, []
+    program, times = jax.jit(function).lower(*arrays).compile(), []
     for _ in range(repeats):
         start = time.perf_counter()
         result = jax.block_until_ready(program(*arrays))
@@ -29,7 +27,6 @@ def measure(function: Callable, *arrays, repeats: int) -> tuple[dict, ltk.Result
     figures = {
         "seconds": statistics.median(times),
         "runs": repeats,
-        "compile_seconds": compile_seconds,
         "working_bytes": program.memory_analysis().temp_size_in_bytes,
         "objective": float(result.objective),
         "gap": float(result.gap),
@@ -91,19 +88,30 @@ def as_rows_grow(counts: list[int], repeats: int) -> list[dict]:
     return rows
 
 
+def first_call() -> list[dict]:
+    jax.config.update("jax_enable_compilation_cache", False)
+    problem, start = continuous.mnist(), time.perf_counter()
+    ltk.fit_continuous(problem.family(), problem.X, problem.y, problem.gamma, tol=TOL)
+    seconds = time.perf_counter() - start
+    print(f"First call, with compilation: {seconds:.1f} s")
+    return [{"seconds": seconds}]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("study", choices=("grid", "rows"))
+    parser.add_argument("study", choices=("grid", "rows", "first-call"))
     parser.add_argument("--side", type=int, default=40, help="the grid takes 2 side^2 MB")
-    parser.add_argument("--rows", type=int, nargs="+", default=[250, 500, 1000, 2500])
+    parser.add_argument("--rows", type=int, nargs="+", default=[250, 1000, 2500])
     parser.add_argument("--repeats", type=int, default=3, help="calls behind each median")
     parser.add_argument("--output", type=Path, default=harness.RESULTS, help="folder for the JSON")
     options = parser.parse_args()
     jax.config.update("jax_enable_x64", True)
     if options.study == "grid":
         name, rows = f"grid-{options.side}", against_grid(options.side, options.repeats)
-    else:
+    elif options.study == "rows":
         name, rows = "rows", as_rows_grow(options.rows, options.repeats)
+    else:
+        name, rows = "first-call", first_call()
     harness.write(options.output / f"continuous-{name}.json", {"runs": rows})
 
 

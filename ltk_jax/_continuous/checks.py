@@ -20,10 +20,9 @@ NOT_PSD = (
     "The family holds a kernel that is not symmetric and positive semidefinite. Check "
     "fn(omega, x, t) with ltk_jax.is_psd on its Gram matrices, or narrow the bounds."
 )
-_MOST = 100_000
 
 
-def count(value: Any, name: str, least: int) -> int:
+def count(value: Any, name: str, least: int, most: int = 100_000) -> int:
     """A size that fixes the program's shapes."""
     try:
         number = operator.index(value)
@@ -31,8 +30,8 @@ def count(value: Any, name: str, least: int) -> int:
         raise ValueError(
             f"{name} must be an integer, and static under jit since it fixes shapes, not {value!r}."
         ) from None
-    if not least <= number <= _MOST:
-        raise ValueError(f"{name} must be between {least} and {_MOST}, not {number}.")
+    if not least <= number <= most:
+        raise ValueError(f"{name} must be between {least} and {most}, not {number}.")
     return number
 
 

@@ -97,6 +97,14 @@ class Domain:
 
     def expansion(self, position: jax.Array, coef: jax.Array) -> tuple[jax.Array, ...]:
         """G c; its derivatives in the position, (P, m, k); and the Hessian of c'G c, (P, P)."""
+        if isinstance(self.grams, BlockGrams) and isinstance(self.chart, Box):
+            # Several times quicker than the automatic derivatives below.
+            box = self.chart
+            image, slopes, hessian = self.grams.expansion(box.params(position), coef)
+            speed = box.scale * box.bend * jnp.exp(box.bend * position)
+            slopes *= speed[:, None, None]
+            turning = jnp.diag(box.bend * jnp.sum(slopes * coef, axis=(1, 2)))
+            return image, slopes, speed[:, None] * hessian * speed + turning
 
         def image_and_slope(at: jax.Array) -> tuple[jax.Array, jax.Array]:
             image, pull_back = jax.vjp(lambda at: self.gram(at) @ coef, at)

@@ -25,6 +25,7 @@ from ltk_jax.losses import Loss, Square
 
 # An earlier result's params, weights, dual coefficients and intercept.
 _Warm = tuple[jax.Array, jax.Array, jax.Array, jax.Array]
+_MOST_KERNELS = 1024  # the Hessian over their omegas is dense
 
 
 def fit_continuous(
@@ -54,8 +55,8 @@ def fit_continuous(
         family: One of the families in `ltk_jax.kernels`.
         X: The training rows, (m, d). Their dtype is the computation's.
         key, n_starts: As in `search_kernel`. A family that can be certified needs neither.
-        max_kernels: The most kernels to hold. By default 16 for one or two rates, up to 64 for a
-            finite family, and otherwise 32. A line search gets one for each round, up to 256.
+        max_kernels: The most kernels to hold, up to 1,024. By default 16 for one or two rates, up
+            to 64 for a finite family, and otherwise 32. A line search gets one for each round.
         line_search: Whether to take the plain step instead: the best mix of the current kernel
             and one new one, with nothing refitted or moved. It is much slower.
         max_iter: The most rounds. Like the three options above, it is static under `jit`.
@@ -84,7 +85,7 @@ def fit_continuous(
         if isinstance(family, FiniteFamily):
             max_kernels = min(len(family.params), 64)
         if line_search:
-            max_kernels = min(max_iter + 1, 256)
+            max_kernels = min(max_iter + 1, _MOST_KERNELS)
     result, faults, warnings = _checked_fit(
         family,
         X,
@@ -94,7 +95,7 @@ def fit_continuous(
         checks.as_key(key),
         _warm_start(init, size, risk, outputs),
         n_starts=checks.count(n_starts, "n_starts", 1),
-        slots=checks.count(max_kernels, "max_kernels", 1),
+        slots=checks.count(max_kernels, "max_kernels", 1, _MOST_KERNELS),
         line_search=bool(line_search),
         max_iter=max_iter,
         outputs=outputs,

@@ -11,7 +11,7 @@ from ltk_jax._continuous import search
 from ltk_jax._continuous.domain import Catalogue, Domain
 from ltk_jax._continuous.mixture import Mixture
 from ltk_jax._continuous.rows import row_model
-from ltk_jax._continuous.search import Peaks
+from ltk_jax._continuous.search import Goal, Peaks
 from ltk_jax._continuous.slide import Slide
 from ltk_jax._core.operator import KernelOperator, StoredKernels
 from ltk_jax._core.problem import Model, Problem
@@ -115,7 +115,8 @@ class Rounds:
             top = jnp.max(peaks.values)
             return jnp.minimum(dual_bound(self.risk, self.gamma, best.coef, top), best.floor)
 
-        peaks, ceiling = self._explore(best, level, slack, state.n_iter)
+        goal = Goal(level, slack, jnp.minimum(state.least_gap, 1) * level)
+        peaks, ceiling = self._explore(best, goal, state.n_iter)
         gap, gain = self._gap(best.objective, found_bound(peaks)), old.objective - best.objective
         progress = (gap < 0.9 * state.least_gap) | (gain > 0.01 * gap * best.objective)
         whole = isinstance(domain.chart, Catalogue) and len(peaks.values) <= len(old.mixture.in_use)
@@ -195,26 +196,15 @@ class Rounds:
         )
         return result, solution.shortfall == Status.NOT_PSD
 
-    def _explore(
-        self, best: Fitted, level: jax.Array, slack: jax.Array, turn: jax.Array
-    ) -> tuple[Peaks, jax.Array]:
+    def _explore(self, best: Fitted, goal: Goal, turn: jax.Array) -> tuple[Peaks, jax.Array]:
         """Step 2: some peaks, and a bound over the whole family, or infinity."""
-        domain, unknown = self.domain, jnp.full_like(level, jnp.inf)
-        kept, _, in_use = best.mixture
+        domain, unknown = self.domain, jnp.full_like(goal.level, jnp.inf)
         if isinstance(domain.chart, Catalogue):
             return search.enumerate_all(domain, best.coef)
         if search.has_few_rates(domain):
             return search.survey(domain, best.coef), unknown
-
-        def negligible(value: jax.Array) -> jax.Array:
-            """Only a climb that ends near the level of the kept kernels needs to be precise."""
-            return jnp.maximum(slack / 100, jnp.abs(value - level) / 1000)
-
-        key = jax.random.fold_in(self.key, turn)
-        peaks = search.climb_past(
-            level + slack, domain, best.coef, key, self.n_starts, negligible, kept, in_use
-        )
-        return peaks, unknown
+        key, (kept, _, in_use) = jax.random.fold_in(self.key, turn), best.mixture
+        return search.climb_past(goal, domain, best.coef, key, self.n_starts, kept, in_use), unknown
 
     def _propose(self, state: State, peaks: Peaks, level: jax.Array, gap: jax.Array) -> State:
         """The next round's kernels: with the peaks that beat the kept ones, and all moved."""

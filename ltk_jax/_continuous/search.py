@@ -111,37 +111,49 @@ def climb(
     return Peaks(positions, jnp.where(broken, jnp.nan, values))
 
 
+class Goal(NamedTuple):
+    """In units of c'G c: the kept kernels' value, the tolerance, and the gap of the last round."""
+
+    level: jax.Array
+    slack: jax.Array
+    expected: jax.Array
+
+
 def climb_past(
-    goal: jax.Array,
+    goal: Goal,
     domain: Domain,
     coef: jax.Array,
     key: jax.Array,
     n_starts: int,
-    negligible: Callable[[jax.Array], jax.Array],
     kept: jax.Array,
     in_use: jax.Array,
 ) -> Peaks:
-    """`climb`, repeated from new points until some value passes `goal` or the tries run out.
+    """`climb`, repeated from new points until some value passes the goal or the tries run out.
 
     Near the optimum the kept kernels own the widest hills, and a higher peak may draw only one
-    start in twenty. So finding none takes far more evidence than finding one.
+    start in twenty. So finding none takes far more evidence than finding one. The first try is
+    rough, and the second climbs from the kept kernels again.
     """
 
     def again(state: tuple[jax.Array, Peaks]) -> tuple[jax.Array, Peaks]:
         turn, old = state
-        fresh, first = jax.random.fold_in(key, turn), in_use & (turn == 0)
-        new = climb(domain, coef, fresh, n_starts, negligible, kept, first)
+        precision = jnp.maximum(goal.slack / 100, (turn == 0) * goal.expected / 1000)
+
+        def negligible(value: jax.Array) -> jax.Array:
+            """Only a climb that ends near the level of the kept kernels needs to be precise."""
+            return jnp.maximum(precision, jnp.abs(value - goal.level) / 1000)
+
+        fresh = jax.random.fold_in(key, turn)
+        new = climb(domain, coef, fresh, n_starts, negligible, kept, in_use & (turn <= 1))
         return turn + 1, select(jnp.max(new.values) <= jnp.max(old.values), old, new)
 
-    count = n_starts + len(kept)
-    nothing = Peaks(
-        jnp.zeros((count, kept.shape[1]), kept.dtype), jnp.full(count, -jnp.inf, kept.dtype)
-    )
-    return lax.while_loop(
-        lambda state: (state[0] < _MOST_CLIMBS) & (jnp.max(state[1].values) <= goal),
-        again,
-        (jnp.zeros((), jnp.int32), nothing),
-    )[1]
+    def unfinished(state: tuple[jax.Array, Peaks]) -> jax.Array:
+        turn, peaks = state
+        return (turn < _MOST_CLIMBS) & (jnp.max(peaks.values) <= goal.level + goal.slack)
+
+    positions = jnp.zeros((n_starts + len(kept), kept.shape[1]), kept.dtype)
+    nothing = Peaks(positions, positions[:, 0] - jnp.inf)
+    return lax.while_loop(unfinished, again, (jnp.zeros((), jnp.int32), nothing))[1]
 
 
 def _screened(key: jax.Array, count: int, size: int, dtype: jnp.dtype) -> jax.Array:

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ltk_jax._inputs import Faults, as_float, cast, not_finite, raise_first
+from ltk_jax._inputs import Faults, cast, not_finite, raise_first
 from ltk_jax._jax import divide, pytree, static
 from ltk_jax.kernels._family_grams import BlockGrams, ColumnGrams, FamilyGrams, PointwiseGrams
 from ltk_jax.kernels._measures import MANHATTAN_DISTANCE, SQUARED_DISTANCE, Measure
@@ -85,10 +85,9 @@ class RateFamily(KernelFamily):
         >>> float(family.lower), float(family.upper)
         (0.0625, 4.0)
         """
-        narrowest, widest = (
-            as_float(1.0 * width if isinstance(width, int) else width, name)
-            for width, name in ((narrowest, "narrowest"), (widest, "widest"))
-        )
+        dtype = jax.dtypes.canonicalize_dtype(np.float64)
+        narrowest = jnp.asarray(cast(narrowest, "narrowest", dtype))
+        widest = jnp.asarray(cast(widest, "widest", dtype))
         message = "Widths must be positive, with narrowest no greater than widest."
         bad = ~jnp.all((narrowest > 0) & (narrowest <= widest))
         raise_first(Faults({message: bad}))
@@ -223,7 +222,7 @@ class Family(_UserFamily):
         fn: Gives one number from omega (P,) and two rows (d,), in `jax.numpy`. It must be positive
             semidefinite and differentiable in omega throughout the box. Static under `jit`, so
             define it once: each new function compiles anew.
-        lower, upper: The box, (P,). One number stands for every parameter.
+        lower, upper: The box, (P,). Either may be one number; if both are, P is 1.
 
     >>> import jax.numpy as jnp
     >>> def cauchy(omega, x, t):

@@ -48,6 +48,16 @@ class BlockGrams:
     def diagonal(self, omega: jax.Array) -> jax.Array:
         return jnp.ones(self.distances.shape[1], omega.dtype)
 
+    def expansion(self, omega: jax.Array, coef: jax.Array) -> tuple[jax.Array, ...]:
+        """G c; its derivatives in omega, (P, m, k); and the Hessian of c'G c, (P, P)."""
+        gram, flat = self(omega), self.distances.reshape(len(omega), -1)
+        terms = gram * (coef @ coef.T)
+
+        def along(block: jax.Array) -> tuple[jax.Array, jax.Array]:
+            return -((block * gram) @ coef), flat @ (block * terms).ravel()
+
+        return gram @ coef, *lax.map(along, self.distances)
+
 
 @pytree
 class ColumnGrams:
