@@ -24,16 +24,18 @@ _MODULES = (
     "ltk_jax.constraints",
     "ltk_jax.tasks",
     "ltk_jax.tuning",
+    "ltk_jax.kernels._bank",
+    "ltk_jax.operators._feature_map",
     "ltk_jax.estimators",
     "ltk_jax.estimators._views",
 )
 
 
 def _own_class(name: str) -> type | None:
-    """The library's dataclass of that name."""
+    """The library's dataclass or named tuple of that name."""
     for module in _MODULES:
         found = vars(importlib.import_module(module)).get(name)
-        if isinstance(found, type) and dataclasses.is_dataclass(found):
+        if isinstance(found, type) and (dataclasses.is_dataclass(found) or _is_named_tuple(found)):
             return found
     return None
 

@@ -51,15 +51,17 @@ class Training(NamedTuple):
 
 
 class Posed(NamedTuple):
-    """A fit that waits for its alpha. Both functions can be differentiated.
+    """A fit that waits for its alpha. Its functions can be differentiated.
 
     Attributes:
         solve: From alpha and an earlier result, or None, to a result.
         scores: From a result to its values at the training rows, and then at any padding.
+        attributes: From a result to any fitted attributes that need the fit's large arrays.
     """
 
     solve: Callable[[Any, Any], Any]
     scores: Callable[[Any], jax.Array]
+    attributes: Callable[[Any], dict[str, Any]] = lambda result: {}
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -82,7 +84,7 @@ class Estimator(BaseEstimator, abc.ABC):
         training = self._read_training(X, y, sample_weight)
         with widest_precision():
             posed, alpha = self._pose(training), self._alpha(training)
-            return self._finish(training, posed.solve(alpha, None), alpha)
+            return self._finish(training, posed, posed.solve(alpha, None), alpha)
 
     @property
     def named_weights_(self) -> dict[str, float]:
@@ -170,7 +172,8 @@ class Estimator(BaseEstimator, abc.ABC):
         default = (f"x{j}" for j in range(self.n_features_in_))
         return list(getattr(self, "feature_names_in_", default))
 
-    def _finish(self, training: Training, result: Any, alpha: float) -> Self:
+    def _finish(self, training: Training, posed: Posed, result: Any, alpha: float) -> Self:
+        self.__dict__.update(on_host(posed.attributes(result)))
         result = self._keep(training, on_host(result))
         self.alpha_ = alpha
         self.intercept_ = result.intercept[()]

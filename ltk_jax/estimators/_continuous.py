@@ -7,16 +7,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from sklearn.utils import check_random_state
 
 from ltk_jax._continuous.fit import fit_continuous
 from ltk_jax._jax import compiled
 from ltk_jax.estimators import _padding
 from ltk_jax.estimators._base import Classifier, Posed, Regressor, Training, distinct, on_host
 from ltk_jax.estimators._expansion import KernelEstimator
+from ltk_jax.estimators._memory import budget_in_bytes
 from ltk_jax.kernels import GaussianFamily, LaplacianFamily
-from ltk_jax.kernels._families import KernelFamily, RateFamily
+from ltk_jax.kernels._families import KernelFamily, RateFamily, cast_family
 
+# The m by m matrices that the search and the certificate hold.
+_SEARCH_MATRICES = 6
 _FAMILIES = {"gaussian": GaussianFamily, "laplacian": LaplacianFamily}
 
 
@@ -46,7 +48,6 @@ class _Continuous(KernelEstimator):
     blocks: Any = None
     max_kernels: int | None = None
     n_starts: int = 8
-    random_state: Any = None
 
     def _family(self, training: Training) -> KernelFamily:
         if isinstance(self.family, KernelFamily):
@@ -61,12 +62,24 @@ class _Continuous(KernelEstimator):
         counted = jax.device_put(training.X[training.weight > 0])
         return _FAMILIES[self.family].from_data(counted, self.blocks)
 
+    def _require_memory(self, training: Training, family: KernelFamily) -> None:
+        size = cast_family(family, jax.device_put(training.X[:1]))[0]._size
+        slots = self.max_kernels if isinstance(self.max_kernels, int) else 32
+        needs = self._needs(training, slots, training.X.shape[1])
+        # With few rates their distances are held, and otherwise each kernel in use.
+        held = size if isinstance(family, RateFamily) and size <= 4 else slots + min(size, 16)
+        needs.require(
+            needs.exact(held + _SEARCH_MATRICES),
+            budget_in_bytes(self.memory_budget),
+            "An MKL estimator with n_components=500 needs memory in proportion to the rows. ",
+        )
+
     def _pose(self, training: Training) -> Posed:
         options = self._options(training.weight)
         options |= {"max_kernels": self.max_kernels, "n_starts": self.n_starts}
-        if self.random_state is not None:
-            options["key"] = jax.random.key(check_random_state(self.random_state).randint(2**31))
+        options["key"] = jax.random.key(self._seed())
         family, rows = self._family(training), _padding.row_cycle(len(training.X))
+        self._require_memory(training, family)
         X, y = jax.device_put(_widened(family, training.X[rows])), training.y[rows]
         return Posed(
             lambda alpha, init: fit_continuous(family, X, y, alpha, init=init, **options),
@@ -101,7 +114,7 @@ class _Continuous(KernelEstimator):
 
 
 @dataclasses.dataclass(eq=False, repr=False, kw_only=True)
-class ContinuousKernelClassifier(Classifier, _Continuous):
+class ContinuousKernelClassifier(_Continuous, Classifier):
     """A classifier that learns a mixture over a continuous family of kernels.
 
     It minimises the summed loss plus alpha ||f||^2 over the model f and over every mixture of the
@@ -110,8 +123,9 @@ class ContinuousKernelClassifier(Classifier, _Continuous):
     Args:
         loss: "square", "squared_hinge", "hinge", "logistic", or one of `ltk_jax.losses`.
         class_weight: None, "balanced", or a dict from labels to factors on their rows' weights.
-        alpha, family, blocks, max_kernels, n_starts, random_state, fit_intercept, tol, max_iter: As
-            in `ContinuousKernelRegressor`, which also lists the fitted attributes.
+        alpha, family, blocks, max_kernels, n_starts, random_state, memory_budget: As in
+            `ContinuousKernelRegressor`, which also lists the fitted attributes.
+        fit_intercept, tol, max_iter: Likewise.
 
     >>> from sklearn.datasets import make_circles
     >>> X, y = make_circles(60, factor=0.3, noise=0.05, random_state=0)
@@ -121,7 +135,7 @@ class ContinuousKernelClassifier(Classifier, _Continuous):
 
 
 @dataclasses.dataclass(eq=False, repr=False, kw_only=True)
-class ContinuousKernelRegressor(Regressor, _Continuous):
+class ContinuousKernelRegressor(_Continuous, Regressor):
     """A regressor that learns a mixture over a continuous family of kernels.
 
     It minimises the summed loss plus alpha ||f||^2 over the model f and over every mixture of the
@@ -135,6 +149,7 @@ class ContinuousKernelRegressor(Regressor, _Continuous):
             each column's label. Fits with one or two rates are certified.
         max_kernels, n_starts, tol, max_iter: As in `fit_continuous`; None takes its default.
         random_state: The seed of a search that cannot be certified. None is a fixed seed.
+        memory_budget: As in `MKLRegressor`. A fit that needs more is refused.
         loss: "square", or one of `ltk_jax.losses` such as `Huber(1.0)`.
         fit_intercept: Whether to fit an intercept, which is not penalised.
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import numbers
 from collections.abc import Sequence
 from typing import Any
 
@@ -27,16 +28,19 @@ from ltk_jax.estimators._base import (
     widest_precision,
 )
 from ltk_jax.estimators._expansion import KernelEstimator
+from ltk_jax.estimators._memory import budget_in_bytes
 from ltk_jax.estimators._views import (
-    ScaledKernels,
     ScaledViews,
+    count_kernels,
     one_by_one,
+    times,
     unit_variance_factors,
     weighted_gram,
 )
-from ltk_jax.kernels import Bank, Gaussian, Linear, make_bank
+from ltk_jax.kernels import Gaussian, Linear, make_bank
 from ltk_jax.kernels._kinds import Kind
-from ltk_jax.kernels._rows import resolve_views
+from ltk_jax.kernels._rows import Views, resolve_views
+from ltk_jax.operators import FeatureMap, LowRankKernels, make_feature_map, tiled
 
 
 def _default_kernels(n_columns: int) -> tuple[Kind, ...]:
@@ -61,6 +65,10 @@ class _MKL(KernelEstimator):
     p: float | None = 1.0
     constraint: Any = None
     squared: bool = True
+    n_components: int | None = None
+    approximation: str = "nystroem"
+
+    _linear_coef_: np.ndarray = dataclasses.field(init=False)
 
     def predict_per_view(self, X: Any) -> dict[str, np.ndarray]:
         """Each view's part of f, by name. With `intercept_` the parts sum to f + b.
@@ -107,37 +115,71 @@ class _MKL(KernelEstimator):
             )
         return kinds
 
-    def _bank(self, training: Training) -> Bank:
-        """The kernels on each view of the training rows, which are padded by `row_cycle`."""
-        X, labels = training.X, getattr(self, "feature_names_in_", None)
+    def _stack(self, training: Training) -> KernelOperator:
+        """The operator for precomputed kernels."""
+        if self.n_components is not None or not (
+            isinstance(self.views, str) and self.views == "all"
+        ):
+            raise ValueError(
+                "views and n_components need columns, and precomputed kernels have none: drop them."
+            )
+        n, rows = training.X.shape[2], _padding.row_cycle(len(training.X))
+        needs = self._needs(training, n, 0)
+        needs.require(needs.exact(2 * n), budget_in_bytes(self.memory_budget))
+        self.view_names_, self.storage_ = [f"kernel {j}" for j in range(n)], "stored"
+        stack = np.empty((n, len(rows), len(rows)))
+        for j, gram in enumerate(stack):
+            gram[:] = training.X[:, :, j][np.ix_(rows, rows)]
+        return as_kernels(jax.device_put(stack), "X")
+
+    def _storage(self, training: Training, columns: Views) -> str:
+        """How to hold the kernels within the budget. Nothing large has been allocated yet."""
+        n, rank = len(columns) * count_kernels(self._kinds()), self.n_components
+        needs = self._needs(training, n, sum(map(len, columns)))
+        budget = budget_in_bytes(self.memory_budget)
+        fitting = needs.rank_within(budget)
+        cure = f"With n_components={fitting}, approximate kernels would fit. " if fitting else ""
+        if rank is None:
+            needs.require(needs.exact(0), budget, cure)
+            return "stored" if needs.exact(2 * n) <= budget else "tiled"
+        if isinstance(rank, bool) or not isinstance(rank, numbers.Integral) or int(rank) < 1:
+            raise ValueError(f"n_components must be None or a positive integer, not {rank!r}.")
+        if self.approximation not in ("nystroem", "fourier"):
+            raise ValueError(
+                f'approximation must be "nystroem" or "fourier", not {self.approximation!r}.'
+            )
+        rank = int(rank) if self.approximation == "fourier" else min(int(rank), needs.m)
+        needs.require(needs.low_rank(rank), budget, cure)
+        return "low-rank"
+
+    def _operator(self, training: Training) -> KernelOperator:
+        """The `grams` of the fit: the kernels on each view of the rows, padded by `row_cycle`."""
+        X, weight, labels = training.X, training.weight, getattr(self, "feature_names_in_", None)
         names, columns = resolve_views(
             self.views, X.shape[1], None if labels is None else tuple(labels)
         )
-        self.view_names_ = distinct(names)
-        self._views_ = ScaledViews.of(
-            self.view_names_, columns, X, training.weight, self._flag("scale")
-        )
+        self.view_names_, self.storage_ = distinct(names), self._storage(training, columns)
+        self._views_ = ScaledViews.of(self.view_names_, columns, X, weight, self._flag("scale"))
         table, views = self._views_.side_by_side(X[_padding.row_cycle(len(X))])
-        return make_bank(jax.device_put(table), self._kinds(), views=views)
 
-    def _operator(self, bank: Bank) -> KernelOperator:
-        """The `grams` of the fit."""
-        return as_kernels(bank.grams())
+        kernels: Any
+        if self.storage_ == "low-rank":
+            self._feature_map_ = self._feature_map(table, views, weight)
+            kernels = self._feature_map_.kernels(table)
+        else:
+            bank = make_bank(jax.device_put(table), self._kinds(), views=views)
+            kernels = as_kernels(bank.grams()) if self.storage_ == "stored" else tiled(bank)
+        self._factors_: Any = np.ones(kernels.shape[0], kernels.dtype)
+        if self.scale:
+            self._factors_ = unit_variance_factors(kernels, _padding.with_zero_rows(weight))
+        return times(kernels, self._factors_)
 
-    def _kernels(self, training: Training) -> KernelOperator:
-        if not self._is_precomputed:
-            kernels = self._operator(self._bank(training))
-            self._factors_: Any = np.ones(kernels.shape[0], kernels.dtype)
-            if self.scale:
-                weight = _padding.with_zero_rows(training.weight)
-                self._factors_ = unit_variance_factors(kernels, weight)
-            return ScaledKernels(kernels, self._factors_)
-        if not (isinstance(self.views, str) and self.views == "all"):
-            raise ValueError('views selects columns, and kernels="precomputed" has none: drop it.')
-        self.view_names_ = [f"kernel {j}" for j in range(training.X.shape[2])]
-        rows = _padding.row_cycle(len(training.X))
-        stack = np.moveaxis(training.X, -1, 0).take(rows, axis=1).take(rows, axis=2)
-        return as_kernels(jax.device_put(stack), "X")
+    def _feature_map(self, table: np.ndarray, views: Any, weight: np.ndarray) -> FeatureMap:
+        """Its landmarks are rows of some weight: neither padding nor held out."""
+        seed, rank = self._seed(), self.n_components or 0
+        rows = np.random.default_rng(seed).permutation(np.flatnonzero(weight))[:rank]
+        options = {"method": self.approximation, "key": jax.random.key(seed), "views": views}
+        return make_feature_map(jax.device_put(table[rows]), self._kinds(), rank, **options)
 
     def _pose(self, training: Training) -> Posed:
         options = self._options(training.weight)
@@ -147,22 +189,25 @@ class _MKL(KernelEstimator):
                 raise ValueError("squared=False has no ball for p to shape: leave p at 1.")
             constraint = Orthant() if self.constraint is None else self.constraint
             fit = functools.partial(fit_structured_mkl, constraint=constraint)
-        kernels, y = self._kernels(training), training.y[_padding.row_cycle(len(training.y))]
+        kernels = self._stack(training) if self._is_precomputed else self._operator(training)
+        y = training.y[_padding.row_cycle(len(training.y))]
+
+        def attributes(result: Any) -> dict[str, Any]:
+            if not isinstance(kernels, LowRankKernels):
+                return {}
+            linear_coef = (np.sqrt(self._factors_) * np.asarray(kernels.linear_coef(result)).T).T
+            return {"_linear_coef_": linear_coef, "_feature_map_": self._feature_map_}
+
         return Posed(
             lambda alpha, init: fit(kernels, y, alpha, init=init, **options),
             lambda result: _training_values(
-                kernels, self._weight_of_each(result), result.coef, result.intercept
+                kernels, result._kernel_weights, result.coef, result.intercept
             ),
+            attributes,
         )
 
-    def _weight_of_each(self, result: Any) -> Any:
-        """A weight for each kernel, even where groups share them."""
-        if self.constraint is None:
-            return result.weights
-        return self.constraint._spread(result.weights, len(result.norms))
-
     def _keep(self, training: Training, result: Any) -> Any:
-        self.weights_, self.norms_ = np.array(self._weight_of_each(result)), result.norms
+        self.weights_, self.norms_ = result._kernel_weights, result.norms
         by_view = self.weights_.reshape(len(self.view_names_), -1).sum(axis=1)
         self.view_weights_ = dict(zip(self.view_names_, by_view.tolist(), strict=True))
         if self._is_precomputed:
@@ -173,7 +218,8 @@ class _MKL(KernelEstimator):
             self.weight_names_ = distinct(
                 f"{view}: {label}" for view in self.view_names_ for label in labels
             )
-        return self._keep_expansion(training, result)
+        keep_rows = not self._is_precomputed and self.storage_ != "low-rank"
+        return self._keep_expansion(training, result, keep_rows)
 
     def _used_views(self) -> list[int]:
         return np.flatnonzero(list(self.view_weights_.values())).tolist()
@@ -184,6 +230,13 @@ class _MKL(KernelEstimator):
         return weighted_gram(self._kinds_, weights, read(X, view), read(Z, view))
 
     def _gram(self, X: np.ndarray, Z: np.ndarray) -> np.ndarray:
+        if self.storage_ == "low-rank":
+            left, right = (
+                np.asarray(self._feature_map_.kernels(self._views_.side_by_side(rows)[0]).features)
+                for rows in (X, Z)
+            )
+            weights = (self.weights_ * self._factors_)[:, None, None]
+            return np.tensordot(weights * left, right, ([0, 1], [0, 1]))
         grams = (np.asarray(self._view_gram(view, X, Z)) for view in self._used_views())
         return sum(grams, np.zeros((len(X), len(Z))))
 
@@ -194,10 +247,18 @@ class _MKL(KernelEstimator):
                 j: self.weights_[j] * (X[:, self.support_, j] @ self.dual_coef_)
                 for j in self._used_views()
             }
+        if self.storage_ == "low-rank":
+            parts = _padding.in_batches(self._low_rank_parts, X)
+            return {view: parts[:, view] for view in self._used_views()}
         return {
             view: self._expand(functools.partial(self._view_gram, view), X)
             for view in self._used_views()
         }
+
+    def _low_rank_parts(self, X: np.ndarray) -> np.ndarray:
+        table = self._views_.side_by_side(X)[0]
+        parts = np.asarray(self._feature_map_.predict_per_kernel(self._linear_coef_, table))
+        return parts.reshape(len(self.view_names_), -1, *parts.shape[1:]).sum(axis=1).swapaxes(0, 1)
 
     def _values(self, X: np.ndarray, task: np.ndarray | None) -> np.ndarray:
         constant = np.zeros((len(X), *self.dual_coef_.shape[1:])) + self.intercept_
@@ -216,7 +277,7 @@ class _MKL(KernelEstimator):
 
 
 @dataclasses.dataclass(eq=False, repr=False, kw_only=True)
-class MKLClassifier(Classifier, _MKL):
+class MKLClassifier(_MKL, Classifier):
     """A classifier that learns which kernels, on which views of a table, to combine.
 
     It minimises the summed loss plus alpha ||f||^2 over the model f and over the weights of the
@@ -227,6 +288,7 @@ class MKLClassifier(Classifier, _MKL):
         class_weight: None, "balanced", or a dict from labels to factors on their rows' weights.
         alpha, kernels, views, scale, p, constraint, squared, fit_intercept, tol, max_iter: As in
             `MKLRegressor`, which also lists the fitted attributes.
+        n_components, approximation, random_state, memory_budget: Likewise.
 
     >>> from sklearn.datasets import load_iris
     >>> X, y = load_iris(return_X_y=True, as_frame=True)
@@ -237,7 +299,7 @@ class MKLClassifier(Classifier, _MKL):
 
 
 @dataclasses.dataclass(eq=False, repr=False, kw_only=True)
-class MKLRegressor(Regressor, _MKL):
+class MKLRegressor(_MKL, Regressor):
     """A regressor that learns which kernels, on which views of a table, to combine.
 
     It minimises the summed loss plus alpha ||f||^2 over the model f and over the weights of the
@@ -258,12 +320,20 @@ class MKLRegressor(Regressor, _MKL):
         loss: "square", or one of `ltk_jax.losses` such as `Huber(1.0)`.
         fit_intercept: Whether to fit an intercept, which is not penalised.
         tol, max_iter: As in `fit_mkl`; None takes its default.
+        n_components: The rank at which to approximate each kernel, in time and memory that are
+            linear in the rows. The gap then refers to the approximate kernels. None is exact.
+        approximation: "nystroem" or "fourier", as in `make_feature_map`.
+        random_state: The seed of the approximation. None is a fixed seed.
+        memory_budget: Bytes, or a size such as "4GB"; by default 80% of the device's memory. Exact
+            kernels are stored if they fit in it, and otherwise recomputed in tiles. A fit that
+            still needs more raises `MemoryError` before it starts.
 
     Attributes:
         weights_: The weight of each kernel, (n,), named by `weight_names_`.
         view_weights_: The total weight of each view, by name.
         norms_: The norm of each kernel's part of f, (n,).
         support_: The training rows that the model uses; `dual_coef_` holds their coefficients.
+        storage_: How the kernels were held: "stored", "tiled" or "low-rank".
         gap_: The relative duality gap; `status_` and `certified_` go with it.
         result_: The `MKLResult`, in NumPy arrays.
 

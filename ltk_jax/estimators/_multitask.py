@@ -58,8 +58,8 @@ class _MultiTask(Estimator):
         if unseen := [label for label in labels.tolist() if label not in known]:
             raise ValueError(
                 f"The task {unseen[0]!r} was not seen in fit ({len(unseen)} such in all), so it "
-                "has no model. Give each task training rows: in cross-validation, stratify by task. "
-                "ltk_jax.fit_new_tasks fits a new task from `result_`."
+                "has no model. Give each task training rows: in cross-validation, stratify by "
+                "task. ltk_jax.fit_new_tasks fits a new task from `result_`."
             )
         return rows, np.array([known[label] for label in labels.tolist()])[index]
 
@@ -136,7 +136,7 @@ class _MultiTask(Estimator):
 
 
 @dataclasses.dataclass(eq=False, repr=False, kw_only=True)
-class MultiTaskClassifier(Classifier, _MultiTask):
+class MultiTaskClassifier(_MultiTask, Classifier):
     """A linear classifier for each task, all fitted together with what relates them.
 
     With more than two classes there is one such fit for each class against the rest. The fitted
@@ -158,7 +158,7 @@ class MultiTaskClassifier(Classifier, _MultiTask):
 
 
 @dataclasses.dataclass(eq=False, repr=False, kw_only=True)
-class MultiTaskRegressor(Regressor, _MultiTask):
+class MultiTaskRegressor(_MultiTask, Regressor):
     """A linear regressor for each task, all fitted together with what relates them.
 
     It minimises the summed loss plus alpha ||f||^2 over the models and over a set of multi-task

@@ -11,9 +11,13 @@ COLUMN_STEP = 8
 _BATCH_ROWS = 512
 
 
+def round_size(n_rows: int) -> int:
+    return n_rows + -n_rows % ROW_STEP
+
+
 def row_cycle(n_rows: int) -> np.ndarray:
     """Every row's index, and then the first ones again, up to a round number."""
-    return np.arange(n_rows + -n_rows % ROW_STEP) % n_rows
+    return np.arange(round_size(n_rows)) % n_rows
 
 
 def with_zero_rows(array: np.ndarray) -> np.ndarray:
@@ -28,6 +32,6 @@ def with_zero_columns(X: np.ndarray) -> np.ndarray:
 
 def in_batches(function: Callable[[np.ndarray], Any], X: np.ndarray) -> np.ndarray:
     """A function of each row by itself, called on batches of one round size."""
-    size = min(len(row_cycle(len(X))), _BATCH_ROWS)
+    size = min(round_size(len(X)), _BATCH_ROWS)
     batches = (np.arange(start, start + size) % len(X) for start in range(0, len(X), size))
     return np.concatenate([np.asarray(function(X[rows])) for rows in batches])[: len(X)]

@@ -70,7 +70,7 @@ class _Sparse(Estimator):
 
 
 @dataclasses.dataclass(eq=False, repr=False, kw_only=True)
-class StructuredSparseClassifier(Classifier, _Sparse):
+class StructuredSparseClassifier(_Sparse, Classifier):
     """A linear classifier whose coefficients are sparse in a pattern that a set prescribes.
 
     It minimises the summed loss plus alpha Omega(beta | Lambda), by `fit_sparse`. All classes share
@@ -93,7 +93,7 @@ class StructuredSparseClassifier(Classifier, _Sparse):
 
 
 @dataclasses.dataclass(eq=False, repr=False, kw_only=True)
-class StructuredSparseRegressor(Regressor, _Sparse):
+class StructuredSparseRegressor(_Sparse, Regressor):
     """A linear regressor whose coefficients are sparse in a pattern that a set prescribes.
 
     It minimises the summed loss plus alpha Omega(beta | Lambda), by `fit_sparse`. Columns are used

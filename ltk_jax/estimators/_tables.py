@@ -11,6 +11,8 @@ from sklearn.utils.validation import column_or_1d
 
 def read_numbers(X: Any, owner: Any) -> np.ndarray:
     """X (m, d) in float64. A DataFrame's column that is to blame is named."""
+    if np.ma.is_masked(X):
+        raise ValueError("X has masked entries. Drop those rows, or fill them.")
     for label, dtype in zip(getattr(X, "columns", ()), getattr(X, "dtypes", ()), strict=False):
         if getattr(dtype, "kind", None) in ("m", "M"):
             raise ValueError(f"Column {label!r} holds dates or times. Turn them into numbers.")
@@ -51,7 +53,9 @@ def is_missing(values: np.ndarray) -> np.ndarray:
 
 
 def _as_column(values: Any) -> np.ndarray:
-    """An array in which a list's NaN is still NaN, which among strings NumPy would spell out."""
+    """An array in which what is missing stays so. NumPy would drop a mask, or spell out a NaN."""
+    if np.ma.is_masked(values):
+        return values.astype(object).filled(np.nan)
     array = np.asarray(values)
     if array.dtype.kind == "U" and not hasattr(values, "dtype"):
         exact = np.asarray(values, dtype=object)

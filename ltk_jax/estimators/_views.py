@@ -14,11 +14,13 @@ import numpy as np
 from jax import lax
 
 from ltk_jax._core.operator import Gram, KernelOperator
-from ltk_jax._jax import compiled, divide, pytree
+from ltk_jax._inputs import is_traced
+from ltk_jax._jax import compiled, divide, pytree, root
 from ltk_jax.estimators import _padding
 from ltk_jax.kernels._kinds import Kind
 from ltk_jax.kernels._measures import Measure
 from ltk_jax.kernels._rows import Views
+from ltk_jax.operators import LowRankKernels
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,6 +84,22 @@ class ScaledKernels:
         return self.factors[:, None, None] * self.members.apply(coef, live)
 
 
+def _stretched(features: jax.Array, factors: jax.Array) -> jax.Array:
+    return features * root(factors)[:, None, None]
+
+
+_stretched_in_place = jax.jit(_stretched, donate_argnums=0)
+
+
+def times(kernels: KernelOperator, factors: jax.Array) -> KernelOperator:
+    """Each kernel times its factor, with no copy. Low-rank `kernels` are used up."""
+    if isinstance(kernels, LowRankKernels):  # The fit has a quicker way for this very class.
+        # Reverse mode will read the features again.
+        stretch = _stretched if is_traced(kernels) else _stretched_in_place
+        return LowRankKernels(stretch(kernels.features, factors))
+    return ScaledKernels(kernels, factors)
+
+
 @compiled()
 def unit_variance_factors(kernels: KernelOperator, weight: Any) -> jax.Array:
     """One over each kernel's variance in feature space, or 0 where that is only rounding."""
@@ -89,6 +107,11 @@ def unit_variance_factors(kernels: KernelOperator, weight: Any) -> jax.Array:
     size = kernels.diagonals() @ share
     variance = size - kernels.apply(share[:, None])[:, :, 0] @ share
     return divide(1, jnp.where(variance > 100 * jnp.finfo(size.dtype).eps * size, variance, 0))
+
+
+def count_kernels(kinds: Sequence[Kind]) -> int:
+    """How many kernels a bank puts on each view, even while their rates are being traced."""
+    return sum(np.size(getattr(kind, "omega", getattr(kind, "degree", 1))) for kind in kinds)
 
 
 def one_by_one(kinds: Sequence[Kind]) -> tuple[Kind, ...]:

@@ -112,12 +112,13 @@ def _descend(
     import optax
 
     method = optax.lbfgs(linesearch=None) if optimizer is None else optimizer
+    update = jax.jit(method.update)
     state, value, is_fresh = method.init(logs), history[0], True
     while not is_finished() and np.any(slope):
-        step, state = method.update(slope, state, logs)
+        step, state = update(slope, state, logs)
         if optimizer is None and (is_fresh or not step @ slope < 0):
             if not is_fresh:  # The curvature that it has learned points uphill.
-                state = method.update(slope, method.init(logs), logs)[1]
+                state = update(slope, method.init(logs), logs)[1]
             step, is_fresh = -slope / jnp.linalg.norm(slope), False
         step *= jnp.minimum(1, _LONGEST_STEP / jnp.max(jnp.abs(step)))
         ceiling = value if optimizer is None else np.inf

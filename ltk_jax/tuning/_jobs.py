@@ -55,7 +55,9 @@ class Job(abc.ABC):
             stratify = strata is not None and np.unique(strata, return_counts=True)[1].max() >= cv
             cv = (StratifiedKFold if stratify else KFold)(int(cv), shuffle=True, random_state=0)
         folds = [
-            tuple(self.weight * np.bincount(np.arange(m)[rows], minlength=m) for rows in split)
+            tuple(
+                self.weight * np.bincount(np.arange(m)[list(rows)], minlength=m) for rows in split
+            )
             for split in check_cv(cv).split(np.zeros((m, 1)), self.y if strata is None else strata)
         ]
         if not folds or not all(part.any() for fold in folds for part in fold):
@@ -158,9 +160,9 @@ class EstimatorJob(Job):
 
     def fits(self, gammas: Iterable[float]) -> Iterator[Any]:
         gammas, estimator = list(gammas), self.estimator._with()
-        results = _warm_started(estimator._pose(self.training).solve, gammas)
-        for alpha, result in zip(gammas, results, strict=True):
-            yield estimator._with(alpha=alpha)._finish(self.training, result, alpha)
+        posed = estimator._pose(self.training)
+        for alpha, result in zip(gammas, _warm_started(posed.solve, gammas), strict=True):
+            yield estimator._with(alpha=alpha)._finish(self.training, posed, result, alpha)
 
     def scores(self, gammas: Iterable[Any], weight: np.ndarray, **changes: Any) -> Iterator[Any]:
         posed = self.estimator._with(**changes)._pose(self.training._replace(weight=weight))

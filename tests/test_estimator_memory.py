@@ -1,0 +1,100 @@
+"""The kernel estimators under a memory budget, and with low-rank kernels."""
+
+import pickle
+import subprocess
+import sys
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import ltk_jax as ltk
+from ltk_jax.estimators import ContinuousKernelRegressor, MKLClassifier, MKLRegressor
+from ltk_jax.estimators._memory import budget_in_bytes
+from ltk_jax.kernels import Gaussian
+
+rng = np.random.default_rng(3)
+X, X_NEW = rng.normal(size=(60, 3)), rng.normal(size=(7, 3))
+Y = np.sin(2 * X[:, 0]) + X[:, 1] + 0.1 * rng.normal(size=60)
+VIEWS = {"a": [0], "b": [1, 2]}
+
+
+@pytest.mark.parametrize(
+    ("options", "storage"),
+    [({"memory_budget": "0.5MB"}, "tiled"), ({"n_components": 60}, "low-rank")],
+)
+def test_tiles_and_full_rank_give_the_stored_answer(options, storage, tmp_path):
+    stored, model = (MKLRegressor(views=VIEWS, **chosen).fit(X, Y) for chosen in ({}, options))
+    assert (stored.storage_, model.storage_) == ("stored", storage)
+    np.testing.assert_allclose(model.weights_, stored.weights_, atol=1e-3)
+    for name, part in stored.predict_per_view(X_NEW).items():
+        np.testing.assert_allclose(model.predict_per_view(X_NEW)[name], part, atol=1e-3)
+    np.testing.assert_allclose(model.learned_kernel(X), stored.learned_kernel(X), atol=1e-2)
+    ltk.save(model, tmp_path / "model")
+    for copy in ltk.load(tmp_path / "model"), pickle.loads(pickle.dumps(model)):
+        assert np.array_equal(copy.predict(X_NEW), model.predict(X_NEW))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("approximation", ["nystroem", "fourier"])
+def test_a_low_rank_classifier_keeps_no_rows_and_follows_its_seed(approximation):
+    rows = rng.normal(size=(640, 2))
+    labels = np.digitize(np.linalg.norm(rows, axis=1), [0.9, 1.5])
+    options = {"kernels": Gaussian([0.5, 2]), "n_components": 40, "approximation": approximation}
+    first, again, other = (
+        MKLClassifier(**options, random_state=seed).fit(rows[:512], labels[:512])
+        for seed in (1, 1, 2)
+    )
+    assert first.score(rows[512:], labels[512:]) > 0.85  # The largest class has about 0.35.
+    assert not hasattr(first, "support_vectors_")
+    assert np.array_equal(first.decision_function(rows), again.decision_function(rows))
+    assert not np.allclose(first.decision_function(rows), other.decision_function(rows))
+
+
+@pytest.mark.slow
+def test_a_low_rank_estimator_is_tuned_by_gradient():
+    model = MKLRegressor(10.0, kernels=Gaussian([0.05]), n_components=20)
+    tuned = ltk.tuning.tune_estimator(model, X, Y, max_evaluations=5)
+    assert tuned.error < 0.7 * tuned.history[0]
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        (MKLRegressor(memory_budget="4GB"), r"needs about 2\.6 TB.* is 4\.0 GB.*n_components=200,"),
+        (MKLRegressor(memory_budget="4GB", n_components=2000), "n_components=200,"),
+        (ContinuousKernelRegressor(memory_budget=4e9), "needs about .* TB.*n_components"),
+    ],
+)
+def test_a_fit_that_cannot_fit_is_refused_before_it_allocates(model, message):
+    rows = np.arange(200_000.0)[:, None]
+    tracemalloc.start()
+    try:
+        with pytest.raises(MemoryError, match=message):
+            model.fit(rows, rows[:, 0])
+        assert tracemalloc.get_traced_memory()[1] < 50e6
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="the cap on the address space is Linux's")
+def test_the_default_budget_follows_the_cap_on_the_process():
+    script = """
+import resource, numpy as np
+from ltk_jax.estimators import MKLRegressor, _memory
+cap = int(_memory._limit()) - 10**8
+resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
+assert _memory.budget_in_bytes(None) == 0.8 * cap
+MKLRegressor().fit(np.ones((200_000, 2)), np.ones(200_000))
+"""
+    run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert "MemoryError: This fit on about 200,000 rows needs" in run.stderr
+
+
+def test_budgets_as_people_write_them():
+    sizes = ["4GB", "1.5 gb", "512MiB", 1000, np.inf]
+    assert list(map(budget_in_bytes, sizes)) == [4e9, 1.5e9, 2**29, 1000, np.inf]
+    for wrong in ["4", "lots", "4,5GB", 0, -1, np.nan]:
+        with pytest.raises(ValueError, match="memory_budget must be"):
+            budget_in_bytes(wrong)
