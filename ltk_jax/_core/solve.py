@@ -26,7 +26,8 @@ from ltk_jax._core.weight_set import Ball
 from ltk_jax._jax import divide, select
 from ltk_jax._result import Status, relative_gap
 
-_ROUGH_GAP = 1  # where stage 1 ends
+# Where stage 1 ends. Priced weights take their scale from it, so they need a better c.
+_ROUGH_GAP, _PRICED_ROUGH_GAP = 0.7, 0.2
 # Stage 2 scans each time that the gap has fallen by this factor, until a scan shows it small.
 _SCAN_FALL, _LAST_SCAN_GAP = 0.2, 0.1
 _PATIENCE = 12  # iterations without progress that count as a stall
@@ -91,6 +92,7 @@ class _Run:
             gap=zero + jnp.inf,
             least_gap=zero + jnp.inf,
             last_gap=zero + jnp.inf,
+            last_bound=zero + jnp.inf,
             idle=count,
             landing_gap=self.landing_gap,
             scan_gap=zero,
@@ -136,7 +138,9 @@ class _Run:
         row_gap = jnp.abs(loss + 2 * value - risk.dual_value(dual))
 
         held, rescale = ~jnp.any(state.free), jnp.ones_like(scale)
-        rough = (row_gap <= _ROUGH_GAP * scale) | (state.idle > 2) | (not pairs.n_rows)
+        enough = _PRICED_ROUGH_GAP if weight_set.ball is Ball.NONE else _ROUGH_GAP
+        rough = row_gap <= enough * (scale - 0.9 * cost)
+        rough |= (state.idle > 3) | (not pairs.n_rows)
         if weight_set.ball is Ball.NONE:
             wanted = roughly_inside(weight_set, x * jnp.sqrt(jnp.maximum(value / cost, 1e-12)))
             ratio = weight_set.cost(wanted) / cost
@@ -269,6 +273,8 @@ class _Run:
             )
         best = (absolute_gap < state.least_gap) & ~missed
         recovering = (absolute_gap < state.last_gap) & (state.last_gap > 30 * state.least_gap)
+        # While the bound is a small part of the objective, the gap hides its growth.
+        recovering |= found.bound.value > 1.2 * jnp.abs(state.last_bound)
         idle = state.idle + ~recovering
         idle = jnp.where(absolute_gap < 0.9 * state.least_gap, 0, idle)
         landing_gap = jnp.where(missed, 0.1 * jnp.minimum(gap, state.gap), state.landing_gap)
@@ -312,6 +318,7 @@ class _Run:
             gap=jnp.where(missed, jnp.minimum(gap, state.gap), gap),
             least_gap=jnp.where(reading.rescale == 1, least_gap, jnp.inf),
             last_gap=absolute_gap,
+            last_bound=found.bound.value,
             idle=idle,
             landing_gap=landing_gap,
             jitter=jitter,

@@ -33,6 +33,7 @@ class State:
     gap: jax.Array  # relative, over the working set
     least_gap: jax.Array  # absolute, since the objective may itself be falling fast
     last_gap: jax.Array  # absolute too
+    last_bound: jax.Array
     idle: jax.Array
     landing_gap: jax.Array
     scan_gap: jax.Array
