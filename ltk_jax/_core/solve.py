@@ -30,6 +30,7 @@ from ltk_jax._result import Status, relative_gap
 _ROUGH_GAP, _PRICED_ROUGH_GAP = 0.7, 0.2
 # Stage 2 scans each time that the gap has fallen by this factor, until a scan shows it small.
 _SCAN_FALL, _LAST_SCAN_GAP = 0.2, 0.1
+_FAR_GAP = 1e-3  # a stall above this is seldom for want of precision
 _PATIENCE = 12  # iterations without progress that count as a stall
 # How far below the gap a step may aim, and how far above its goal the gap may be for a landing.
 # The square loss converges quadratically, so its goal is the tolerance's square root.
@@ -44,7 +45,9 @@ def solve(
     problem, tol, warm = lax.stop_gradient((problem, tol, warm))
     run = _Run(problem, tol, max_iter)
     first = run.start(warm)
-    last = lax.while_loop(lambda state: ~state.done, run.iterate, first)
+    last = lax.while_loop(
+        lambda state: ~state.done, lambda state: run.retry(run.iterate(state), first), first
+    )
     return last.solution, first.gram, last.gram
 
 
@@ -119,6 +122,25 @@ class _Run:
         state = dataclasses.replace(self.record(state, reading), gram=None)
         state = lax.cond(state.done, lambda: state, lambda: self.move(state, rows, reading))
         return dataclasses.replace(state, gram=_worth_keeping(gram))
+
+    def retry(self, state: State, first: State) -> State:
+        """After a stall far from the optimum, start once more from nearby, and let no kernel go."""
+        if self.problem.weight_set.is_fixed:
+            return state
+        stuck = state.giving_up & ~state.done & (state.solution.n_iter < self.max_iter)
+        stuck &= (state.gap > jnp.maximum(30 * self.tol, _FAR_GAP)) & ~jnp.all(state.protected)
+        point = jax.tree.map(lambda old, new: 0.1 * old + 0.9 * new, first.point, state.point)
+        again = dataclasses.replace(
+            first,
+            point=point,
+            probe=Probe(point, first.probe.vanishes),
+            gram=None,
+            stale=jnp.asarray(True),
+            protected=jnp.ones_like(first.protected),
+            solution=state.solution,
+        )
+        chosen = select(stuck, again, dataclasses.replace(state, gram=None))
+        return dataclasses.replace(chosen, gram=state.gram)
 
     def read(self, state: State, rows: Rows, x: jax.Array, gram: Gram) -> Reading:
         """Evaluate the probe, on the working set or on every kernel."""
