@@ -43,6 +43,7 @@ class Workload:
         fit: `fit(problem, tol, *arrays)` gives the library's answer, a pytree.
         gap: `gap(problem, answer)` for anyone's answer, without the library's help.
         peers: The solvers to beat.
+        is_large: Whether it is sized for an accelerator.
     """
 
     title: str
@@ -51,6 +52,7 @@ class Workload:
     fit: Callable[..., Any]
     gap: Callable[[Any, Any], float]
     peers: Sequence[Peer] = ()
+    is_large: bool = False
 
 
 def in_fresh_process(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -173,12 +175,12 @@ def environment(packages: Sequence[str] = ()) -> dict[str, Any]:
             "system": f"{platform.system()} {platform.machine()}",
             "processor": model[1] if model else platform.processor(),
             "cores": len(os.sched_getaffinity(0)) if cpuinfo.exists() else os.cpu_count(),
-            "devices": in_fresh_process(_device_kinds),
+            "devices": in_fresh_process(device_kinds),
         },
     }
 
 
-def _device_kinds() -> list[str]:
+def device_kinds() -> list[str]:
     """Asking claims an accelerator's memory, which the next timing needs."""
     return [device.device_kind for device in jax.devices()]
 

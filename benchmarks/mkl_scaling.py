@@ -16,8 +16,8 @@ def main() -> None:
     parser.add_argument("--dtype", choices=harness.TOLERANCE, default="float64")
     parser.add_argument("--output", type=Path, default=harness.RESULTS, help="folder for the JSON")
     options = parser.parse_args()
-    if not set(options.names) <= set(WORKLOADS) or options.scale < 1:
-        parser.error(f"choose from {' '.join(WORKLOADS)}, with a scale of at least 1")
+    if not set(options.names) <= set("ABC") or options.scale < 1:
+        parser.error("choose from A B C, with a scale of at least 1")
 
     for name in options.names:
         workload, results = WORKLOADS[name], {}

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from benchmarks import harness, mkl, mkl_scipy, simplemkl
+from benchmarks.report import write as write_pages
 from benchmarks.workloads import registered
 
 FEATURES = np.random.default_rng(0).normal(size=(4, 30, 3))
@@ -59,8 +60,13 @@ def test_a_peer_that_is_not_installed_is_skipped():
 def test_a_comparison_is_written_with_both_gaps(dtype, tmp_path):
     build = partial(mkl.Problem, **vars(small_problem(hinge=False)))
     workload = dataclasses.replace(registered()["A"], build=build)
-    harness.write(tmp_path / "A.json", harness.compare(workload, dtype, repeats=1))
-    report = json.loads((tmp_path / "A.json").read_text())
+    harness.write(tmp_path / f"A-{dtype}.json", harness.compare(workload, dtype, repeats=1))
+    report = json.loads((tmp_path / f"A-{dtype}.json").read_text())
+    write_pages(["A", "B"], tmp_path, tmp_path)
+    assert (
+        f"| {report['peers']['SciPy SLSQP']['ratio']:.3g} |" in (tmp_path / "speed.md").read_text()
+    )
+    assert (tmp_path / "figures" / "speed.png").stat().st_size > 1000
     for side in (report["ours"], *report["peers"].values()):
         assert 0 <= side["gap"] + 1e-12 <= harness.TOLERANCE[dtype]
     assert {"jax", "scipy", "scikit-learn"} <= set(report["versions"])

@@ -1,5 +1,6 @@
 """Workloads A to C: multiple kernel learning on a stored stack."""
 
+import dataclasses
 from functools import partial
 
 import ltk_jax as ltk
@@ -44,4 +45,21 @@ WORKLOADS = {
         whole={"start_value": 1},
         in_rounds={"start_value": 1, "size": 30},
     ),
+}
+
+
+def _enlarged(name: str, scale: int) -> Workload:
+    """With more kernels. Only the script on working sets can cope with so many."""
+    workload = WORKLOADS[name]
+    return dataclasses.replace(
+        workload,
+        title=f"{name} with {scale} times the kernels",
+        build=partial(workload.build, scale),
+        peers=workload.peers[1:],
+        is_large=True,
+    )
+
+
+WORKLOADS |= {
+    f"{name}-large": _enlarged(name, scale) for name, scale in (("A", 3), ("B", 10), ("C", 10))
 }
