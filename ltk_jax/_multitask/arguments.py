@@ -141,7 +141,8 @@ class Arguments:
                 " For a column per task, use X, y, task = ltk_jax.tasks.from_outputs(X, Y)."
             )
         task, n_tasks = count_tasks(task, len(X), n_tasks, getattr(relatedness, "kernels", None))
-        risk = TaskRisk(**vars(plain), task=task, n_tasks=n_tasks)
+        y, weight = plain.y.ravel(), plain.weight.ravel()
+        risk = TaskRisk(plain.loss, y, weight, plain.fit_intercept, task, n_tasks)
         if isinstance(relatedness, Clusters) and relatedness.n_clusters > risk.n_tasks:
             raise ValueError(
                 f"n_clusters is {relatedness.n_clusters}, but there are only {risk.n_tasks} tasks."
@@ -160,7 +161,7 @@ class Arguments:
         own["X contains NaN or infinity. Drop those rows, or fill them."] = not_finite(rows.X)
         means = jnp.zeros((rows.n_tasks, d), rows.X.dtype)
         if self.risk.fit_intercept:
-            rows, means = rows.centred(self.risk.weight[:, 0])
+            rows, means = rows.centred(self.risk.weight)
         problem = TaskProblem(rows, self.risk, self.gamma, penalty)
         return problem, means, [{Status.BAD_INPUT: own}, faults]
 

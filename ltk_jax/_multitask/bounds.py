@@ -131,5 +131,5 @@ def _checked_bound(given: Arguments, c: jax.Array, holds_gram: bool) -> tuple[ja
     problem, _, groups = rooted(given)[:3] if holds_gram else given.problem()
     faults = refusal_of(*groups)[1]
     faults["c contains NaN or infinity. Any finite c gives a bound."] = not_finite(c)
-    bound = problem.lower_bound(problem.risk.feasible(2 * problem.gamma * c[:, None]))
+    bound = problem.lower_bound(problem.risk.feasible(2 * problem.gamma * c))
     return jnp.where(any_fault(faults), jnp.nan, bound), faults

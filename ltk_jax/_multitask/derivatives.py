@@ -39,7 +39,7 @@ class _Unknowns(NamedTuple):
 
 
 class _Frozen(NamedTuple):
-    """The problem and its active set. `on_kink` is (pieces, m, 1), with at most one piece set."""
+    """The problem and its active set. `on_kink` is (pieces, m), with at most one piece set."""
 
     problem: TaskProblem
     frame: Frame
@@ -67,7 +67,7 @@ def differentiable(problem: TaskProblem, best: Candidate) -> tuple[Solved, Frame
     return Solved(
         coef,
         point.rest.intercept,
-        point.dual[:, 0] / (2 * problem.gamma),
+        point.dual / (2 * problem.gamma),
         implicit.optimal_value(_lagrangian, best.objective, point, frozen),
         (kernel + kernel.T) / 2,
     ), frame
@@ -93,7 +93,7 @@ def _model(arguments: tuple[_Unknowns, _Frozen]) -> tuple[jax.Array, jax.Array]:
     coef = problem.penalty.lift(point.rest.V)
     if basis is not None:
         return coef, basis @ (jnp.diag(values) + block) @ basis.T
-    pull = problem.rows.collect(point.dual[:, 0]) / (2 * problem.gamma)
+    pull = problem.rows.collect(point.dual) / (2 * problem.gamma)
     return coef + problem.penalty.unrooted(values + block, pull), values + block
 
 
@@ -107,7 +107,7 @@ def _lagrangian(point: _Unknowns, frozen: _Frozen) -> jax.Array:
 
     (values, block, basis), moving = _moved(change, frozen), penalty.split(U)[0]
     if basis is None:
-        pull = problem.rows.collect(point.dual[:, 0]) / (2 * problem.gamma)
+        pull = problem.rows.collect(point.dual) / (2 * problem.gamma)
         form = (values + block) @ penalty.pool(moving**2)
         form += jnp.sum(pull * penalty.unrooted(values + block, pull))
     else:
@@ -125,11 +125,11 @@ def _inverse_hessian(point: _Unknowns, frozen: _Frozen) -> Callable[[_Unknowns],
     h = jnp.where(kinked, 1 / jnp.where(give > 0, give, 1), problem.risk.derivatives(point.z)[1])
     shift = eps**0.5 * problem.penalty.largest(gamma.dtype)
     jitter = 4 * eps * jnp.ones_like(gamma)
-    solve = factor_system(problem, h[:, 0], point.rest.U, frozen.frame, shift, 0.0, jitter)
+    solve = factor_system(problem, h, point.rest.U, frozen.frame, shift, 0.0, jitter)
 
     def inverse(rhs: _Unknowns) -> _Unknowns:
         push, (V, intercept, U, matrix, level) = rhs.z - h * rhs.dual, rhs.rest
-        V, intercept = V + problem.collect(push), intercept + problem.rows.totals(push[:, 0])
+        V, intercept = V + problem.collect(push), intercept + problem.rows.totals(push)
         sides = Sides(V, intercept, U, 2 * matrix, 2 * level)
         step = solve(jax.tree.map(lambda x: x / (2 * gamma), sides), eps**0.3)
         dz = rhs.dual + problem.change(step.V, step.intercept)

@@ -78,12 +78,11 @@ def descend(
 ) -> tuple[Candidate, jax.Array]:
     """The best candidate found while progress was fast, and the number of steps taken."""
     rows, risk = problem.rows, problem.risk
-    weight = risk.weight[:, 0]
     # A first guess at the curvature in V. Each step corrects it by the curvature that it meets.
-    energy = jnp.max(rows.totals(weight * rows.squares)) / rows.X.shape[1]
+    energy = jnp.max(rows.totals(risk.weight * rows.squares)) / rows.X.shape[1]
     energy *= problem.penalty.stretch()
     energy = jnp.where(energy > 0, energy, 1)
-    heft = rows.totals(weight) / (2 * energy)  # an intercept's curvature, relative to V's
+    heft = rows.totals(risk.weight) / (2 * energy)  # an intercept's curvature, relative to V's
 
     def pull(z: jax.Array) -> jax.Array:
         return -jax.grad(risk.value)(z)
@@ -97,14 +96,16 @@ def descend(
         target = ahead.V + problem.collect(dual) / curvature
         axes = functools.partial(_next_axes, problem, motion)
         V, U, frame = problem.penalty.prox(target, 2 * problem.gamma / curvature, axes)
-        intercept = ahead.intercept
+        intercept = old.intercept
         if risk.fit_intercept:
-            intercept += divide(rows.totals(dual[:, 0]), curvature * heft)
+            intercept = ahead.intercept + divide(rows.totals(dual), curvature * heft)
         new = _Point(V, intercept, problem.predict(V, intercept))
 
         def inner(origin: _Point) -> jax.Array:
-            moves = (new.intercept - ahead.intercept) * (new.intercept - origin.intercept)
-            return jnp.vdot(new.V - ahead.V, new.V - origin.V) + heft @ moves
+            product = jnp.vdot(new.V - ahead.V, new.V - origin.V)
+            if risk.fit_intercept:
+                product += heft @ ((intercept - ahead.intercept) * (intercept - origin.intercept))
+            return product
 
         met = divide(jnp.vdot(dual - pull(new.z), new.z - ahead.z), inner(ahead))
         momentum = jnp.where(inner(old) < 0, 1, momentum)
@@ -112,7 +113,7 @@ def descend(
         moved = _Motion(new, old, U, frame, momentum, estimate, motion.steps_left - 1)
         # Each refusal raises the estimate by a factor, so there cannot be many in a row.
         refused = dataclasses.replace(motion, curvature=met)
-        return select(met > _OVERSHOOT * curvature, refused, moved)
+        return lax.cond(met > _OVERSHOOT * curvature, lambda: refused, lambda: moved)
 
     def check(search: _Search) -> _Search:
         count = jnp.minimum(search.motion.steps_left, max_iter - search.n_iter)

@@ -89,10 +89,10 @@ def _curvatures(problem: TaskProblem, state: _State, view: _View) -> jax.Array:
     """Each row's curvature. A flat row gets some, so that a step seldom carries it past a kink."""
     risk = problem.risk
     if risk.loss._curvature is None:
-        return (risk.derivatives(view.z)[1] + state.damping * risk.weight * view.t[0] ** 2)[:, 0]
+        return risk.derivatives(view.z)[1] + state.damping * risk.weight * view.t[0] ** 2
     flat = state.damping / (1 + view.beyond / _largest_t(problem, view.t))
     shares = jnp.sum(jnp.where(view.beyond > 0, flat, 1), axis=0)
-    return (risk.weight * shares)[:, 0] / (risk.loss._curvature + state.centre.zone)
+    return risk.weight * shares / (risk.loss._curvature + state.centre.zone)
 
 
 def _line_search(
@@ -162,7 +162,7 @@ def refine(
             problem, h, view.U, frame, centre.shift, state.damping / 10, state.jitter
         )
         c = risk.join(view.t) / (2 * gamma)
-        totals = rows.totals(c[:, 0]) * risk.fit_intercept
+        totals = rows.totals(c) * risk.fit_intercept
         sides = Sides(problem.collect(c) - view.U, totals, 0 * view.U, 0 * one, 0 * one)
         move = solve(sides, _STEP_ACCURACY)
         view, length, promise = _line_search(problem, centre, view, move)

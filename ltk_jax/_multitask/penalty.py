@@ -14,6 +14,9 @@ from ltk_jax._multitask.ridge import Solver, factor_apart, factor_shared
 from ltk_jax._multitask.rows import TaskRows
 from ltk_jax._multitask.spectra import Spectrum
 
+# Above this size OpenBLAS shares each reflection among threads, which stalls on a busy machine.
+_BLOCK_ENTRIES = 8000
+
 
 @pytree
 class Frame:
@@ -47,6 +50,11 @@ class Frame:
 
 def singular_axes(matrix: jax.Array) -> jax.Array:
     """The right singular vectors as columns, from the largest singular value down."""
+    d = matrix.shape[1]
+    height = max(4 * d, _BLOCK_ENTRIES // d)
+    while len(matrix) > height:  # the R factors of blocks of rows have the same axes
+        blocks = jnp.pad(matrix, ((0, -len(matrix) % height), (0, 0))).reshape(-1, height, d)
+        matrix = jnp.linalg.qr(blocks, mode="r").reshape(-1, d)
     return jnp.linalg.svd(matrix, full_matrices=False)[2].T
 
 

@@ -13,7 +13,7 @@ from ltk_jax._result import relative_gap
 class Candidate:
     """V = D U and the intercepts (T,), with the variables t of the loss's pieces, and their gap.
 
-    `dual` is the feasible point, (m, 1), that t leads to and that proves `lower_bound`.
+    `dual` is the feasible point, (m,), that t leads to and that proves `lower_bound`.
     """
 
     V: jax.Array
@@ -35,7 +35,7 @@ class Candidate:
 
 @pytree
 class TaskProblem:
-    """Minimise Q(offset + <w_t, x> + b_t) + gamma Omega(V). `offset` is (m, 1), or None for 0.
+    """Minimise Q(offset + <w_t, x> + b_t) + gamma Omega(V). `offset` is (m,), or None for 0.
 
     If X stands for a kernel, `blur` bounds how far the kernel's eigenvalues exceed those of X X'.
     """
@@ -48,9 +48,9 @@ class TaskProblem:
     blur: jax.Array | None = None
 
     def change(self, V: jax.Array, intercept: jax.Array) -> jax.Array:
-        """The predictions without the offset, (m, 1)."""
+        """The predictions without the offset, (m,)."""
         z = self.rows.predict(self.penalty.lift(V))
-        return (z + self.rows.spread(intercept) if self.risk.fit_intercept else z)[:, None]
+        return z + self.rows.spread(intercept) if self.risk.fit_intercept else z
 
     def predict(self, V: jax.Array, intercept: jax.Array) -> jax.Array:
         z = self.change(V, intercept)
@@ -58,7 +58,7 @@ class TaskProblem:
 
     def collect(self, values: jax.Array) -> jax.Array:
         """The transpose of `change` in V."""
-        return self.penalty.lower(self.rows.collect(values[:, 0]))
+        return self.penalty.lower(self.rows.collect(values))
 
     def largest_kernel(self) -> jax.Array:
         """A bound on the eigenvalues of the kernel on W."""
@@ -66,10 +66,10 @@ class TaskProblem:
         return penalty.stretch() * jnp.maximum(penalty.largest(self.gamma.dtype), penalty.fixed())
 
     def lower_bound(self, dual: jax.Array) -> jax.Array:
-        """The bound that a feasible dual point, (m, 1), proves, less an allowance for rounding."""
+        """The bound that a feasible dual point, (m,), proves, less an allowance for rounding."""
         eps, c = jnp.finfo(dual.dtype).eps, dual / (2 * self.gamma)
         # The root of the support is a norm of U, so an error in U adds to it at most its own norm.
-        error = 2 * eps * root(self.largest_kernel() * (c[:, 0] ** 2 @ self.rows.squares))
+        error = 2 * eps * root(self.largest_kernel() * (c**2 @ self.rows.squares))
         worst = (root(self.penalty.support(self.collect(c))) + error) ** 2 * (1 + 16 * eps)
         if self.blur is not None:
             worst += self.largest_kernel() * self.blur * jnp.sum(c**2)

@@ -82,7 +82,10 @@ class TaskRows:
 
 @pytree
 class TaskRisk(Risk):
-    """A `Risk` of one output, with an intercept for each task if it has any."""
+    """A `Risk` of one output, with an intercept for each task if it has any.
+
+    `y` and `weight` are (m,): on a CPU, XLA sums over (m, 1) one entry at a time.
+    """
 
     task: jax.Array
     n_tasks: int = static()
@@ -95,14 +98,14 @@ class TaskRisk(Risk):
         dual = self.join(self.split(dual))
         if not self.fit_intercept:
             return dual
-        parts = jnp.maximum(jnp.hstack([dual, -dual]), 0)
+        parts = jnp.maximum(jnp.stack([dual, -dual], axis=1), 0)
         totals = self.totals(parts)
         kept = parts * divide(jnp.min(totals, axis=1, keepdims=True), totals)[self.task]
-        return kept[:, :1] - kept[:, 1:]
+        return kept[:, 0] - kept[:, 1]
 
     def first_intercepts(self, earlier: jax.Array | None) -> jax.Array:
         """Where a solve starts, (T,). A task with one class starts where its loss has vanished."""
-        weight, y = self.weight[:, 0], self.y[:, 0]
+        weight, y = self.weight, self.y
         mass = self.totals(weight) * self.fit_intercept
         guess = divide(self.totals(weight * y), mass)
         if earlier is not None:

@@ -55,7 +55,7 @@ def pose(
     """Check the values, and choose the start. A problem that is refused gets no steps."""
     refusal, listed = refusal_of({Status.BAD_INPUT: stopping_faults(*stopping)}, *faults)
     if warm is None:
-        c = jnp.zeros_like(problem.risk.y[:, 0])
+        c = jnp.zeros_like(problem.risk.y)
         start = Start(problem.penalty.lower(0 * means), problem.risk.first_intercepts(None), c)
     else:
         V, intercept, c = (jnp.where(jnp.isfinite(x), x, 0) for x in warm)
@@ -91,7 +91,7 @@ _go_on = compiled()(refine)
 
 def _first_candidate(problem: TaskProblem, start: Start) -> Candidate:
     """An optimal (V, U) is a fixed point of the prox at any shift. A small one trusts V."""
-    dtype, c = problem.gamma.dtype, start.dual_coef[:, None]
+    dtype, c = problem.gamma.dtype, start.dual_coef
     eps, U = jnp.finfo(dtype).eps, problem.collect(c)
     shift = eps**0.5 * problem.penalty.largest(dtype)
     shift *= jnp.fmin(1, jnp.linalg.norm(start.V) / (shift * jnp.linalg.norm(U)) + eps)

@@ -167,11 +167,11 @@ def _pose(
     centre = jnp.broadcast_to(centre, (rows.n_tasks, rows.X.shape[1]))
     whitened = dataclasses.replace(given, X=jnp.dot(rows.X, factor))
     (problem, means, faults), start = whitened.problem(), None
-    problem = dataclasses.replace(problem, offset=rows.predict(centre)[:, None])
+    problem = dataclasses.replace(problem, offset=rows.predict(centre))
     if warm is not None:
         # With the kernel fixed at the identity, V = U at the optimum.
         c = warm["dual_coef"]
-        start = Start(problem.collect(c[:, None]), warm["intercept"], c)
+        start = Start(problem.collect(c), warm["intercept"], c)
     message = "fitted holds NaN, because that fit refused its input. Look at its status."
     spoiled = not_finite(fields["coef" if "coef" in fields else "importances"])
     faults.insert(0, {Status.BAD_INPUT: Faults({message: spoiled})})
