@@ -87,7 +87,7 @@ def _steps(problem: Ridge, point: Iterate) -> tuple[Iterate, Iterate]:
     factor = region.factor(diagonal, stiffness)
     white = factor.whiten(problem.pool(u[:, None] * columns))
     stack = jnp.concatenate([jnp.sqrt(weights / 2)[:, None] * columns, white])
-    matrix = 2 * stack.T @ stack
+    matrix = 2 * jnp.tensordot(stack, stack, (0, 0))
     matrix += jnp.diag(problem.rho + 4 * eps * jnp.diagonal(matrix))
     lower = lax.linalg.cholesky(matrix.T, symmetrize_input=False)
 
@@ -104,7 +104,7 @@ def _steps(problem: Ridge, point: Iterate) -> tuple[Iterate, Iterate]:
             half = factor.whiten(surplus + centring[:size] / x + force)
             left = misfit - (weights * du + problem.spread(dx) * u) @ columns - problem.rho * dc
             more_c = cho_solve((lower, True), left - half @ white)
-            more_x = factor.unwhiten(half + 2 * white @ more_c)
+            more_x = factor.unwhiten(half + white @ (2 * more_c))
             more_s = region.apply(more_x)
             more = more_x, more_s, -stiffness * more_s, more_c, columns @ more_c
             return tuple(map(jnp.add, step, more))
@@ -122,7 +122,7 @@ def _steps(problem: Ridge, point: Iterate) -> tuple[Iterate, Iterate]:
 
 def _start(problem: Ridge, warm: tuple[jax.Array, jax.Array] | None) -> Iterate:
     region, level = problem.region, 1 if warm is None else _RETREAT
-    weights, c = warm or (problem.y[:0], jnp.zeros_like(problem.y))
+    weights, c = warm or (jnp.zeros(0, problem.y.dtype), jnp.zeros_like(problem.y))
     x = jnp.pad(weights, (0, region.size - len(weights))) + level
     primal = jnp.append(x, jnp.maximum(0.03 * level, region.apply(x) - region.rhs))
     # Multipliers grow slowly and shrink fast, and high-order differences need large ones.
@@ -147,8 +147,7 @@ def solve(
         point, best, least, _, count = state
         straight, central = _steps(problem, point)
         falls, end = -straight.primal / point.primal, point.moved(straight, 1.0)
-        vanishes = falls > 0.5
-        end = end._replace(primal=jnp.where(vanishes, 0, end.primal), dual=vanishes * end.dual)
+        end = end._replace(primal=jnp.where(falls > 0.5, 0, end.primal), dual=jax.nn.relu(end.dual))
         gap = gap_of(end)
         best, least = select(gap <= jnp.maximum(least, tol), (end, gap), (best, least))
 

@@ -4,6 +4,7 @@ That gives it the interior-point method, which takes every set and loss at any g
 for derivatives, which serves the answers of every method.
 """
 
+import dataclasses
 from typing import NamedTuple
 
 import jax
@@ -18,9 +19,9 @@ from ltk_jax._core.probe import Probe, Solution
 from ltk_jax._core.problem import Bound, Model, Problem
 from ltk_jax._core.solve import solve
 from ltk_jax._core.weight_set import Ball, WeightSet
-from ltk_jax._jax import pytree
+from ltk_jax._jax import pytree, select
 from ltk_jax._solvers.implicit import known_value
-from ltk_jax._sparse.problem import Certified, SparseProblem, correlate, rounded_up
+from ltk_jax._sparse.problem import Certified, SparseProblem, best_constant, correlate, rounded_up
 
 Warm = tuple[jax.Array, Model]  # an earlier beta, and its weights, c and intercept
 
@@ -74,8 +75,25 @@ def attempt(task: Task) -> Attempt:
     """Solve by the interior-point method of the kernel fits."""
     problem, tol, max_iter, warm = task
     solution = solve(over_kernels(problem), tol, max_iter, warm and warm[1])[0]
+    if not problem.squared and problem.constraint._is_cone(problem.n_columns):
+        zero = _without_columns(problem, solution)
+        solution = select(zero.objective <= solution.objective, zero, solution)
     coef = _coefficients((problem, solution.model))
     return Attempt(coef, solution, problem.gap(solution) <= tol)
+
+
+def _without_columns(problem: SparseProblem, solution: Solution) -> Solution:
+    """beta = 0, which an interior point can narrowly miss just above `max_gamma`."""
+    constant, model, probe = best_constant(problem.risk), solution.model, solution.probe
+    pairs = Pairs(over_kernels(problem))
+    return dataclasses.replace(
+        solution,
+        model=Model(jnp.zeros_like(model.weights), model.coef, constant),
+        probe=Probe(pairs.with_x(probe.point, 0 * probe.point.slack[pairs.x]), probe.vanishes),
+        fitted=jnp.zeros_like(solution.fitted),
+        objective=problem.risk.value(constant),
+        doubt=jnp.zeros_like(solution.doubt),
+    )
 
 
 def restated(

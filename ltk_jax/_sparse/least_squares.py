@@ -23,6 +23,15 @@ def suits(problem: SparseProblem) -> bool:
     return isinstance(risk.loss, Square) and risk.y.shape[1] == 1 and not problem.squared
 
 
+def _principal_axes(X: jax.Array) -> jax.Array:
+    """An orthonormal basis in which X's rows are orthogonal, which hides X's conditioning."""
+    X = jnp.where(jnp.isfinite(X), X, 0)  # LAPACK may not return on infinity.
+    if len(X) > X.shape[1]:
+        return jnp.linalg.svd(X, full_matrices=False)[0]
+    X = divide(X, jnp.max(jnp.abs(X)))
+    return jnp.linalg.eigh(X @ X.T)[1]
+
+
 class _Standard:
     """The problem with its sample weights, intercept and units taken out, on orthogonal rows."""
 
@@ -31,8 +40,7 @@ class _Standard:
         constraint, d, n = problem.constraint, problem.n_columns, self.kernels.weight_set.n
         self.row_scale = root(problem.risk.weight)
         X, y = (self.row_scale * (rows - self.mean(rows)) for rows in (problem.X, problem.risk.y))
-        # Orthogonal rows hide X's conditioning from Cholesky. LAPACK may not return on infinity.
-        self.basis = jnp.linalg.svd(jnp.where(jnp.isfinite(X), X, 0), full_matrices=False)[0]
+        self.basis = _principal_axes(X)
         self.leftover = y if len(X) > d else 0 * y
         for _ in range(2):  # c magnifies this part by 1 / gamma, and its rounding too.
             self.leftover -= self.basis @ (self.basis.T @ self.leftover)

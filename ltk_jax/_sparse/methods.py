@@ -56,7 +56,8 @@ def _go_on(task: Task, best: Attempt, method: _Method) -> Attempt:
     def improve(earlier: Attempt) -> Attempt:
         spent, gap = earlier.solution.n_iter, task.problem.gap
         later = method(task._replace(max_iter=jnp.where(earlier.settled, 0, task.max_iter - spent)))
-        kept = select(later.settled | (gap(later.solution) < gap(earlier.solution)), later, earlier)
+        least = jnp.fmin(gap(later.solution), gap(earlier.solution))
+        kept = select(later.settled | (gap(later.solution) == least), later, earlier)
         solution = dataclasses.replace(kept.solution, n_iter=spent + later.solution.n_iter)
         return Attempt(kept.coef, solution, jnp.asarray(True))
 
