@@ -4,6 +4,13 @@ Each function takes a result or a fitted estimator, draws on `ax` or else on a n
 returns the axes. Names are drawn as they are written, never as mathematics.
 """
 
+try:
+    import matplotlib  # noqa: F401
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(
+        "ltk_jax.plot needs matplotlib: run pip install matplotlib.", name=error.name
+    ) from error
+
 from ltk_jax.plot._landscape import landscape
 from ltk_jax.plot._progress import convergence, cross_validation, path
 from ltk_jax.plot._tasks import relatedness, spectrum

@@ -4,16 +4,10 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-
-try:
-    from matplotlib import pyplot
-    from matplotlib.axes import Axes
-    from matplotlib.axis import Axis
-    from matplotlib.ticker import MaxNLocator
-except ModuleNotFoundError as error:
-    raise ModuleNotFoundError(
-        "ltk_jax.plot needs matplotlib: run pip install matplotlib.", name=error.name
-    ) from error
+from matplotlib import pyplot
+from matplotlib.axes import Axes
+from matplotlib.axis import Axis
+from matplotlib.ticker import MaxNLocator
 
 # Text properties under which a dollar sign or an underscore is just that.
 LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False}

@@ -7,9 +7,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from matplotlib.colors import BoundaryNorm
 
 from ltk_jax._jax import compiled
 from ltk_jax.plot._common import LITERAL, Axes, axes, result_of
+
+# The peaks are low hills on a high plateau, so the contours crowd toward the top.
+_LEVELS = [0, 0.25, 0.5, 0.75, 0.9, 0.95, 0.97, 0.98, 0.99, 0.995, 0.998, 1]
 
 
 @compiled()
@@ -64,20 +68,22 @@ def landscape(
     ax = axes(ax)
     names = getattr(model, "param_names_", [f"omega[{j}]" for j in range(len(lower))])
     height = "c'G(ω)c, relative to the kept kernels"
+    style: dict[str, Any]
     if len(chosen) == 1:
         ax.plot(grids[0], shares)
         ax.set_ylabel(height)
         places = kept[:, chosen[0]], at_kept
     else:
-        contours = ax.contourf(*grids, shares.reshape(count, count).T, levels=20)
-        ax.figure.colorbar(contours, ax=ax, label=height)
+        style = {"levels": _LEVELS, "norm": BoundaryNorm(_LEVELS, 256), "extend": "max"}
+        contours = ax.contourf(*grids, shares.reshape(count, count).T, **style)
+        ax.figure.colorbar(contours, ax=ax, label=height, ticks=_LEVELS, format="%g")
         places = kept[:, chosen[0]], kept[:, chosen[1]]
     for j, axis, set_scale in zip(
         chosen, (ax.xaxis, ax.yaxis), (ax.set_xscale, ax.set_yscale), strict=False
     ):
         set_scale("log" if lower[j] > 0 else "linear")
         axis.set_label_text(names[j], **LITERAL)
-    style: dict[str, Any] = {"color": "C3", "edgecolors": "white", "clip_on": False, "zorder": 3}
+    style = {"color": "C3", "edgecolors": "white", "clip_on": False, "zorder": 3}
     ax.scatter(*places, s=20 + 200 * weights, **style)
     ax.set_title(f"{len(kept)} kept")
     return ax

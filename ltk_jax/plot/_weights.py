@@ -32,7 +32,8 @@ def weights(
         raise ValueError(f"top must be at least 1, not {top}.")
     kept = np.count_nonzero(values)
     shown = np.argsort(-values, kind="stable")[: min(kept, top)]
-    ax = axes(ax, (7, 1.2 + 0.28 * max(len(shown), 3)))
+    longest = max((len(labels[j]) for j in shown), default=0)
+    ax = axes(ax, (5 + 0.08 * longest, 1.2 + 0.28 * max(len(shown), 3)))
     ax.barh(range(len(shown)), values[shown])
     ax.set_yticks(range(len(shown)), [labels[j] for j in shown], **LITERAL)
     ax.yaxis.set_inverted(True)

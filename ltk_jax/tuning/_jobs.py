@@ -109,8 +109,11 @@ class FunctionJob(Job):
         for name in {"gram", "grams", "X"} & set(given):
             if isinstance(given[name], np.ndarray | list):
                 given[name] = as_float(given[name], name)
-        default = parameters["loss"].default if "loss" in parameters else Square()
-        self.fit, self.given, self.loss = fit, given, given.get("loss", default)
+        self.fit, self.given = fit, given
+        # What a `functools.partial` has bound shows as a default.
+        defaults = {name: p.default for name, p in parameters.items() if p.default is not p.empty}
+        self.settings = defaults | given
+        self.loss = self.settings.get("loss", Square())
 
     @functools.cached_property
     def y(self) -> np.ndarray:  # type: ignore[override]
@@ -118,7 +121,7 @@ class FunctionJob(Job):
 
     @functools.cached_property
     def weight(self) -> np.ndarray:  # type: ignore[override]
-        weight = self.given.get("sample_weight")
+        weight = self.settings.get("sample_weight")
         risk, _ = make_risk(self.y, len(self.y), np.float64, self.loss, weight, False)
         return np.asarray(risk.weight[:, 0])
 
