@@ -24,7 +24,12 @@ def _fit(constraint, problem: sparse.Problem, tol: float, X, y):
 
 @jax.jit
 def _fit_trials(X, y, gamma, constraint, tol):
-    return jax.vmap(lambda X, y: ltk.fit_sparse(X, y, gamma, constraint, tol=tol))(X, y)
+    """`vmap` over 20 trials at a time, which stay in the cache."""
+
+    def fit(trial):
+        return ltk.fit_sparse(*trial, gamma, constraint, tol=tol)
+
+    return jax.lax.map(fit, (X, y), batch_size=20)
 
 
 def _workload(title: str, build, constraint, *peers: Peer) -> Workload:
@@ -35,13 +40,21 @@ def _skglm(looseness: float) -> Peer:
     return Peer("skglm", partial(sparse_peers.skglm, looseness=looseness), ("skglm",))
 
 
+def _cvxpy(looseness: float) -> Peer:
+    solve = partial(sparse_peers.cvxpy, looseness=looseness)
+    return Peer("CVXPY, Clarabel", solve, ("cvxpy", "clarabel"))
+
+
 _CELER = Peer("celer", partial(sparse_peers.celer, looseness=0.1), ("celer",))
-_CVXPY = Peer("CVXPY, Clarabel", partial(sparse_peers.cvxpy, looseness=0.1), ("cvxpy", "clarabel"))
 _FISTA = Peer("NumPy FISTA", sparse_peers.fista)
 
 WORKLOADS = {
     "D": _workload(
-        "Wedge regression, 200 x 1,000", sparse.problem_d, ltk.constraints.Wedge(), _CVXPY, _FISTA
+        "Wedge regression, 200 x 1,000",
+        sparse.problem_d,
+        ltk.constraints.Wedge(),
+        _cvxpy(0.1),
+        _FISTA,
     ),
     "E": _workload(
         "Lasso, 500 x 5,000",
@@ -61,6 +74,6 @@ WORKLOADS = {
         "Noiseless recovery with the wedge, 200 trials of 25 x 100",
         sparse.problem_g,
         ltk.constraints.Wedge(),
-        _CVXPY,
+        _cvxpy(0.3),
     ),
 }
