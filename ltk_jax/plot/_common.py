@@ -11,7 +11,7 @@ from matplotlib.ticker import MaxNLocator
 
 # Text properties under which a dollar sign or an underscore is just that.
 LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False}
-_MOST_TICKS = 40
+_MOST_TICKS = 60
 
 
 def axes(ax: Axes | None, size: tuple[float, float] | None = None) -> Axes:
@@ -58,6 +58,7 @@ def named_weights(model: Any, names: Iterable[Any] | None) -> tuple[np.ndarray, 
 def name_ticks(axis: Axis, names: list[str] | None, **properties: Any) -> None:
     """A tick for each name if they fit, and otherwise whole positions."""
     if names is not None and len(names) <= _MOST_TICKS:
+        properties["fontsize"] = "medium" if len(names) <= 20 else "x-small"
         axis.set_ticks(range(len(names)), names, **LITERAL, **properties)
     else:
         axis.set_major_locator(MaxNLocator(integer=True))

@@ -53,7 +53,7 @@ def relatedness(
     ax = axes(ax)
     image = ax.imshow(units[order] @ units[order].T, cmap="RdBu_r", vmin=-1, vmax=1)
     ax.figure.colorbar(image, ax=ax, label="cosine of the coefficients")
-    name_ticks(ax.yaxis, [labels[t] for t in order], fontsize="small")
-    name_ticks(ax.xaxis, [labels[t] for t in order], fontsize="small", rotation=90)
+    name_ticks(ax.yaxis, [labels[t] for t in order])
+    name_ticks(ax.xaxis, [labels[t] for t in order], rotation=90)
     ax.set_xlabel("task, by similarity" if reorder else "task")
     return ax
