@@ -123,7 +123,21 @@ def solve(region, diagonal, row_weights, rhs):
     return region.factor(diagonal, row_weights).solve(rhs)
 
 
-@pytest.mark.parametrize("name", ["orthant", "tree", "dag", "image", "composite_wedge", "cone"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "orthant",
+        "box",
+        "wedge",
+        "wedge4",
+        "custom",
+        "tree",
+        "dag",
+        "image",
+        "composite_wedge",
+        "cone",
+    ],
+)
 def test_the_factorisation_matches_a_dense_solve(name):
     region, rng = (
         make_cases(120)[name].constraint._inequalities(120, float),

@@ -52,7 +52,7 @@ class BandedTriangle:
 
         # Single numbers in lists, which XLA fuses better than it does tiny arrays.
         def eliminate(left: list, step: tuple[jax.Array, jax.Array]) -> tuple[list, jax.Array]:
-            triangle = [[*row, zero] for row in [*left, []]]
+            triangle = [*([*row, zero] for row in left), [zero]]
             for new in ([step[0], *[zero] * (width - 1)], *map(list, step[1])):
                 for i in range(width):
                     triangle[i], new = _rotate(triangle[i], new)

@@ -44,10 +44,10 @@ def fit_sparse_alternating(
     ([2.0, 0.0], True)
     """
     problem, outputs = make_problem(X, y, gamma, constraint, False, Square(), None, False)
-    tol, max_iter = stopping_rule(tol, max_iter, problem.X.dtype)
+    tol, limit = stopping_rule(tol, max_iter, problem.X.dtype)
     share = tol / 100 if perturbation is None else perturbation
     share = cast_scalar(share, "perturbation", problem.X.dtype)
-    return deliver(*_alternate(problem, share, tol, max_iter, outputs=outputs))
+    return deliver(*_alternate(problem, share, tol, limit, outputs=outputs))
 
 
 def _beta_step(problem: SparseProblem, weights: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -64,8 +64,8 @@ def fit_sparse(
     problem, outputs = make_problem(
         X, y, gamma, constraint, squared, loss, sample_weight, fit_intercept
     )
-    tol, max_iter = stopping_rule(tol, max_iter, problem.X.dtype)
-    task = Task(problem, tol, max_iter, _warm_start(init, problem, outputs))
+    stopping = stopping_rule(tol, max_iter, problem.X.dtype)
+    task = Task(problem, *stopping, _warm_start(init, problem, outputs))
     best, faults, refusal = methods.solve(task)
     return deliver(_result(task, best, refusal, outputs=outputs), faults)
 

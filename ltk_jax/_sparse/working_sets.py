@@ -33,7 +33,7 @@ class _Round(NamedTuple):
     error: jax.Array  # the largest of the gap and of two measures that are linear in beta's error
     advancing: jax.Array
     budget: jax.Array  # what is left to spend, in steps on every column
-    count: jax.Array
+    n_rounds: jax.Array
 
 
 def suits(problem: SparseProblem) -> bool:
@@ -87,8 +87,8 @@ def attempt(task: Task) -> Attempt:
             functools.partial(_descend_on, problem, tol, capacity, (level == i) & goes_on(state))
             for i, capacity in enumerate(capacities)
         ]
-        skip = [lambda state: (state.descent, state.budget)]
-        return assess(state, *lax.switch((state.count >= 0) * (level + 1), skip + branches, state))
+        choices: list = [lambda state: (state.descent, state.budget), *branches]
+        return assess(state, *lax.switch((state.n_rounds >= 0) * (level + 1), choices, state))
 
     def assess(state: _Round, descent: Descent, budget: jax.Array) -> _Round:
         bound = problem.bound(-jax.grad(risk.value)(descent.point.z), column_squares)
@@ -103,12 +103,12 @@ def attempt(task: Task) -> Attempt:
         error = jnp.maximum(error, divide(descent.slack, found.objective))
         advancing = (error < 0.9 * state.error) | (found.objective < state.found.objective)
         used, promise = constraint._spread(used, d), constraint._spread(promise, d)
-        advancing |= state.count < 0
-        return _Round(descent, found, used, promise, error, advancing, budget, state.count + 1)
+        advancing |= state.n_rounds < 0
+        return _Round(descent, found, used, promise, error, advancing, budget, state.n_rounds + 1)
 
     def goes_on(state: _Round) -> jax.Array:
         wanted = ~(state.error <= tol) & state.advancing
-        return wanted & (state.budget > 0) & (state.count < max_rounds)
+        return wanted & (state.budget > 0) & (state.n_rounds < max_rounds)
 
     constant, zero = best_constant(risk), jnp.zeros_like(tol)
     coef = jnp.zeros((d, len(constant)), zero.dtype)
@@ -127,7 +127,7 @@ def attempt(task: Task) -> Attempt:
         _budget(problem, column_squares, constant),
         jnp.int32(-1),  # The first turn only assesses the start.
     )
-    last = lax.while_loop(lambda state: (state.count < 0) | goes_on(state), advance, first)
+    last = lax.while_loop(lambda state: (state.n_rounds < 0) | goes_on(state), advance, first)
     # A small gap alone, on running out of steps, would leave the zeros in doubt.
     settled = (last.error <= tol) | ((problem.gap(last.found) <= tol) & ~last.advancing)
-    return Attempt(*restated(problem, last.found, last.count), settled)
+    return Attempt(*restated(problem, last.found, last.n_rounds), settled)
