@@ -1,5 +1,7 @@
 """What the task fits refuse, and the pieces in `ltk_jax.tasks` and under the solver."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,6 +16,7 @@ from task_reference import D, M, T
 import ltk_jax as ltk
 from ltk_jax import tasks
 from ltk_jax._multitask.layout import Layout
+from ltk_jax._multitask.ridge import factor_apart
 from ltk_jax._multitask.rows import TaskRows
 from ltk_jax._multitask.spectra import Bounded
 
@@ -196,3 +199,22 @@ def test_the_eigenvalue_step_fills_its_budget_from_the_top(n, seed, log_shift, s
     level = brentq(lambda level: np.sum(at(level) - 0.1) - spare, 0, 1e3, xtol=1e-14)
     ours = best_eigenvalues(Bounded(0.1, 0.4, spare), ratios, shift)
     np.testing.assert_allclose(ours, at(level), atol=1e-10)
+
+
+@pytest.mark.parametrize("sizes", [(200, 90, 80), (200, 3, 2, 1, 4)])
+def test_batched_factorisations_never_run_at_once(sizes):
+    """Two at once can block both threads of a two-core machine for ever."""
+    rows, _, task = reference.problem(sizes=sizes, d=70)
+
+    def factor(rows, layout, own):
+        return factor_apart(TaskRows.of(rows, layout), own, own[0])[1:]
+
+    lowered = jax.jit(factor).lower(rows, Layout.of(task, len(sizes), 70), rows[0])
+    waits_for, calls = {}, []
+    for line in lowered.compile().as_text().split("ENTRY")[1].splitlines()[1:]:
+        name, *inputs = re.findall(r"%[\w.-]+", line) or [None]
+        waits_for[name] = set(inputs).union(*(waits_for.get(x, ()) for x in inputs))
+        if "lapack_" in line:
+            assert set(calls) <= waits_for[name]
+            calls.append(name)
+    assert len(calls) >= 3 or jax.default_backend() != "cpu"

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -54,6 +55,12 @@ def _quick_axes(matrix: jax.Array) -> jax.Array:
     return jnp.linalg.eigh(matrix.T @ matrix, symmetrize_input=False)[1][:, ::-1]
 
 
+def _replace(wanted: jax.Array, compute: Callable[[], jax.Array], value: jax.Array) -> jax.Array:
+    """A `cond` as a loop, so that under `vmap` it runs after `value`, and only if one wants it."""
+    done = jnp.zeros_like(wanted)
+    return lax.while_loop(lambda state: state[0], lambda _: (done, compute()), (wanted, value))[1]
+
+
 def _next_axes(problem: TaskProblem, motion: _Motion, matrix: jax.Array) -> jax.Array:
     """The axes for a step. While the rank is low, only the leading ones follow the last step's.
 
@@ -70,7 +77,10 @@ def _next_axes(problem: TaskProblem, motion: _Motion, matrix: jax.Array) -> jax.
         return jnp.pad(span @ _quick_axes(matrix @ span), ((0, 0), (0, n_axes - k)))
 
     low_rank = (frame.values[0] > 0) & (frame.values[k - 2] == 0)
-    return lax.cond(low_rank & (motion.steps_left > 1), tracked, lambda: _quick_axes(matrix))
+    tracking = low_rank & (motion.steps_left > 1)
+    return _replace(
+        ~tracking, lambda: _quick_axes(matrix), _replace(tracking, tracked, frame.basis)
+    )
 
 
 def descend(

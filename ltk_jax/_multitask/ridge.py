@@ -27,6 +27,15 @@ class Blocks(NamedTuple):
     remainder: jax.Array
 
 
+def after(earlier: jax.Array, value: jax.Array) -> jax.Array:
+    """`value`, but not until `earlier` has been computed.
+
+    On a CPU a batched LAPACK call holds a thread while it waits for the others, so on two cores
+    two such calls at once never return. XLA drops barriers, but keeps a product with zero.
+    """
+    return value + 0 * jnp.nan_to_num(lax.stop_gradient(earlier).ravel()[0])
+
+
 def _factor_shifted(matrix: jax.Array, jitter: jax.Array) -> jax.Array:
     """The Cholesky factor of I + matrix, whose diagonal grows by the share `jitter`."""
     shifted = jnp.where(jnp.eye(matrix.shape[-1], dtype=bool), 1 + matrix * (1 + jitter), matrix)
@@ -42,7 +51,8 @@ def _by_columns(grams: jax.Array, own: jax.Array, jitter: jax.Array) -> Blocks:
     factor = _factor_shifted(own[:, None] * grams * own, jitter)
     identity = jnp.broadcast_to(jnp.eye(len(own), dtype=own.dtype), grams.shape)
     inverse = solve_triangular(factor, identity, lower=True)
-    absorbed = solve_triangular(factor, own[:, None] * grams, lower=True).reshape(-1, len(own))
+    scaled = after(inverse, own)[:, None] * grams
+    absorbed = solve_triangular(factor, scaled, lower=True).reshape(-1, len(own))
     total = jnp.sum(grams, axis=0)
     remainder = total + jitter * jnp.diag(jnp.diagonal(total)) - absorbed.T @ absorbed
     return Blocks(lambda g: _square(inverse, g), 1 - jnp.sum(inverse**2, axis=1), remainder)
@@ -60,15 +70,17 @@ def factor_apart(rows: TaskRows, own: jax.Array, jitter: jax.Array) -> Blocks:
     """Factor each task by its rows or its columns, whichever its tier has fewer of."""
     tiers, alike = rows.layout.tiers, len(rows.layout.tiers) == 1
     order = jnp.arange(rows.n_tasks) if alike else jnp.argsort(-rows.layout.sizes)
-    members, blocks = jnp.split(order, [tier.n_tasks for tier in tiers[:-1]]), []
-    for tasks, tier in zip(members, tiers, strict=True):
+    members = jnp.split(order, [tier.n_tasks for tier in tiers[:-1]])
+    blocks: list[Blocks] = []
+    for tasks, tier in zip(members[::-1], tiers[::-1], strict=True):
+        jitter = after(blocks[0].remainder, jitter) if blocks else jitter
         if tier.height < len(own):
             blocks.append(_by_rows(rows.blocks(tasks, 0, tier.height), own, jitter))
         else:
             blocks.append(_by_columns(rows.grams(None if alike else tasks), own, jitter))
     if alike:
         return blocks[0]
-    (large, small), back = blocks, jnp.argsort(order)
+    (small, large), back = blocks, jnp.argsort(order)
     return Blocks(
         lambda g: jnp.vstack([large.solve(g[members[0]]), small.solve(g[members[1]])])[back],
         jnp.vstack([large.leverage, small.leverage])[back],

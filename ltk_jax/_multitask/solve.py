@@ -21,6 +21,7 @@ from ltk_jax._multitask.multipliers import refine
 from ltk_jax._multitask.penalty import Frame
 from ltk_jax._multitask.problem import Candidate, TaskProblem
 from ltk_jax._multitask.results import TaskResult
+from ltk_jax._multitask.ridge import after
 from ltk_jax._result import Status, deliver, verdict
 
 
@@ -96,7 +97,8 @@ def _first_candidate(problem: TaskProblem, start: Start) -> Candidate:
     shift = eps**0.5 * problem.penalty.largest(dtype)
     shift *= jnp.fmin(1, jnp.linalg.norm(start.V) / (shift * jnp.linalg.norm(U)) + eps)
     V, U, frame = problem.penalty.prox(start.V + shift * U, shift)
-    return problem.certify(V, start.intercept, U, frame, problem.risk.split(2 * problem.gamma * c))
+    t = problem.risk.split(2 * after(V, problem.gamma) * c)
+    return problem.certify(V, start.intercept, U, frame, t)
 
 
 def conclude(

@@ -21,6 +21,7 @@ from jax import lax
 from ltk_jax._jax import divide
 from ltk_jax._multitask.penalty import Frame
 from ltk_jax._multitask.problem import TaskProblem
+from ltk_jax._multitask.ridge import after
 from ltk_jax._multitask.spectra import Bounded, Spectrum, power
 
 _MOST_STEPS = 200
@@ -170,7 +171,7 @@ def _bordered_cg(
         following = give * residual + divide(new_size, size) * direction
         return x + length * direction, nu + part, residual, following, new_size, count + 1
 
-    x = along * lever
+    x = after(wanted, along) * lever
     residual = wanted - product(x)
     nu = jnp.vdot(lever, residual)
     residual -= nu * normal
