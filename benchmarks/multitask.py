@@ -140,8 +140,8 @@ def spams(problem: Problem, tol: float) -> Answer:
 def alternating(problem: Problem, tol: float) -> Answer:
     """Argyriou, Evgeniou and Pontil: ridge regressions given D, then D = (W'W)^(1/2) / its trace.
 
-    The regressions are one batched solve, by rows. D starts at full rank, so it needs no
-    perturbation, which would only slow it down.
+    The regressions are one batched solve, by rows. There is no perturbation, which would only
+    slow it down, so it suits problems whose solution has full rank.
     """
     X, y, (_, n, d) = problem.X, problem.y, problem.X.shape
     kernel, ridge, flat = np.eye(d) / d, problem.gamma * np.eye(n), X.reshape(-1, d)
@@ -156,6 +156,12 @@ def alternating(problem: Problem, tol: float) -> Answer:
             break
         kernel = basis * (values / values.sum()) @ basis.T
     return Answer(coef, c)
+
+
+def with_penalty(problem: Problem) -> Problem:
+    """The problem with its unsquared penalty filled in, if its solution has full rank."""
+    norm = np.linalg.norm(alternating(problem, 1e-10).coef, "nuc")
+    return Problem(problem.X, problem.y, problem.gamma, 2 * problem.gamma * norm)
 
 
 def problem_h(n_tasks: int = 100) -> Problem:
@@ -183,6 +189,4 @@ def survey_rows() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 def survey_problem() -> Problem:
     """The survey, at the gamma that cross-validation picks."""
     X, y, _ = survey_rows()
-    squared = Problem(X.reshape(180, 8, -1), y.reshape(180, 8), 0.3)
-    norm = np.linalg.norm(alternating(squared, 1e-10).coef, "nuc")
-    return Problem(squared.X, squared.y, squared.gamma, 2 * squared.gamma * norm)
+    return with_penalty(Problem(X.reshape(180, 8, -1), y.reshape(180, 8), 0.3))

@@ -99,3 +99,35 @@ def test_mnist(split, rows, first):
     X, y = datasets.load_mnist(split)
     assert (X.shape, y.shape, y[:4].tolist()) == ((rows, 784), (rows,), first)
     assert (X[:, 0].max(), X.max()) == (0, 255)
+
+
+@pytest.mark.parametrize("partition", [-1, 10, 1.5, "3"])
+def test_an_unknown_partition_is_refused(partition):
+    with pytest.raises(ValueError, match="from 0 to 9"):
+        datasets.load_school(partition=partition)
+
+
+@needs_data
+@pytest.mark.parametrize(("split", "per_person"), [("train", 16), ("test", 4)])
+def test_survey(split, per_person):
+    X, y, task = datasets.load_survey(split)
+    assert X.shape == (180 * per_person, 14)
+    assert (np.bincount(task) == per_person).all()
+    assert (X[:, 0] == 1).all()
+    assert (np.abs(X) == 1).all()
+    assert (y.min(), y.max()) == (0, 10)
+    assert len(np.unique(X, axis=0)) == per_person, "all rated the same computers"
+
+
+@needs_data
+@pytest.mark.parametrize("partition", [0, 9])
+def test_school(partition):
+    parts = [datasets.load_school(split, partition) for split in ("train", "test")]
+    X, y, task = (np.concatenate(arrays) for arrays in zip(*parts, strict=True))
+    assert (X.shape, y.min(), y.max()) == ((15_362, 28), 1, 70)
+    assert (X[:, -1] == 1).all()
+    shares = np.bincount(parts[0][2]) / np.bincount(task)
+    assert len(shares) == 139
+    assert (np.abs(shares - 0.75) < 0.05).all()
+    # These columns describe the school, so they would vary if a row had the wrong task.
+    assert len(np.unique(np.c_[task, X[:, 21:]], axis=0)) == 139
