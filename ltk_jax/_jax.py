@@ -95,6 +95,15 @@ def spread_over_devices(batch: jax.Array) -> jax.Array:
     return jax.lax.with_sharding_constraint(batch, PartitionSpec(axes)) if axes else batch
 
 
+def after(earlier: jax.Array, value: jax.Array) -> jax.Array:
+    """`value`, but not until `earlier` has been computed.
+
+    In jaxlib 0.10 a batched LAPACK call holds a CPU thread while it waits for the others, so on two
+    cores two such calls at once never return. XLA drops barriers, but keeps a product with zero.
+    """
+    return value + 0 * jnp.nan_to_num(jax.lax.stop_gradient(earlier).ravel()[0])
+
+
 def select(condition: jax.Array, if_true: T, if_false: T) -> T:
     """`jnp.where` over two pytrees of the same structure."""
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)

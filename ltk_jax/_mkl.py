@@ -187,15 +187,15 @@ def _checked_fit(
         empty[MISSES_BALL] = fitted.shortfall == Status.INFEASIBLE
 
     not_finite_message = f"{form.name} contains NaN or infinity. Look for missing features."
-    if isinstance(stated.kernels, StoredKernels) and fitted.first and fitted.last:
-        grams = lax.stop_gradient(stated.kernels.grams)
+    if isinstance(stated.kernels, StoredKernels) and fitted.first:
+        # The barrier keeps XLA from checking a constant stack while it compiles.
+        grams = lax.optimization_barrier(lax.stop_gradient(stated.kernels.grams))
         # A bad entry always reaches the gap, so only then is the stack read again to look for one.
         bad[not_finite_message] = lax.cond(
             jnp.isfinite(fitted.gap), lambda: jnp.asarray(False), lambda: not_finite(grams)
         )
         revealed = fitted.shortfall == Status.NOT_PSD
-        first, last = fitted.first.matrix, fitted.last.matrix
-        not_psd = stack_faults(form.name, grams, first, last, revealed)
+        not_psd = stack_faults(form.name, grams, fitted.first.matrix, revealed)
     else:
         bad[not_finite_message] = not_finite(stated.kernels.diagonals())
     refusal = jnp.select(

@@ -6,12 +6,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ltk_jax._core.problem import psd_tolerance
+from ltk_jax._core.problem import is_indefinite, psd_tolerance
 from ltk_jax._inputs import Faults, as_float
-from ltk_jax._jax import compiled
+from ltk_jax._jax import compiled, divide
 
 # A fit factors this many leading rows of every kernel, which costs less than a pass over them all.
-_SAMPLED_ROWS = 24
+_SAMPLED_ROWS = 16
 
 
 def is_psd(grams: Any) -> jax.Array:
@@ -39,8 +39,7 @@ def is_psd(grams: Any) -> jax.Array:
 @compiled()
 def _is_psd(grams: jax.Array) -> jax.Array:
     def passes(gram: jax.Array) -> jax.Array:
-        size = jnp.trace(gram)
-        return jnp.all(jnp.isfinite(gram)) & ~_asymmetric(gram) & ~_indefinite(gram, size)
+        return jnp.all(jnp.isfinite(gram)) & ~_asymmetric(gram) & ~is_indefinite(gram)
 
     return passes(grams) if grams.ndim == 2 else lax.map(passes, grams)
 
@@ -50,20 +49,23 @@ def _asymmetric(gram: jax.Array) -> jax.Array:
     return jnp.any(jnp.abs(gram - gram.T) > allowed)
 
 
-def _indefinite(gram: jax.Array, trace: jax.Array) -> jax.Array:
-    shifted = gram / jnp.abs(trace) + psd_tolerance(gram.dtype) * jnp.eye(
-        len(gram), dtype=gram.dtype
-    )
-    last = lax.linalg.cholesky(shifted.T, symmetrize_input=False)[-1, -1]
-    return jnp.isnan(last) & jnp.any(gram != 0)
+def _any_indefinite(corners: jax.Array, traces: jax.Array) -> jax.Array:
+    """By elimination in all at once. A batched LAPACK call could meet the solve's: see `after`."""
+    size, tolerance = corners.shape[1], psd_tolerance(corners.dtype)
+    identity = jnp.eye(size, dtype=corners.dtype)
+    shifted = divide(corners, jnp.abs(traces)[:, None, None]) + tolerance * identity
+
+    def eliminate(left: jax.Array, row: jax.Array) -> tuple[jax.Array, jax.Array]:
+        column, pivot = left[:, row], left[:, row, row]
+        return left - column[:, :, None] * (column / pivot[:, None])[:, None, :], pivot
+
+    return jnp.any(lax.scan(eliminate, shifted, jnp.arange(size))[1] <= 0)
 
 
-def stack_faults(
-    name: str, grams: jax.Array, first: jax.Array, last: jax.Array, revealed: jax.Array
-) -> Faults:
-    """What a sample of each kernel, and a solve's `first` and `last` combinations, show is wrong.
+def stack_faults(name: str, grams: jax.Array, first: jax.Array, revealed: jax.Array) -> Faults:
+    """What a sample of each kernel, and the `first` combination of a solve, show is wrong.
 
-    `revealed` says that the solve met a negative quadratic form.
+    `revealed` says that the solve met a negative quadratic form, or ended on an indefinite kernel.
     """
     diagonals = jnp.diagonal(grams, axis1=1, axis2=2)
     traces, corners = jnp.sum(diagonals, axis=1), grams[:, :_SAMPLED_ROWS, :_SAMPLED_ROWS]
@@ -72,8 +74,7 @@ def stack_faults(
     indefinite = (
         revealed
         | jnp.any(diagonals < -psd_tolerance(grams.dtype) * traces[:, None])
-        | jnp.any(jax.vmap(_indefinite)(corners, traces))
-        | _indefinite(last, jnp.trace(last))
+        | _any_indefinite(corners, traces)
     )
     return Faults(
         {

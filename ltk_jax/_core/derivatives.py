@@ -145,7 +145,7 @@ def _inverse_hessian(point: _Unknowns, frozen: _Frozen) -> Callable[[_Unknowns],
         if not weight_set.is_fixed:
             pull = reduced.pull(side, total) + jnp.sum(images * direct, axis=(1, 2))
             moves = solve_weights(WeightSides(rhs.x + weight_set.padded(pull), -rhs.y, rhs.nu))
-            side = side.after(reduced, moves.weights[:n])
+            side = side.less(reduced, moves.weights[:n])
             dz += jnp.tensordot(moves.weights[:n], images, 1)
         da, db = rows.solve(side, total)
         da += direct

@@ -1,5 +1,6 @@
 """A `Problem` solved, checked and differentiable: what the public fits then give names to."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
@@ -8,14 +9,15 @@ from jax import lax
 
 from ltk_jax._core.derivatives import differentiable
 from ltk_jax._core.operator import DenseGram
-from ltk_jax._core.problem import Model, Problem
+from ltk_jax._core.probe import Probe
+from ltk_jax._core.problem import Model, Problem, is_indefinite
 from ltk_jax._core.solve import solve
-from ltk_jax._jax import root
-from ltk_jax._result import relative_gap
+from ltk_jax._jax import after, root
+from ltk_jax._result import Status, relative_gap
 
 
 class Fit(NamedTuple):
-    """A solution. `first` and `last` are the combinations that the solve began and ended with."""
+    """A solution. `first` is the combination that the solve began with."""
 
     model: Model
     dual_coef: jax.Array
@@ -26,7 +28,6 @@ class Fit(NamedTuple):
     shortfall: jax.Array
     n_iter: jax.Array
     first: DenseGram | None
-    last: DenseGram | None
 
     def fields(self, outputs: tuple[int, ...]) -> dict[str, Any]:
         """The fields of a `Result` other than the verdict's, for outputs of shape () or (k,)."""
@@ -44,6 +45,15 @@ def fit(problem: Problem, tol: jax.Array, max_iter: jax.Array, warm: Model | Non
     """Solve, and attach the derivatives. The bound moves with the objective; the gap stays put."""
     warm = jax.tree.map(lambda x: jnp.where(jnp.isfinite(x), x, 0), warm)
     solution, first, last = solve(problem, tol, max_iter, warm)
+    if last is not None:
+        indefinite = is_indefinite(last.matrix)
+        point = solution.probe.point
+        slack = after(indefinite * point.slack, point.slack)  # which the derivatives start from
+        solution = dataclasses.replace(
+            solution,
+            probe=Probe(dataclasses.replace(point, slack=slack), solution.probe.vanishes),
+            shortfall=jnp.where(indefinite, Status.NOT_PSD, solution.shortfall).astype(jnp.int32),
+        )
     model, objective, scores = differentiable(problem, solution)
     null_loss = lax.stop_gradient(problem.risk.null_value())
     return Fit(
@@ -56,5 +66,4 @@ def fit(problem: Problem, tol: jax.Array, max_iter: jax.Array, warm: Model | Non
         solution.shortfall,
         solution.n_iter,
         first,
-        last,
     )

@@ -14,7 +14,7 @@ from ltk_jax._core.operator import Gram
 from ltk_jax._core.pairs import Pairs, Point
 from ltk_jax._core.saddle import RowSystem, WeightSides, WeightSystem
 from ltk_jax._core.weight_set import Ball
-from ltk_jax._jax import divide
+from ltk_jax._jax import after, divide
 
 
 class Rows:
@@ -85,7 +85,8 @@ class Newton:
         if not self.pairs.n_rows and weight_set.has_ball:
             # E falls like 1 / lambda, on which Newton's steps are short. They are taken on 1 / E
             # instead, which is concave and nearly linear, and whose Hessian lacks this direction.
-            self.images = self.images.orthogonal_to(rows.system.reduce(self.pairs.problem.risk.y))
+            y = rows.system.reduce(after(self.images.white, self.pairs.problem.risk.y))
+            self.images = self.images.orthogonal_to(y)
         self.weights = WeightSystem(weight_set, self.images, free, rows.jitter)
         if self.pairs.n_rows:
             scores += images.reshape(len(images), -1) @ (rows.dual - dual).ravel()
@@ -115,7 +116,7 @@ class Newton:
                 step = weight_step(change, push, weight_set.padded(pull))
             if pairs.n_rows:
                 if weight_step is not None:
-                    reduced = reduced.after(self.images, (offset + step.slack[pairs.x])[:n])
+                    reduced = reduced.less(self.images, (offset + step.slack[pairs.x])[:n])
                 da, db = rows.system.solve(reduced, rows.total)
                 dt = rows.shared(force, da)
                 moves = (pairs.sides * dt).ravel()

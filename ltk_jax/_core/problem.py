@@ -71,6 +71,14 @@ def psd_tolerance(dtype: Any) -> float:
     return max(1e-7, 100 * float(jnp.finfo(dtype).eps))
 
 
+def is_indefinite(gram: jax.Array) -> jax.Array:
+    """Whether a symmetric matrix has an eigenvalue below what `psd_tolerance` allows."""
+    identity = jnp.eye(len(gram), dtype=gram.dtype)
+    shifted = gram / jnp.abs(jnp.trace(gram)) + psd_tolerance(gram.dtype) * identity
+    last = jax.lax.linalg.cholesky(shifted.T, symmetrize_input=False)[-1, -1]
+    return jnp.isnan(last) & jnp.any(gram != 0)
+
+
 def form_rounding(coef: jax.Array, diagonals: jax.Array) -> jax.Array:
     """An allowance for the rounding in c'K c, for each kernel whose diagonal is given.
 

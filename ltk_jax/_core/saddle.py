@@ -24,7 +24,7 @@ from jax.scipy.linalg import cho_solve
 from ltk_jax._core.operator import Gram
 from ltk_jax._core.problem import Problem
 from ltk_jax._core.weight_set import WeightSet
-from ltk_jax._jax import divide
+from ltk_jax._jax import after, divide
 
 # Up to this many variables, a region is quickest as a dense matrix.
 _SMALL_REGION = 160
@@ -45,7 +45,7 @@ class Reduced(NamedTuple):
         along = divide(jnp.tensordot(self.white, vector.white, 2), jnp.sum(vector.white**2))
         return self._replace(white=self.white - along[:, None, None] * vector.white)
 
-    def after(self, images: "Reduced", dx: jax.Array) -> "Reduced":
+    def less(self, images: "Reduced", dx: jax.Array) -> "Reduced":
         """For a reduced right-hand side: what is left of it once the weights have moved."""
         return Reduced(
             self.white - jnp.tensordot(dx, images.white, 1), self.shift - dx @ images.shift
@@ -64,6 +64,7 @@ class RowSystem:
 
     def reduce(self, vectors: jax.Array) -> Reduced:
         """One vector (m, k), or a batch of them."""
+        vectors = vectors if self.ones is None else after(self.ones, vectors)
         white = self.scale * self.factor.whiten(vectors.reshape(-1, *vectors.shape[-2:]))
         white = white.reshape(*vectors.shape[:-2], *white.shape[1:])
         if self.ones is None:
