@@ -3,12 +3,11 @@
 import os
 from importlib.metadata import version
 
-# The problems are tiny, so compiling is the whole cost: ask LLVM for less, and use the quicker
-# code generator in the releases that still have it.
-_FLAGS = "--xla_backend_optimization_level=0"
+# The problems are tiny, so compiling is the whole cost: ask LLVM for less.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 if version("jaxlib").startswith("0.10."):
-    _FLAGS += " --xla_cpu_use_fusion_emitters=false"
-os.environ.setdefault("XLA_FLAGS", _FLAGS)
+    os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"  # quicker; gone by 0.12
+    os.environ.setdefault("PJRT_NPROC", "8")  # See "A fit that never returns" in docs/devices.md.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 import hypothesis

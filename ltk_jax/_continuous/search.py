@@ -9,7 +9,7 @@ from jax import lax
 
 from ltk_jax._continuous.certificate import bound_form, survey_form
 from ltk_jax._continuous.domain import Box, Catalogue, Domain
-from ltk_jax._jax import root, select
+from ltk_jax._jax import n_devices, root, select, spread_over_devices
 from ltk_jax._solvers.ascent import ascend
 from ltk_jax.kernels._family_grams import CHUNK_ENTRIES, BlockGrams
 
@@ -98,11 +98,11 @@ def climb(
         point, value = ascend(form, start * extent, 0 * extent, extent, negligible, _MOST_STEPS)
         return Peaks(jnp.where(point < extent, point / extent, 1), value)
 
-    batch = max(1, min(CHUNK_ENTRIES // 32 // len(coef) ** 2, len(starts), 16))
+    batch = n_devices() * max(1, min(CHUNK_ENTRIES // 32 // len(coef) ** 2, len(starts), 16))
 
     def from_batch(turn: jax.Array, found: Peaks) -> Peaks:
         chosen = jnp.minimum(turn * batch + jnp.arange(batch), count - 1)
-        new = jax.vmap(from_one)(starts[chosen])
+        new = jax.vmap(from_one)(spread_over_devices(starts[chosen]))
         return jax.tree.map(lambda old, part: old.at[chosen].set(part), found, new)
 
     nothing = Peaks(starts, jnp.full(len(starts), -jnp.inf, starts.dtype))
