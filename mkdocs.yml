@@ -38,12 +38,16 @@ nav:
       - kernels.md
       - continuous.md
       - continuous-certificate.md
+      - multitask.md
+      - multitask-experiments.md
       - sparse.md
+      - sparse-experiments.md
       - constraints.md
       - talk.md
   - Scale and speed:
       - large-problems.md
       - devices.md
+      - speed.md
   - Inside:
       - extending.md
       - custom-constraints.md

@@ -61,6 +61,10 @@ def test_cross_validation_equals_refitting_on_slices():
     found = tuning.cross_validate(
         ltk.fit_mkl, GAMMAS, GRAMS, Y, cv=FOLDS, sample_weight=weight, fit_intercept=True
     )
+    bound = functools.partial(ltk.fit_mkl, sample_weight=weight, fit_intercept=True)
+    assert np.array_equal(
+        tuning.cross_validate(bound, GAMMAS, GRAMS, Y, cv=FOLDS).errors, found.errors
+    )
     for (fold, (a, b)), (j, gamma) in itertools.product(
         enumerate(FOLDS.split(X)), enumerate(GAMMAS)
     ):
@@ -181,6 +185,7 @@ def test_descent_steps_back_from_where_the_error_is_undefined(optimizer):
     assert tuned.params == pytest.approx(2, rel=0.05)
 
 
+@pytest.mark.slow
 def test_an_estimator_is_tuned_in_alpha_and_its_rates():
     model = MKLRegressor(10.0, kernels=[Gaussian([0.01, 20])])
     with jax.enable_x64(False):
