@@ -100,6 +100,11 @@ def assert_optimal(result, X, y, gamma=GAMMA, family=FAMILY, tol=1e-6, metric="s
     assert objective - bound <= tol * objective
 
 
+def three_rates(omega, x, t):
+    """One rate for each column. A negative first one is no kernel, and a negative last one NaN."""
+    return jnp.exp(-omega.at[2].set(jnp.sqrt(omega[2]) ** 2) @ (x - t) ** 2)
+
+
 def gaussian(omega, x, t):
     """The kernel of `FAMILY`, as a user would write it."""
     return jnp.exp(-omega[0] * (x[0] - t[0]) ** 2 - omega[1] * jnp.sum((x[1:] - t[1:]) ** 2))
