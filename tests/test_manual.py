@@ -1,0 +1,43 @@
+"""The manual's examples run, and the names that it gives exist."""
+
+import functools
+import json
+import re
+from pathlib import Path
+
+import matplotlib
+import pytest
+
+import ltk_jax as ltk
+
+matplotlib.use("agg")
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", ["index", "estimators", "tuning", "saving", "extending"])
+def test_a_pages_examples_run(page, tmp_path, monkeypatch):
+    text = (ROOT / "docs" / f"{page}.md").read_text(encoding="utf-8")
+    examples = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
+    assert examples
+    monkeypatch.chdir(tmp_path)
+    exec("\n".join(examples), {})
+
+
+@pytest.mark.parametrize("page", ["choosing", "talk"])
+def test_the_guides_name_every_fit_and_nothing_that_is_missing(page):
+    text = (ROOT / "docs" / f"{page}.md").read_text(encoding="utf-8")
+    names = re.findall(r"`(fit_\w+|(?:plot|tasks|dual|penalty|constraints|datasets)\.\w+)", text)
+    assert all(functools.reduce(getattr, name.split("."), ltk) for name in names)
+    left_out = {name for name in ltk.__all__ if name.startswith("fit_")} - set(names)
+    assert left_out == {"choosing": {"fit_sparse_alternating"}, "talk": {"fit_new_tasks"}}[page]
+
+
+def test_notebooks_hold_no_outputs_and_set_their_source_once():
+    files = list((ROOT / "notebooks").glob("*.ipynb"))
+    assert len(files) == 6
+    for file in files:
+        cells = json.loads(file.read_text(encoding="utf-8"))["cells"]
+        code = ["".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"]
+        assert not any(cell.get("outputs") for cell in cells)
+        assert [j for j, source in enumerate(code) if "SOURCE" in source] == [0]
