@@ -175,7 +175,10 @@ def test_warm_start_and_max_kernels():
 
 @pytest.mark.parametrize(
     "name",
-    ["hinge"],
+    [
+        name if name == "hinge" else pytest.param(name, marks=pytest.mark.slow)
+        for name in mkl_reference.LOSSES
+    ],
 )
 def test_each_loss_with_an_intercept_weights_and_outputs(name):
     loss, weights = mkl_reference.LOSSES[name], mkl_reference.weights(m=M)

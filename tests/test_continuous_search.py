@@ -62,6 +62,17 @@ def test_the_size_of_c_does_not_matter(scale):
     np.testing.assert_allclose(scaled.upper_bound, scale**2 * plain.upper_bound, rtol=1e-9)
 
 
+@pytest.mark.slow
+def test_float32_bounds_are_true():
+    for seed in range(20):
+        X, c = (array.astype(np.float32) for array in reference.problem(seed))
+        found = ltk.search_kernel(FAMILY, X, c - 0.3)
+        top = reference.highest_form(reference.distances(X), c - 0.3, 0.01, 30)
+        assert found.value.dtype == np.float32
+        assert top <= found.upper_bound < 1.1 * top
+        np.testing.assert_allclose(found.value, top, rtol=1e-4)
+
+
 def test_a_finite_family_is_enumerated():
     (X, c), rates = reference.problem(outputs=(2,)), reference.grid(0.01, 30, 2, 4)
     found = ltk.search_kernel(FiniteFamily(reference.gaussian, rates), X, c)

@@ -4,11 +4,11 @@ import continuous_reference as reference
 import jax
 import numpy as np
 import pytest
-from continuous_reference import GAMMA
+from continuous_reference import FAMILY, GAMMA
 
 import ltk_jax as ltk
 from benchmarks import continuous_dimensions
-from ltk_jax.kernels import Family
+from ltk_jax.kernels import Family, GaussianFamily
 
 
 def own(lower=0.01, upper=30.0):
@@ -49,6 +49,24 @@ def test_the_same_key_gives_the_same_result():
 def test_a_bad_function_is_named(family, message):
     with pytest.raises(ValueError, match=message):
         ltk.fit_continuous(family, *reference.problem(), GAMMA)
+
+
+@pytest.mark.slow
+def test_a_users_gaussian_reaches_the_certified_optimum():
+    family = Family(reference.gaussian, [0.01, 0.01], 30)
+    for seed, gamma in enumerate(np.geomspace(1e-6, 10, 15)):
+        X, y = reference.problem(seed)
+        found, proved = (ltk.fit_continuous(kind, X, y, gamma) for kind in (family, FAMILY))
+        assert proved.lower_bound <= found.objective <= proved.objective * (1 + 1e-6)
+
+
+@pytest.mark.slow
+def test_keys_agree_on_three_rates_with_a_peak_on_a_face():
+    for seed, gamma in [(1, 1e-4), (3, 0.05), (4, 1e-4), (6, 0.05)]:
+        X, y = reference.problem(seed, m=40)
+        family, keys = GaussianFamily.from_data(X, "columns"), map(jax.random.key, range(20))
+        objectives = [ltk.fit_continuous(family, X, y, gamma, key=key).objective for key in keys]
+        assert max(objectives) <= min(objectives) * (1 + 1e-6)
 
 
 @pytest.mark.slow
