@@ -47,6 +47,7 @@ nav:
   - Scale and speed:
       - large-problems.md
       - devices.md
+      - benchmarks.md
       - speed.md
   - Inside:
       - extending.md
