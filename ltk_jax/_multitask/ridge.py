@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.scipy.linalg import cho_solve, solve_triangular
 
+from ltk_jax._jax import after
 from ltk_jax._multitask.rows import TaskRows
 
 Solver = Callable[[jax.Array], jax.Array]
@@ -25,15 +26,6 @@ class Blocks(NamedTuple):
     solve: Solver
     leverage: jax.Array
     remainder: jax.Array
-
-
-def after(earlier: jax.Array, value: jax.Array) -> jax.Array:
-    """`value`, but not until `earlier` has been computed.
-
-    On a CPU a batched LAPACK call holds a thread while it waits for the others, so on two cores
-    two such calls at once never return. XLA drops barriers, but keeps a product with zero.
-    """
-    return value + 0 * jnp.nan_to_num(lax.stop_gradient(earlier).ravel()[0])
 
 
 def _factor_shifted(matrix: jax.Array, jitter: jax.Array) -> jax.Array:

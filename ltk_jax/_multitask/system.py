@@ -18,10 +18,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ltk_jax._jax import divide
+from ltk_jax._jax import after, divide
 from ltk_jax._multitask.penalty import Frame
 from ltk_jax._multitask.problem import TaskProblem
-from ltk_jax._multitask.ridge import after
 from ltk_jax._multitask.spectra import Bounded, Spectrum, power
 
 _MOST_STEPS = 200
