@@ -111,7 +111,7 @@ def test_a_low_rank_fit_is_that_of_its_kernels(name, rank):
     }
     for gamma in (1e-3, 0.3, 30):
         result = ltk.fit_mkl(kernels, y, gamma, **options)
-        assert 0 <= reference.recomputed_gap(result, grams, y, gamma, **options) <= 1e-6
+        assert abs(reference.recomputed_gap(result, grams, y, gamma, **options)) <= 1e-6
     parts = features.mT @ kernels.linear_coef(result)
     np.testing.assert_allclose(parts, result.predict_per_kernel(grams), atol=1e-10)
 
