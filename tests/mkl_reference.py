@@ -78,8 +78,11 @@ def optimum(grams, y, gamma, p=1, loss=LOSSES["square"], sample_weight=None, fit
     y = np.reshape(y, (len(y), -1))
     parts, z = functions(np.asarray(grams, float), y, fit_intercept)
     norms = cp.hstack([cp.norm(part, "fro") for part in parts])
-    mixed = cp.norm(norms, 2 if p == np.inf else 2 * p / (p + 1))
-    return minimise(summed_loss(loss, y, z, sample_weight) + gamma * cp.square(mixed))
+    if p == np.inf:
+        penalty = sum(map(cp.sum_squares, parts))
+    else:
+        penalty = cp.square(cp.norm(norms, 2 * p / (p + 1)))
+    return minimise(summed_loss(loss, y, z, sample_weight) + gamma * penalty)
 
 
 def constrained_optimum(case, p, grams, y, gamma, loss, sample_weight, fit_intercept):
