@@ -4,6 +4,7 @@ Run as `device_jobs.py JOB [ARGUMENTS]`.
 """
 
 import json
+import os
 import sys
 
 import jax
@@ -74,6 +75,14 @@ def as_one_of_two_processes(port, rank):
     sharding = NamedSharding(jax.make_mesh((2,), ("d",)), P("d"))
     grams = jax.make_array_from_process_local_data(sharding, np.split(GRAMS, 2)[int(rank)])
     return {"numbers": numbers(on_stack(grams)), "held": len(grams.addressable_data(0))}
+
+
+def on_one_core():
+    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+    family = ltk.kernels.GaussianFamily(0.01, 10)
+    fit = jax.jit(lambda y: ltk.fit_continuous(family, X[:, :3], y, 0.1).objective)
+    program = fit.lower(Y).as_text("hlo")
+    return {"calls": program.count('"lapack_'), "typed": program.count("TYPED_FFI")}
 
 
 if __name__ == "__main__":

@@ -70,6 +70,12 @@ def test_two_processes_each_hold_half_of_the_stack():
         np.testing.assert_allclose(report["numbers"], on_one_device("stack"), rtol=1e-6, atol=1e-8)
 
 
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs Linux to choose a core")
+def test_one_core_keeps_the_lapack_calls_that_it_can_compile():
+    (report,) = reports(start("on_one_core"))
+    assert report["typed"] == report["calls"] > 0
+
+
 TASK = np.arange(24) % 3
 HINGE = {"loss": losses.Hinge(), "fit_intercept": True}
 

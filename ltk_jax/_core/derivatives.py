@@ -75,14 +75,14 @@ def _stationary(problem: Problem, solution: Solution) -> tuple[_Unknowns, _Froze
     slope, h = risk.derivatives(z)
     z -= divide(dual + slope, h + 1 / _row_stiffness(problem, model.weights)) * (h > 0)
 
-    x, binding = point.slack[pairs.x], vanishes[pairs.region]
+    x, binding = point.slack[pairs.x], pairs.region(vanishes)
     free = (x > 0) & ~vanishes[pairs.x] & (not weight_set.is_fixed)
     nu, ball_binds = point.multiplier[-1], vanishes[-1]
     if weight_set.region is None:
         free &= solution.scores > 0
         nu, ball_binds = divide(x @ solution.scores, x @ weight_set.normal(x)), jnp.asarray(True)
     ball_binds &= jnp.any(free) & weight_set.has_ball
-    y = jnp.where(binding, point.multiplier[pairs.region], 0)
+    y = jnp.where(binding, pairs.region(point.multiplier), 0)
     unknowns = _Unknowns(z, dual, model.intercept, x, y, jnp.where(ball_binds, nu, 0))
     return unknowns, _Frozen(problem, on_kink, free, binding, ball_binds)
 

@@ -140,7 +140,7 @@ class Newton:
     ) -> Callable[[jax.Array, jax.Array, jax.Array], Point]:
         """The weights' part of a direction, given the rows' pull on them."""
         pairs, weight_set = self.pairs, self.pairs.problem.weight_set
-        x, y, nu = point.slack[pairs.x], point.multiplier[pairs.region], point.multiplier[-1]
+        x, y, nu = point.slack[pairs.x], pairs.region(point.multiplier), point.multiplier[-1]
         normal, curvature = weight_set.normal(x), stiffness[pairs.x]
         force = self.scores - self.weights.apply(x - self.x) + point.multiplier[pairs.x]
         force -= weight_set.padded(jnp.broadcast_to(weight_set.price, weight_set.n))
@@ -152,9 +152,9 @@ class Newton:
             curvature += (weight_set.p - 1) * divide(bend, x)
         if weight_set.has_ball:
             force -= nu * normal
-        slack = point.slack[pairs.region]
+        slack = pairs.region(point.slack)
         solve = self.weights.factor(
-            curvature, stiffness[pairs.region], normal, point.slack[-1] / nu
+            curvature, pairs.region(stiffness), normal, point.slack[-1] / nu
         )
         excess, room = weight_set.slacks(x) - slack, weight_set.room(x) - point.slack[-1]
         # Rows that add up to an equality leave no interior, and their multipliers would grow
@@ -163,8 +163,8 @@ class Newton:
         looseness = divide(jnp.finfo(x.dtype).eps ** (1 / 3), typical)
 
         def step(change: jax.Array, push: jax.Array, pull: jax.Array) -> Point:
-            wanted = change[pairs.region] / y
-            missing = wanted - excess - looseness * jnp.maximum(slack * y + change[pairs.region], 0)
+            wanted = pairs.region(change) / y
+            missing = wanted - excess - looseness * jnp.maximum(slack * y + pairs.region(change), 0)
             rhs = WeightSides(force + pull + push[pairs.x], missing, room - change[-1] / nu)
             dx, dy, dnu = solve(rhs)
             return Point(

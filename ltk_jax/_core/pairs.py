@@ -35,6 +35,11 @@ class Point:
         return 1 / jnp.abs(jnp.max(falls, initial=0))
 
 
+def _part(flat: jax.Array, start: int, stop: int) -> jax.Array:
+    """With one core, jaxlib 0.10 cannot compile an empty slice of a concatenation."""
+    return flat[start:stop] if stop > start else jnp.zeros(0, flat.dtype)
+
+
 class Pairs:
     """Where each of a problem's inequalities lies in the flat vector."""
 
@@ -49,11 +54,14 @@ class Pairs:
         )
         self.n_rows = math.prod(self.row_shape)
         self.x = slice(self.n_rows, self.n_rows + problem.weight_set.size)
-        self.region = slice(self.x.stop, -1)
 
     def rows(self, flat: jax.Array) -> jax.Array:
         """The entries for the pieces' bounds, as (sides, pieces, m, k)."""
-        return flat[: self.n_rows].reshape(self.row_shape)
+        return _part(flat, 0, self.n_rows).reshape(self.row_shape)
+
+    def region(self, flat: jax.Array) -> jax.Array:
+        """The entries for the region's rows."""
+        return _part(flat, self.x.stop, len(flat) - 1)
 
     def join(self, rows: Any, x: Any, region: Any, ball: Any) -> jax.Array:
         """The flat vector of the four parts, each of which is broadcast."""

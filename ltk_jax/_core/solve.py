@@ -78,7 +78,7 @@ class _Run:
         zero, count = jnp.zeros_like(self.tol), jnp.zeros((), jnp.int32)
         model = Model(x[: weight_set.n], jnp.zeros_like(point.t[0]), point.intercept)
         unknown = zero + jnp.nan
-        bound = Bound(unknown, model.coef, point.multiplier[self.pairs.region])
+        bound = Bound(unknown, model.coef, self.pairs.region(point.multiplier))
         return State(
             point=point,
             probe=probe,
@@ -176,7 +176,7 @@ class _Run:
             images = problem.kernels.apply(model.coef, state.free[:n] | scan)
         scores = problem.scores(model.coef, images)
 
-        multipliers = point.multiplier[pairs.region]
+        multipliers = pairs.region(point.multiplier)
         bound = problem.bound(model.coef, scores, self.diagonals, multipliers)
         outside, gain = weight_set.violation(x, multipliers, point.multiplier[-1])
         gap = jnp.where(held & ~scan, row_gap, jnp.abs(objective - bound.value) + gain)
