@@ -13,7 +13,7 @@ from scipy.optimize import lsq_linear
 
 import ltk_jax as ltk
 from ltk_jax._solvers import chebyshev
-from ltk_jax._solvers.ascent import ascend
+from ltk_jax._solvers.ascent import Ascent
 from ltk_jax.kernels import Family, FiniteFamily, GaussianFamily, LaplacianFamily
 
 pytestmark = pytest.mark.filterwarnings("ignore:Every kernel in the range")
@@ -154,10 +154,14 @@ def test_ascent_solves_bounded_least_squares():
     @jax.jit
     def solve(A, b):
         gain = jax.value_and_grad(lambda x: -jnp.sum((A @ x - b) ** 2))
-        return ascend(gain, jnp.full(10, 0.5), jnp.zeros(10), jnp.ones(10), lambda _: 1e-14, 150)
+        ascent = Ascent(gain, jnp.zeros(10), jnp.ones(10), lambda _: 1e-14, 150)
+        starts = jnp.linspace(jnp.zeros(10), jnp.ones(10), 9)
+        return ascent.from_one(starts[4])[0], *ascent.from_many(starts, 7, lanes=3)
 
     for seed in range(10):
         rng = np.random.default_rng(seed)
         A, b = rng.normal(size=(20, 10)), 3 * rng.normal(size=20)
         expected = lsq_linear(A, b, bounds=(0, 1), method="bvls").x
-        np.testing.assert_allclose(solve(A, b)[0], expected, atol=1e-5)
+        one, many, heights = solve(A, b)
+        np.testing.assert_allclose([one, *many[:7]], np.tile(expected, (8, 1)), atol=1e-5)
+        assert np.all(heights[7:] == -np.inf)

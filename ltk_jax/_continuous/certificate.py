@@ -1,7 +1,7 @@
 """A proven bound on c'G(omega) c over a box of one or two rates.
 
 The form is interpolated on tiles of the box, and the bound is the interpolant's maximum plus the
-errors of interpolation and rounding. docs/continuous.md gives the proof.
+errors of interpolation and rounding. docs/continuous-certificate.md gives the proof.
 """
 
 import math
@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from ltk_jax._continuous.domain import Box
+from ltk_jax._continuous.forms import pairs_of_rows
 from ltk_jax._solvers import chebyshev
 
 _MOST_PANELS = 16  # along each axis
@@ -93,19 +94,11 @@ def _shifts_at_once(m: int) -> int:
 
 
 def _off_diagonal_forms(distances: jax.Array, rates: jax.Array, coef: jax.Array) -> jax.Array:
-    """The sum over i != j of c_i c_j G_ij, at every combination of the rates (P, nodes).
-
-    Row i is paired with row i + s, cyclically, for s up to m / 2. That meets each pair once, or
-    twice if s is exactly m / 2.
-    """
+    """The sum over i != j of c_i c_j G_ij, at every combination of the rates (P, nodes)."""
     m, shifts = len(coef), _shifts_at_once(len(coef))
-    rows = jnp.tile(jnp.arange(m), shifts)
 
     def add(turn: jax.Array, total: jax.Array) -> jax.Array:
-        s = turn * shifts + 1 + jnp.repeat(jnp.arange(shifts), m)
-        partners = (rows + s) % m
-        products = jnp.sum(coef[rows] * coef[partners], axis=1) * jnp.clip(m - 2 * s + 1, 0, 2)
-        apart, products = lax.optimization_barrier((distances[:, rows, partners], products))
+        apart, products = lax.optimization_barrier(pairs_of_rows(distances, coef, turn, shifts))
         first = jnp.exp(-rates[0][:, None] * apart[0])
         if len(rates) == 1:
             return total + first @ products[:, None]

@@ -8,8 +8,10 @@ from jax import lax
 
 from ltk_jax._continuous import checks, search
 from ltk_jax._continuous.domain import Catalogue, Domain, make_domain
+from ltk_jax._continuous.forms import make_form
 from ltk_jax._continuous.results import SearchResult
 from ltk_jax._continuous.search import Peaks
+from ltk_jax._continuous.starts import screened
 from ltk_jax._inputs import Faults, any_fault, cast, not_finite, raise_first
 from ltk_jax._jax import compiled, divide
 from ltk_jax.kernels._families import KernelFamily, cast_family
@@ -84,9 +86,10 @@ def _search(
         n_starts = n_starts if peaks is None else 1
         precision = jnp.finfo(X.dtype).eps ** 0.8
         key = jax.random.wrap_key_data(key, impl="threefry2x32")
-        peaks = search.climb(
-            domain, fixed, key, n_starts, lambda top: precision * abs(top), kept, jnp.ones(1, bool)
-        )
+        form = make_form(domain, fixed)
+        starts = jnp.concatenate([screened(form, key, n_starts, kept[0]), kept])
+        wanted = jnp.ones(len(starts), bool)
+        peaks = search.climb(domain, form, starts, wanted, lambda top: precision * abs(top))
     assert peaks is not None
     position = peaks.positions[jnp.argmax(peaks.values)]
     value = moving.form(position, coef)

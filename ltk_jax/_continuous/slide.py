@@ -15,7 +15,7 @@ from ltk_jax._continuous.domain import Domain
 from ltk_jax._continuous.mixture import Mixture, map_in_use
 from ltk_jax._continuous.rows import RowModel, RowSystem
 from ltk_jax._jax import select
-from ltk_jax._solvers.ascent import ascend
+from ltk_jax._solvers.ascent import Ascent
 
 # With more parameters than this, no Hessian is formed.
 NEWTON_PARAMETERS = 16
@@ -126,9 +126,8 @@ class Slide(NamedTuple):
             return -value, self.gamma * as_point(shares, mixture.weights[:, None] * slopes) / scale
 
         first = as_point(start.weights, start.positions) * scale
-        best, _ = ascend(
-            gain, first, lower * scale, upper * scale, lambda _: self.slack, _ASCENT_STEPS
-        )
+        ascent = Ascent(gain, lower * scale, upper * scale, lambda _: self.slack, _ASCENT_STEPS)
+        best, _ = ascent.from_one(first)
         return as_mixture(jnp.where(best < upper * scale, best / scale, upper), in_use)
 
     def _newton(

@@ -1,4 +1,4 @@
-"""A local maximum of a function on a box, by projected quasi-Newton ascent."""
+"""Local maxima of a function on a box, by projected quasi-Newton ascent."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ltk_jax._jax import divide, select
+from ltk_jax._jax import divide, n_devices, select, spread_over_devices
 
 _FIRST_STEP, _LONGEST_STEP, _RETREAT = 0.3, 1.5, 0.3
 _PATIENCE = 3
@@ -20,30 +20,97 @@ class _Climb(NamedTuple):
     move: jax.Array
     optimiser: Any
     unit: jax.Array  # the first slope's size, by which the optimiser's slopes are divided
+    idle: jax.Array
+    steps: jax.Array
 
 
-def ascend(
-    value_and_slope: Callable[[jax.Array], tuple[jax.Array, jax.Array]],
-    start: jax.Array,
-    lower: jax.Array,
-    upper: jax.Array,
-    negligible: Callable[[jax.Array], jax.Array],
-    most_steps: int,
-) -> tuple[jax.Array, jax.Array]:
-    """The best point found from `start`, and its value, which is -inf if the start's is NaN.
+class _Pool(NamedTuple):
+    """Climbs that keep pace, the start that each came from, and where every start has got to."""
 
-    The function should change appreciably over a unit of any coordinate. The climb ends when a few
-    steps in a row promise less than `negligible(value)`. Every step evaluates the function once,
-    even while backtracking, so climbs keep pace under `vmap`.
-    """
+    climbs: _Climb
+    origins: jax.Array
+    points: jax.Array
+    heights: jax.Array
+
+
+def _lbfgs() -> Any:
     import optax
 
-    lbfgs = optax.scale_by_lbfgs(memory_size=10)
+    return optax.scale_by_lbfgs(memory_size=10)
 
-    def advance(old: _Climb, point: jax.Array, height: jax.Array, slope: jax.Array) -> _Climb:
+
+class Ascent(NamedTuple):
+    """A function to climb, which should change appreciably over a unit of any coordinate.
+
+    A climb ends when a few steps in a row promise less than `negligible(value)`. It gives the best
+    point found and its value, which is -inf if the start's is NaN.
+    """
+
+    value_and_slope: Callable[[jax.Array], tuple[jax.Array, jax.Array]]
+    lower: jax.Array
+    upper: jax.Array
+    negligible: Callable[[jax.Array], jax.Array]
+    most_steps: int
+
+    def from_one(self, start: jax.Array) -> tuple[jax.Array, jax.Array]:
+        last = lax.while_loop(self._unfinished, self._step, self._begin(start))
+        return last.point, last.height
+
+    def from_many(
+        self, starts: jax.Array, count: jax.Array, lanes: int
+    ) -> tuple[jax.Array, jax.Array]:
+        """From each of the first `count` starts, with `lanes` climbs at a time on each device.
+
+        Climbs differ severalfold in length, so a lane takes the next start as soon as it is free.
+        """
+
+        def begin(origins: jax.Array) -> _Climb:
+            return jax.vmap(self._begin)(starts[jnp.minimum(origins, count - 1)])
+
+        def step(pool: _Pool) -> _Pool:
+            climbs = jax.vmap(self._step)(jax.tree.map(spread_over_devices, pool.climbs))
+            free = ~self._unfinished(climbs)
+            done = jnp.where(free & (pool.origins < count), pool.origins, len(starts))
+            origins = jnp.where(free, jnp.max(pool.origins) + jnp.cumsum(free), pool.origins)
+            return _Pool(
+                jax.vmap(select)(free, begin(origins), climbs),
+                origins,
+                pool.points.at[done].set(climbs.point, mode="drop"),
+                pool.heights.at[done].set(climbs.height, mode="drop"),
+            )
+
+        origins = jnp.arange(n_devices() * min(lanes, len(starts)))
+        first = _Pool(begin(origins), origins, starts, jnp.full_like(starts[:, 0], -jnp.inf))
+        last = lax.while_loop(lambda pool: jnp.min(pool.origins) < count, step, first)
+        return last.points, last.heights
+
+    def _begin(self, start: jax.Array) -> _Climb:
+        zero, lowest = jnp.zeros_like(start), jnp.full((), -jnp.inf, start.dtype)
+        optimiser, count = _lbfgs().init(start), jnp.zeros((), jnp.int32)
+        optimiser = optimiser._replace(weights_memory=optimiser.weights_memory.astype(start.dtype))
+        return _Climb(start, lowest, zero, zero, optimiser, jnp.ones_like(lowest), count, count)
+
+    def _unfinished(self, climb: _Climb) -> jax.Array:
+        return (climb.idle < _PATIENCE) & (climb.steps < self.most_steps)
+
+    def _step(self, old: _Climb) -> _Climb:
+        """One evaluation, even while backtracking, so that climbs keep pace under `vmap`."""
+        trial = jnp.clip(old.point + old.move, self.lower, self.upper)
+        height, slope = self.value_and_slope(trial)
+        climb = select(
+            height > old.height,
+            self._advance(old, trial, height, slope),
+            old._replace(move=_RETREAT * old.move),
+        )
+        promising = jnp.vdot(climb.slope, climb.move) > self.negligible(climb.height)
+        return climb._replace(idle=jnp.where(promising, 0, old.idle + 1), steps=old.steps + 1)
+
+    def _advance(
+        self, old: _Climb, point: jax.Array, height: jax.Array, slope: jax.Array
+    ) -> _Climb:
         first = old.height == -jnp.inf
         slope = jnp.where(jnp.isfinite(slope), slope, 0)
-        free = jnp.where(slope > 0, point < upper, point > lower)
+        free = jnp.where(slope > 0, point < self.upper, point > self.lower)
         unit = jnp.where(first, jnp.max(jnp.abs(free * slope)), old.unit)
         gradient, moved = divide(-slope * free, unit), point - old.point
         # The optimiser is shown the curvature along the coordinates that moved. Where the ground
@@ -52,33 +119,8 @@ def ascend(
         mild = moved * divide(-0.3 * jnp.vdot(divide(-old.slope, unit), moved), jnp.sum(moved**2))
         change = jnp.where(jnp.vdot(change, moved) > 0, change, mild)
         shown = old.optimiser._replace(updates=gradient - change)
-        descent, optimiser = lbfgs.update(gradient, shown, point)
+        descent, optimiser = _lbfgs().update(gradient, shown, point)
         move = -jnp.nan_to_num(descent) * free
         length = jnp.max(jnp.abs(move))
         move *= divide(jnp.where(first, _FIRST_STEP, jnp.minimum(length, _LONGEST_STEP)), length)
-        return _Climb(point, height, slope, move, optimiser, unit)
-
-    State = tuple[_Climb, jax.Array, jax.Array]
-
-    def step(state: State) -> State:
-        climb, idle, steps = state
-        trial = optax.projections.projection_box(climb.point + climb.move, lower, upper)
-        height, slope = value_and_slope(trial)
-        climb = select(
-            height > climb.height,
-            advance(climb, trial, height, slope),
-            climb._replace(move=_RETREAT * climb.move),
-        )
-        promising = jnp.vdot(climb.slope, climb.move) > negligible(climb.height)
-        return climb, jnp.where(promising, 0, idle + 1), steps + 1
-
-    zero, lowest = jnp.zeros_like(start), jnp.full((), -jnp.inf, start.dtype)
-    optimiser = lbfgs.init(start)
-    optimiser = optimiser._replace(weights_memory=optimiser.weights_memory.astype(start.dtype))
-    count = jnp.zeros((), jnp.int32)
-    last, _, _ = lax.while_loop(
-        lambda state: (state[1] < _PATIENCE) & (state[2] < most_steps),
-        step,
-        (_Climb(start, lowest, zero, zero, optimiser, jnp.ones_like(lowest)), count, count),
-    )
-    return last.point, last.height
+        return _Climb(point, height, slope, move, optimiser, unit, old.idle, old.steps)
