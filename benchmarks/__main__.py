@@ -44,7 +44,7 @@ def _run(name: str, workload: harness.Workload, dtype: str, repeats: int, result
             print(f"  {label}: skipped, {peer['skipped']}")
         else:
             print(
-                f"  {label}: {peer['seconds']:.3g} s on {peer['threads']} thread(s), "
+                f"  {label}: {peer['seconds']:.3g} s on {peer['threads'] or 'all'} thread(s), "
                 f"gap {peer['gap']:.1e}, {peer['ratio']:.3g} times ours"
             )
     packages = [package for peer in workload.peers for package in peer.requires]

@@ -1,10 +1,12 @@
 """The continuous method on MNIST against a fine grid, and its cost as the rows grow."""
 
 import argparse
+import functools
 import statistics
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -47,37 +49,50 @@ def ours(problem: continuous.Problem, repeats: int, tol: float) -> tuple[dict, l
     return measure(fit, problem.family(), problem.X, problem.y, problem.gamma, tol, repeats=repeats)
 
 
-def on_grid(problem: continuous.Problem, side: int, repeats: int, tol: float) -> dict:
-    """Build a logarithmic grid the quickest way, as products of 2 * side factors, and fit it."""
-    widths, blocks = np.geomspace(*problem.widths, side), np.array(problem.blocks)
+class Answer(NamedTuple):
+    """A mixture and its coefficients, under the names that `fit_continuous`'s result has."""
+
+    params: jax.Array
+    weights: jax.Array
+    coef: jax.Array
+
+
+@functools.partial(jax.jit, static_argnames="blocks")
+def _fit_grid(X, y, gamma, tol, widths, blocks: tuple[int, ...]) -> ltk.MKLResult:
+    """Build the grid the quickest way, as products of one factor for each half, and fit it."""
 
     def factors(half: jax.Array) -> jax.Array:
         norms = jnp.sum(half**2, axis=1)
         apart = norms[:, None] + norms - 2 * half @ half.T
         return jnp.exp(-apart / widths[:, None, None] ** 2)
 
-    def fit(X: jax.Array, y: jax.Array, tol: jax.Array) -> ltk.MKLResult:
-        halves = [factors(X[:, blocks == block]) for block in (0, 1)]
-        left, right = jax.lax.optimization_barrier(halves)
-        grams = (right[:, None] * left).reshape(side**2, len(y), len(y))
-        return ltk.fit_mkl(jax.lax.optimization_barrier(grams), y, problem.gamma, tol=tol)
+    halves = [factors(X[:, np.array(blocks) == block]) for block in (0, 1)]
+    left, right = jax.lax.optimization_barrier(halves)
+    grams = (right[:, None] * left).reshape(len(widths) ** 2, len(y), len(y))
+    return ltk.fit_mkl(jax.lax.optimization_barrier(grams), y, gamma, tol=tol)
 
-    figures, result = measure(fit, problem.X, problem.y, tol, repeats=repeats)
-    gap = continuous.gap(problem, continuous.grid(widths), result.weights, result.coef)
-    return figures | {"gap_over_box": gap}
+
+def solve_on_grid(problem: continuous.Problem, tol: float, side: int) -> Answer:
+    """`fit_mkl` on a logarithmic grid."""
+    widths = np.geomspace(*problem.widths, side)
+    result = _fit_grid(problem.X, problem.y, problem.gamma, tol, widths, problem.blocks)
+    return Answer(continuous.grid(widths), result.weights, result.coef)
 
 
 def against_grid(side: int, repeats: int) -> list[dict]:
-    problem, rows = continuous.mnist(), []
-    for tol in (TOL, 1e-6):
-        figures, result = ours(problem, repeats, tol=tol)
-        gap = continuous.gap(problem, result.params, result.weights, result.coef)
-        grid = on_grid(problem, side, repeats, tol)
-        ratio = grid["seconds"] / figures["seconds"]
-        figures |= {"gap_over_box": gap}
-        rows.append({"tol": tol, "side": side, "ours": figures, "grid": grid, "ratio": ratio})
-        print(rows[-1], flush=True)
-    return rows
+    problem = continuous.mnist()
+    figures, result = ours(problem, repeats, tol=TOL)
+    figures["gap_over_box"] = continuous.gap(problem, result.params, result.weights, result.coef)
+
+    widths = np.geomspace(*problem.widths, side)
+    fit = functools.partial(_fit_grid, blocks=problem.blocks)
+    grid, result = measure(fit, problem.X, problem.y, problem.gamma, TOL, widths, repeats=repeats)
+    params = continuous.grid(widths)
+    grid["gap_over_box"] = continuous.gap(problem, params, result.weights, result.coef)
+    ratio = grid["seconds"] / figures["seconds"]
+    row = {"tol": TOL, "side": side, "ours": figures, "grid": grid, "ratio": ratio}
+    print(row)
+    return [row]
 
 
 def as_rows_grow(counts: list[int], repeats: int) -> list[dict]:

@@ -11,7 +11,8 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,11 +26,15 @@ TOLERANCE = {"float64": 1e-6, "float32": 1e-3}
 
 @dataclass(frozen=True)
 class Peer:
-    """Another solver. `solve(problem, tol)` imports what `requires` names, and gives an answer."""
+    """Another solver. `solve(problem, tol)` imports what `requires` names, and gives an answer.
+
+    One that `uses_jax` gets a process of its own, and a first call that is not timed.
+    """
 
     name: str
     solve: Callable[[Any, float], Any]
     requires: tuple[str, ...] = ()
+    uses_jax: bool = False
 
 
 @dataclass(frozen=True)
@@ -53,6 +58,11 @@ class Workload:
     gap: Callable[[Any, Any], float]
     peers: Sequence[Peer] = ()
     is_large: bool = False
+
+    def enlarged(self, scale: int, title: str, peers: slice = slice(None)) -> "Workload":
+        """The same on `build(scale)`, for an accelerator, with the peers that can cope."""
+        build = partial(self.build, scale)
+        return replace(self, title=title, build=build, peers=self.peers[peers], is_large=True)
 
 
 def in_fresh_process(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -127,13 +137,16 @@ def time_peer(workload: Workload, peer: Peer, dtype: str, repeats: int) -> dict[
     for name in peer.requires:
         importlib.import_module(name)  # thread limits only reach libraries that are loaded
     problem, tol, trials = workload.build(), TOLERANCE[dtype], []
-    for threads in (1, 2):
+    if peer.uses_jax:
+        jax.config.update("jax_enable_x64", True)
+        _timed(lambda: peer.solve(problem, tol))
+    for threads in (None,) if peer.uses_jax else (1, 2):  # XLA's threads cannot be limited
         times: list[float] = []
         with threadpool_limits(threads):
             while len(times) < repeats and sum(times) < 10:  # a slow peer is run fewer times
                 seconds, answer = _timed(lambda: peer.solve(problem, tol))
                 times.append(seconds)
-        gap = workload.gap(problem, answer)
+        gap = workload.gap(problem, jax.device_get(answer) if peer.uses_jax else answer)
         trial = {"threads": threads, "seconds": statistics.median(times), "runs": len(times)}
         trials.append(trial | {"gap": gap, "reached_tol": bool(gap <= tol)})
     best = min(trials, key=lambda trial: (not trial["reached_tol"], trial["seconds"]))
@@ -143,7 +156,10 @@ def time_peer(workload: Workload, peer: Peer, dtype: str, repeats: int) -> dict[
 def compare(workload: Workload, dtype: str, repeats: int) -> dict[str, Any]:
     """Both sides, one after the other, with the ratios of the peers' times to ours."""
     ours = in_fresh_process(time_ours, workload, dtype, repeats)
-    peers = {peer.name: time_peer(workload, peer, dtype, repeats) for peer in workload.peers}
+    peers = {}
+    for peer in workload.peers:
+        timing = partial(time_peer, workload, peer, dtype, repeats)
+        peers[peer.name] = in_fresh_process(timing) if peer.uses_jax else timing()
     for peer in peers.values():
         if "skipped" not in peer:
             peer["ratio"] = peer["seconds"] / ours["seconds"]

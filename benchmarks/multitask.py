@@ -164,9 +164,9 @@ def with_penalty(problem: Problem) -> Problem:
     return Problem(problem.X, problem.y, problem.gamma, 2 * problem.gamma * norm)
 
 
-def problem_h(n_tasks: int = 100) -> Problem:
+def problem_h(scale: int = 1) -> Problem:
     """Gaussian tasks of 20 x 30, W of rank 3, unit noise, a tenth of the largest useful penalty."""
-    rng = np.random.default_rng(0)
+    rng, n_tasks = np.random.default_rng(0), 100 * scale
     X = rng.normal(size=(n_tasks, 20, 30))
     coef = rng.normal(size=(n_tasks, 3)) @ rng.normal(size=(3, 30))
     y = np.einsum("tnd,td->tn", X, coef) + rng.normal(size=(n_tasks, 20))

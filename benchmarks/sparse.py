@@ -50,21 +50,24 @@ def _at_a_twentieth(X: np.ndarray, y: np.ndarray, **structure) -> Problem:
     return Problem(X, y, largest / 20, **structure)
 
 
-def problem_d() -> Problem:
-    """A Gaussian design, 200 x 1,000, with 50 coefficients that fall from 5 to 0.1."""
-    rng = np.random.default_rng(0)
-    X = rng.normal(size=(200, 1000))
-    beta = np.linspace(5, 0.1, 50) * rng.choice([-1, 1], 50)
-    return _at_a_twentieth(X, X[:, :50] @ beta + rng.normal(size=200), ordered=True)
+def problem_d(scale: int = 1) -> Problem:
+    """A Gaussian design, 200 x 1,000, with 50 coefficients that fall from 5 to 0.1.
+
+    `scale` multiplies all three sizes, here and in `correlated_problem`.
+    """
+    rng, (m, d, used) = np.random.default_rng(0), scale * np.array([200, 1000, 50])
+    X = rng.normal(size=(m, d))
+    beta = np.linspace(5, 0.1, used) * rng.choice([-1, 1], used)
+    return _at_a_twentieth(X, X[:, :used] @ beta + rng.normal(size=m), ordered=True)
 
 
-def correlated_problem(group_size: int = 1, run: int = 1) -> Problem:
+def correlated_problem(scale: int = 1, group_size: int = 1, run: int = 1) -> Problem:
     """An AR(0.5) design, 500 x 5,000, with 50 Gaussian coefficients in runs of length `run`."""
-    rng = np.random.default_rng(0)
-    X = np.ascontiguousarray(lfilter([0.75**0.5], [1, -0.5], rng.normal(size=(500, 5050)))[:, 50:])
-    beta = np.zeros((5000 // run, run))
-    beta[rng.choice(len(beta), 50 // run, replace=False)] = rng.normal(size=(50 // run, run))
-    return _at_a_twentieth(X, X @ beta.ravel() + rng.normal(size=500), group_size=group_size)
+    rng, (m, d, used) = np.random.default_rng(0), scale * np.array([500, 5000, 50])
+    X = np.ascontiguousarray(lfilter([0.75**0.5], [1, -0.5], rng.normal(size=(m, d + 50)))[:, 50:])
+    beta = np.zeros((d // run, run))
+    beta[rng.choice(len(beta), used // run, replace=False)] = rng.normal(size=(used // run, run))
+    return _at_a_twentieth(X, X @ beta.ravel() + rng.normal(size=m), group_size=group_size)
 
 
 def unit_designs(trials: int, m: int, n: int, seed: int = 0) -> np.ndarray:
@@ -73,9 +76,9 @@ def unit_designs(trials: int, m: int, n: int, seed: int = 0) -> np.ndarray:
     return X / np.linalg.norm(X, axis=1, keepdims=True)
 
 
-def problem_g() -> Problem:
-    """200 trials of recovering 10, 9, ..., 1 and 90 zeros from 25 noiseless rows."""
-    X = unit_designs(200, 25, 100)
+def problem_g(scale: int = 1) -> Problem:
+    """200 * scale trials of recovering 10, 9, ..., 1 and 90 zeros from 25 noiseless rows."""
+    X = unit_designs(200 * scale, 25, 100)
     return Problem(X, X[:, :, :10] @ np.arange(10.0, 0, -1), 1e-8, ordered=True)
 
 

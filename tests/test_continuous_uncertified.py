@@ -70,6 +70,16 @@ def test_keys_agree_on_three_rates_with_a_peak_on_a_face():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("rates", "seeds"), [(6, (4, 7, 11)), (10, (0, 3, 5))])
+def test_keys_agree_where_the_last_peak_draws_few_starts(rates, seeds):
+    for seed in seeds:
+        (X, y), gamma = reference.problem(seed, m=40, d=rates), (0.05, 1e-4)[seed % 2]
+        family, keys = GaussianFamily.from_data(X, "columns"), map(jax.random.key, range(20))
+        objectives = [ltk.fit_continuous(family, X, y, gamma, key=key).objective for key in keys]
+        assert max(objectives) <= min(objectives) * (1 + 1e-6)
+
+
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::ltk_jax.ConvergenceWarning")
 def test_three_inputs_are_found_among_fifty():
     X, y = continuous_dimensions.three_of_fifty(0, 300)

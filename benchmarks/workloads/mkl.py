@@ -1,6 +1,5 @@
 """Workloads A to C: multiple kernel learning on a stored stack."""
 
-import dataclasses
 from functools import partial
 
 import ltk_jax as ltk
@@ -46,20 +45,10 @@ WORKLOADS = {
         in_rounds={"start_value": 1, "size": 30},
     ),
 }
-
-
-def _enlarged(name: str, scale: int) -> Workload:
-    """With more kernels. Only the script on working sets can cope with so many."""
-    workload = WORKLOADS[name]
-    return dataclasses.replace(
-        workload,
-        title=f"{name} with {scale} times the kernels",
-        build=partial(workload.build, scale),
-        peers=workload.peers[1:],
-        is_large=True,
-    )
-
-
+# Only the script on working sets can cope with so many kernels.
 WORKLOADS |= {
-    f"{name}-large": _enlarged(name, scale) for name, scale in (("A", 3), ("B", 10), ("C", 10))
+    f"{name}-large": WORKLOADS[name].enlarged(
+        scale, f"{name} with {scale} times the kernels", peers=slice(1, None)
+    )
+    for name, scale in (("A", 3), ("B", 10), ("C", 10))
 }

@@ -28,3 +28,4 @@ WORKLOADS = {
         Peer("NumPy alternating", multitask.alternating),
     ),
 }
+WORKLOADS["H-large"] = WORKLOADS["H"].enlarged(100, "H with 10,000 tasks", peers=slice(1, None))

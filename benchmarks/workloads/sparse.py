@@ -1,6 +1,6 @@
 """Workloads D to G: sparse regression with the square loss."""
 
-from functools import partial
+from functools import cache, partial
 
 import jax
 import numpy as np
@@ -9,14 +9,20 @@ import ltk_jax as ltk
 from benchmarks import sparse, sparse_peers
 from benchmarks.harness import Peer, Workload
 
-_GROUPS_OF_TEN = ltk.constraints.Groups(np.arange(5000) // 10)
+
+@cache
+def _constraint(ordered: bool, group_size: int, n_columns: int):
+    if group_size > 1:
+        return ltk.constraints.Groups(np.arange(n_columns) // group_size)
+    return ltk.constraints.Wedge() if ordered else ltk.constraints.Orthant()
 
 
 def _arrays(problem: sparse.Problem):
     return problem.X, problem.y
 
 
-def _fit(constraint, problem: sparse.Problem, tol: float, X, y):
+def _fit(problem: sparse.Problem, tol: float, X, y):
+    constraint = _constraint(problem.ordered, problem.group_size, X.shape[-1])
     if X.ndim == 2:
         return ltk.fit_sparse(X, y, problem.gamma, constraint, tol=tol)
     return _fit_trials(X, y, problem.gamma, constraint, tol)
@@ -24,16 +30,16 @@ def _fit(constraint, problem: sparse.Problem, tol: float, X, y):
 
 @jax.jit
 def _fit_trials(X, y, gamma, constraint, tol):
-    """`vmap` over 20 trials at a time, which stay in the cache."""
+    """`vmap` over the trials: on a CPU 20 at a time, which stay in the cache."""
 
     def fit(trial):
         return ltk.fit_sparse(*trial, gamma, constraint, tol=tol)
 
-    return jax.lax.map(fit, (X, y), batch_size=20)
+    return jax.lax.map(fit, (X, y), batch_size=20 if jax.default_backend() == "cpu" else len(X))
 
 
-def _workload(title: str, build, constraint, *peers: Peer) -> Workload:
-    return Workload(title, build, _arrays, partial(_fit, constraint), sparse.gap, peers)
+def _workload(title: str, build, *peers: Peer) -> Workload:
+    return Workload(title, build, _arrays, _fit, sparse.gap, peers)
 
 
 def _skglm(looseness: float) -> Peer:
@@ -49,31 +55,21 @@ _CELER = Peer("celer", partial(sparse_peers.celer, looseness=0.1), ("celer",))
 _FISTA = Peer("NumPy FISTA", sparse_peers.fista)
 
 WORKLOADS = {
-    "D": _workload(
-        "Wedge regression, 200 x 1,000",
-        sparse.problem_d,
-        ltk.constraints.Wedge(),
-        _cvxpy(0.1),
-        _FISTA,
-    ),
-    "E": _workload(
-        "Lasso, 500 x 5,000",
-        sparse.correlated_problem,
-        ltk.constraints.Orthant(),
-        _CELER,
-        _skglm(5),
-    ),
+    "D": _workload("Wedge regression, 200 x 1,000", sparse.problem_d, _cvxpy(0.1), _FISTA),
+    "E": _workload("Lasso, 500 x 5,000", sparse.correlated_problem, _CELER, _skglm(5)),
     "F": _workload(
         "Group Lasso, 500 x 5,000 in groups of 10",
         partial(sparse.correlated_problem, group_size=10, run=10),
-        _GROUPS_OF_TEN,
         _CELER,
         _skglm(10),
     ),
     "G": _workload(
-        "Noiseless recovery with the wedge, 200 trials of 25 x 100",
-        sparse.problem_g,
-        ltk.constraints.Wedge(),
-        _cvxpy(0.3),
+        "Noiseless recovery with the wedge, 200 trials of 25 x 100", sparse.problem_g, _cvxpy(0.3)
     ),
+}
+WORKLOADS |= {
+    "D-large": WORKLOADS["D"].enlarged(10, "D at 2,000 x 10,000", peers=slice(1, None)),
+    "E-large": WORKLOADS["E"].enlarged(5, "E at 2,500 x 25,000"),
+    "F-large": WORKLOADS["F"].enlarged(5, "F at 2,500 x 25,000"),
+    "G-large": WORKLOADS["G"].enlarged(10, "G with 2,000 trials"),
 }

@@ -68,6 +68,7 @@ class _Continuous(KernelEstimator):
         needs = self._needs(training, slots, training.X.shape[1])
         # With few rates their distances are held, and otherwise each kernel in use.
         held = size if isinstance(family, RateFamily) and size <= 4 else slots + min(size, 16)
+        held += (size + 1) // 2 if 2 < size <= 16 else 0  # the ascents' table of distinct pairs
         needs.require(
             needs.exact(held + _SEARCH_MATRICES),
             budget_in_bytes(self.memory_budget),

@@ -6,6 +6,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+_COLUMNS_AT_ONCE = 16  # for each pass over the totals
+
 
 class Measure(NamedTuple):
     """A number for each pair of rows that is a sum over their columns.
@@ -27,14 +29,18 @@ def _sum_over_columns(
     term: Callable[[jax.Array], jax.Array], X: jax.Array, Z: jax.Array
 ) -> jax.Array:
     """Subtract before squaring: |x|^2 + |z|^2 - 2 x'z cancels for rows that are close together."""
+    turns = max(1, -(-X.shape[1] // _COLUMNS_AT_ONCE))
+
+    def in_turns(rows: jax.Array) -> jax.Array:
+        columns = jnp.pad(rows.T, ((0, -rows.shape[1] % turns), (0, 0)))
+        return columns.reshape(turns, len(columns) // turns, len(rows))
 
     def add(total: jax.Array, columns: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
-        x, z = columns
-        return total + term(x[:, None] - z), None
+        return total + sum(term(x[:, None] - z) for x, z in zip(*columns, strict=True)), None
 
     # Without the checkpoint, reverse mode would keep a matrix of differences for every column.
     step = jax.checkpoint(add, prevent_cse=False)
-    return jax.lax.scan(step, jnp.zeros((len(X), len(Z)), X.dtype), (X.T, Z.T), unroll=8)[0]
+    return jax.lax.scan(step, jnp.zeros((len(X), len(Z)), X.dtype), (in_turns(X), in_turns(Z)))[0]
 
 
 def squared_distances(X: jax.Array, Z: jax.Array) -> jax.Array:
