@@ -1,8 +1,7 @@
 """Accelerated proximal gradient on some of the columns, with all other coefficients at zero.
 
-The step length follows the curvature that the steps meet, and momentum restarts when it points
-uphill. Columns count as centred if there is an intercept, and as scaled if the set is separable,
-so that neither their offsets nor their units slow the method.
+Columns count as centred if there is an intercept, and as scaled if the set is separable, so that
+neither their offsets nor their units slow the method.
 """
 
 from typing import NamedTuple
@@ -12,17 +11,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from ltk_jax._jax import divide, root, select
+from ltk_jax._solvers.momentum import Motion, Point, accelerate
 from ltk_jax._sparse.problem import SparseProblem, correlate
-
-_GROWTH, _RETREAT = 1.05, 1.5  # of the step length, after a step is taken or refused
-
-
-class Point(NamedTuple):
-    """Coefficients, an intercept, and their predictions z."""
-
-    coef: jax.Array
-    intercept: jax.Array
-    z: jax.Array
 
 
 class Descent(NamedTuple):
@@ -35,10 +25,7 @@ class Descent(NamedTuple):
 
 
 class _State(NamedTuple):
-    point: Point
-    previous: Point
-    age: jax.Array  # steps since momentum restarted
-    length: jax.Array
+    motion: Motion
     residual: jax.Array  # the size of the last step taken, over its length
     goal: jax.Array
     n_steps: jax.Array
@@ -90,7 +77,7 @@ class _Columns:
         kept = divide(weights, weights + shift)[self.owners, None]
         return jnp.where(kept == 0, 0, kept * v)
 
-    def step(self, start: Point, slope: jax.Array, length: jax.Array) -> Point:
+    def step(self, start: Point, slope: jax.Array, length: jax.Array) -> tuple[Point, None]:
         """One proximal gradient step, given Q's slope at the start."""
         gradient, intercept = correlate(self.X, slope), start.intercept
         total = jnp.sum(slope, axis=0)
@@ -100,7 +87,7 @@ class _Columns:
         if self.problem.risk.fit_intercept:
             intercept -= length * divide(total, self.total_weight)
             intercept -= self.means[0] @ (coef - start.coef)
-        return Point(coef, intercept, self.X @ coef + intercept)
+        return Point(coef, intercept, self.X @ coef + intercept), None
 
 
 def _twice_omega(levels: jax.Array, shift: jax.Array) -> jax.Array:
@@ -116,10 +103,6 @@ def _twice_omega(levels: jax.Array, shift: jax.Array) -> jax.Array:
     )
 
 
-def _minus(a: Point, b: Point) -> Point:
-    return jax.tree.map(jnp.subtract, a, b)
-
-
 def descend(
     problem: SparseProblem,
     columns: jax.Array | None,
@@ -131,42 +114,25 @@ def descend(
 
     `columns` must hold the support of the start; None stands for all of them.
     """
-    view, slope_at = _Columns(problem, columns), jax.grad(problem.risk.value)
-    eps = jnp.finfo(reduction.dtype).eps
+    view = _Columns(problem, columns)
 
     def advance(state: _State) -> _State:
-        point, previous, age, length, residual, goal, n_steps = state
-        momentum = age / (age + 3)
-        ahead = jax.tree.map(lambda new, old: new + momentum * (new - old), point, previous)
-        slope = slope_at(ahead.z)
-        new = view.step(ahead, slope, length)
-        move = _minus(new, ahead)
-        distance = view.inner(move, move)
-        curvature = divide(jnp.vdot(slope_at(new.z) - slope, move.z), distance)
-        settled = ~(distance > (4 * eps) ** 2 * view.inner(new, new))
-        residual = root(distance) / length
-        taken = _State(
-            new,
-            point,
-            jnp.where(view.inner(move, _minus(new, point)) < 0, 0, age + 1),
-            length * _GROWTH,
-            residual,
-            jnp.where(settled, jnp.inf, jnp.where(goal < 0, reduction * residual, goal)),
-            n_steps + 1,
-        )
-        shorter = jnp.minimum(length / _RETREAT, 1 / curvature)
-        refused = state._replace(length=shorter, n_steps=n_steps + 1)
-        return select((curvature * length <= 1) | settled, taken, refused)
+        trial = accelerate(state.motion, problem.risk.value, view.step, view.inner)
+        residual = root(trial.distance) / state.motion.length
+        goal = jnp.where(state.goal < 0, reduction * residual, state.goal)
+        reached = residual, jnp.where(trial.settled, jnp.inf, goal)
+        reached = select(trial.taken, reached, (state.residual, state.goal))
+        return _State(trial.motion, *reached, state.n_steps + 1)
 
     coef, zero = start.point.coef, jnp.zeros_like(reduction)
     first = start.point._replace(coef=coef if columns is None else coef[columns])
     last = lax.while_loop(
         lambda state: (state.residual > state.goal) & (state.n_steps < max_steps),
         advance,
-        _State(first, first, zero, start.length, zero, zero - 1, jnp.int32(0)),
+        _State(Motion.at_rest(first, start.length), zero, zero - 1, jnp.int32(0)),
     )
-    point = last.point
+    point = last.motion.point
     slack = last.residual * root(jnp.sum(view.metric * point.coef**2))
     if columns is not None:
         point = point._replace(coef=jnp.zeros_like(coef).at[columns].set(point.coef))
-    return Descent(point, last.length, slack, last.n_steps)
+    return Descent(point, last.motion.length, slack, last.n_steps)
