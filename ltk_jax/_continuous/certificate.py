@@ -99,10 +99,10 @@ def _off_diagonal_forms(distances: jax.Array, rates: jax.Array, coef: jax.Array)
 
     def add(turn: jax.Array, total: jax.Array) -> jax.Array:
         apart, products = lax.optimization_barrier(pairs_of_rows(distances, coef, turn, shifts))
-        first = jnp.exp(-rates[0][:, None] * apart[0])
-        if len(rates) == 1:
-            return total + first @ products[:, None]
-        return total + first @ (products * jnp.exp(-rates[1][:, None] * apart[1])).T
+        first, second = jnp.exp(-apart[0][:, None] * rates[0]), products[:, None]
+        if len(rates) == 2:
+            second *= jnp.exp(-apart[1][:, None] * rates[1])
+        return total + first.T @ second
 
     shape = (rates.shape[1], rates.shape[1] if len(rates) == 2 else 1)
     return lax.fori_loop(0, math.ceil(m // 2 / shifts), add, jnp.zeros(shape, coef.dtype))

@@ -111,6 +111,7 @@ class DenseGram:
 # Below this many entries, reading the whole stack is quicker than choosing among its kernels.
 _SMALL_STACK = 2**19
 _KERNELS_PER_TURN = 4
+_FOLDS = 8
 
 
 @pytree
@@ -166,12 +167,26 @@ class StoredKernels:
         order, count = listed(live)
 
         def store(place: jax.Array, images: jax.Array) -> jax.Array:
-            return images.at[order[place]].set((coef.T @ self.grams[order[place]]).T)
+            return images.at[order[place]].set(self._image(order[place], coef))
 
         def some() -> jax.Array:
             return lax.fori_loop(0, count, store, jnp.zeros((n, *coef.shape), coef.dtype))
 
         return lax.cond(3 * count > 2 * n, every, some)
+
+    def _image(self, j: jax.Array, coef: jax.Array) -> jax.Array:
+        """K_j c. A product would copy K_j first, so its bands of rows are summed where they lie."""
+        (m, k), height = coef.shape, len(coef) // _FOLDS
+        if k > 1 or height == 0:
+            return (coef.T @ self.grams[j]).T
+
+        def band(first: int, size: int) -> jax.Array:
+            rows = lax.dynamic_slice(self.grams, (j, *jnp.array([first, 0], j.dtype)), (1, size, m))
+            return coef[first : first + size] * rows[0]
+
+        folded = sum(band(fold * height, height) for fold in range(_FOLDS))
+        rest = sum(band(row, 1) for row in range(_FOLDS * height, m))
+        return (jnp.ones((1, height), coef.dtype) @ folded + rest).T
 
 
 def listed(mask: jax.Array) -> tuple[jax.Array, jax.Array]:
