@@ -1,11 +1,9 @@
 """The default MKL estimators against grid-searched peers, and their memory at scale."""
 
-import argparse
 import resource
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import numpy as np
 from sklearn import datasets
@@ -84,19 +82,5 @@ STUDIES = {
 }
 
 
-def run_studies(studies: dict, module: str, description: str) -> None:
-    """A command that runs the named studies, each in a fresh process, with a JSON file for each."""
-    parser = argparse.ArgumentParser(prog=f"python -m benchmarks.{module}", description=description)
-    parser.add_argument("names", nargs="*", help=f"any of {' '.join(studies)}; default: all")
-    parser.add_argument("--output", type=Path, default=harness.RESULTS, help="folder for the JSON")
-    options = parser.parse_args()
-    if not set(options.names) <= set(studies):
-        parser.error(f"choose from {' '.join(studies)}")
-    for name in options.names or studies:
-        found = harness.in_fresh_process(*studies[name])
-        print(name, found, flush=True)
-        harness.write(options.output / f"{module}-{name}.json", found)
-
-
 if __name__ == "__main__":
-    run_studies(STUDIES, "estimators", __doc__)
+    harness.run_studies(STUDIES, "estimators", __doc__)

@@ -1,5 +1,6 @@
 """Time the library and its peers on a workload, and judge every answer by a recomputed gap."""
 
+import argparse
 import importlib.metadata
 import importlib.util
 import json
@@ -206,3 +207,20 @@ def write(path: Path, results: dict[str, Any], packages: Sequence[str] = ()) -> 
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps(results | environment(packages), indent=1) + "\n")
     print(f"Wrote {path}")
+
+
+def run_studies(studies: dict, module: str, description: str) -> None:
+    """A command that runs studies, each in a fresh process, and writes a JSON file for each.
+
+    A study is a function followed by its arguments.
+    """
+    parser = argparse.ArgumentParser(prog=f"python -m benchmarks.{module}", description=description)
+    parser.add_argument("names", nargs="*", help=f"any of {' '.join(studies)}; default: all")
+    parser.add_argument("--output", type=Path, default=RESULTS, help="folder for the JSON")
+    options = parser.parse_args()
+    if not set(options.names) <= set(studies):
+        parser.error(f"choose from {' '.join(studies)}")
+    for name in options.names or studies:
+        found = in_fresh_process(*studies[name])
+        print(name, found, flush=True)
+        write(options.output / f"{module}-{name}.json", found)

@@ -4,11 +4,9 @@ Each run has a process of its own. Its time includes compiling, and its peak mem
 whole process, with the data.
 """
 
-import argparse
 import resource
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -114,18 +112,5 @@ def _measured(run: Callable[[int], dict[str, Any]], rows: int) -> dict[str, Any]
     return {"rows": rows, **costs, "peak_bytes": 1024 * usage.ru_maxrss, **report}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.large", description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"any of {' '.join(RUNS)}; default: all")
-    parser.add_argument("--output", type=Path, default=harness.RESULTS, help="folder for the JSON")
-    options = parser.parse_args()
-    if not set(options.names) <= set(RUNS):
-        parser.error(f"choose from {' '.join(RUNS)}")
-    for name in options.names or RUNS:
-        report = harness.in_fresh_process(_measured, *RUNS[name])
-        print(name, report, flush=True)
-        harness.write(options.output / f"large-{name}.json", report)
-
-
 if __name__ == "__main__":
-    main()
+    harness.run_studies({name: (_measured, *run) for name, run in RUNS.items()}, "large", __doc__)

@@ -11,7 +11,7 @@ from sklearn import datasets
 from sklearn.preprocessing import scale
 
 import ltk_jax as ltk
-from benchmarks.estimators import run_studies
+from benchmarks.harness import run_studies
 
 
 def _mkl(loss: ltk.losses.Loss) -> tuple:

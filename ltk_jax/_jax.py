@@ -52,12 +52,18 @@ def full_precision(function: Callable[P, T]) -> Callable[P, T]:
     return wrapped
 
 
+def with_leaves(tree: T, replacements: dict[int, Any]) -> T:
+    """`tree` with some leaves replaced, by their places in `jax.tree.leaves`."""
+    leaves, structure = jax.tree.flatten(tree)
+    return structure.unflatten([replacements.get(i, leaf) for i, leaf in enumerate(leaves)])
+
+
 def _sharded_automatically(function: Callable[P, T]) -> Callable[P, T]:
     """For use under `jit`: on a mesh with explicit axes, leave the partitioning to the compiler."""
 
     @functools.wraps(function)
     def wrapped(*args: P.args, **kwargs: P.kwargs) -> T:
-        leaves, structure = jax.tree.flatten((args, kwargs))
+        leaves = jax.tree.leaves((args, kwargs))
         traced = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, jax.core.Tracer)}
         meshes = [jax.typeof(leaf).sharding.mesh for leaf in traced.values()]
         meshes.append(jax.sharding.get_abstract_mesh())
@@ -66,10 +72,8 @@ def _sharded_automatically(function: Callable[P, T]) -> Callable[P, T]:
             return function(*args, **kwargs)
 
         def call(traced: dict[int, jax.Array]) -> T:
-            args, kwargs = jax.tree.unflatten(
-                structure, [traced.get(i, leaf) for i, leaf in enumerate(leaves)]
-            )
-            return function(*args, **kwargs)
+            positional, named = with_leaves((args, kwargs), traced)
+            return function(*positional, **named)
 
         with jax.sharding.use_abstract_mesh(mesh):
             return jax.sharding.auto_axes(call, out_sharding=PartitionSpec())(traced)

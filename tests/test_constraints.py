@@ -2,8 +2,6 @@
 
 import decimal
 import pickle
-import re
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -197,14 +195,3 @@ def test_any_multipliers_give_an_upper_bound(name):
     )
     assert np.isfinite(bounds).all()
     assert bounds.min() >= reference_support(case, scores, normalised)
-
-
-@pytest.mark.slow
-def test_the_page_on_adding_a_set_runs():
-    page = (Path(__file__).parents[1] / "docs" / "custom-constraints.md").read_text("utf-8")
-    names = {"__name__": __name__}
-    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
-    v = np.ones(5000)
-    beta = prox(v, names["SparseDecay"](0.99, lag=2), gamma=0.1)
-    assert_allclose(beta[::2], beta[1::2], atol=1e-7)
-    assert beta[0] > beta[1000] > 0

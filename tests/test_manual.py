@@ -1,27 +1,15 @@
-"""The manual's examples run, and the names that it gives exist."""
+"""The names that the manual gives exist, and the notebooks are clean."""
 
 import functools
 import json
 import re
 from pathlib import Path
 
-import matplotlib
 import pytest
 
 import ltk_jax as ltk
 
-matplotlib.use("agg")
 ROOT = Path(__file__).parents[1]
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("page", ["index", "estimators", "tuning", "saving", "extending"])
-def test_a_pages_examples_run(page, tmp_path, monkeypatch):
-    text = (ROOT / "docs" / f"{page}.md").read_text(encoding="utf-8")
-    examples = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
-    assert examples
-    monkeypatch.chdir(tmp_path)
-    exec("\n".join(examples), {})
 
 
 @pytest.mark.parametrize("page", ["choosing", "talk"])

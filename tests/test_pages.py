@@ -1,14 +1,57 @@
-"""The examples on the pages about the kernel fits run, and their own assertions hold."""
+"""The examples on every page run, and what the page says of their results holds."""
 
+import os
 import re
 from pathlib import Path
 
+import matplotlib
+import numpy as np
 import pytest
+
+import ltk_jax as ltk
+
+matplotlib.use("agg")
+ROOT = Path(__file__).parents[1]
+PAGES = {
+    page.stem: "\n".join(examples)
+    for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+    if (examples := re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL))
+}
+
+
+def the_fit_converged(names):
+    assert names["fit"].converged
+
+
+def the_support_is_found(names):
+    assert np.flatnonzero(names["fit"].coef).tolist() == list(range(10))
+    assert names["path"].converged.all()
+
+
+def two_features_are_shared(names):
+    assert names["fit"].importances[:2].sum() > 0.95
+
+
+def the_sparse_set_serves_long_vectors(names):
+    beta = ltk.penalty.prox(np.ones(5000), names["SparseDecay"](0.99, lag=2), gamma=0.1)
+    np.testing.assert_allclose(beta[::2], beta[1::2], atol=1e-7)
+    assert beta[0] > beta[1000] > 0
+
+
+CLAIMS = dict.fromkeys(["README", "mkl", "kernels", "large-problems", "devices"], the_fit_converged)
+CLAIMS |= {
+    "sparse": the_support_is_found,
+    "multitask": two_features_are_shared,
+    "custom-constraints": the_sparse_set_serves_long_vectors,
+}
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", ["mkl.md", "kernels.md", "large-problems.md", "devices.md"])
-def test_the_page_runs(page):
-    text = (Path(__file__).parents[1] / "docs" / page).read_text("utf-8")
-    exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), names := {})
-    assert names["fit"].converged
+@pytest.mark.parametrize("page", sorted({*PAGES, *CLAIMS}))
+def test_the_page_runs(page, tmp_path, monkeypatch):
+    if page == "datasets" and not os.environ.get("LTK_JAX_DATA"):
+        pytest.skip("LTK_JAX_DATA does not name a folder of data")
+    monkeypatch.chdir(tmp_path)
+    exec(PAGES[page], names := {"__name__": __name__})
+    if page in CLAIMS:
+        CLAIMS[page](names)

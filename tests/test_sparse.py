@@ -1,8 +1,6 @@
 """fit_sparse and its companions: against CVXPY and scikit-learn, on plain, hard and bad input."""
 
 import dataclasses
-import re
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -333,12 +331,3 @@ def test_new_numbers_compile_nothing(caplog):
     with jax.log_compiles():
         ltk.fit_sparse(2 * X, -Y, np.float32(2), sets.Wedge(), tol=1e-7, max_iter=50)
     assert "Compiling" not in caplog.text
-
-
-@slow
-def test_the_page_on_sparse_fits_runs():
-    page = Path(__file__).parents[1] / "docs" / "sparse.md"
-    blocks = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
-    exec("\n".join(blocks), names := {})
-    assert np.flatnonzero(names["fit"].coef).tolist() == list(range(10))
-    assert names["path"].converged.all()

@@ -1,8 +1,6 @@
 """The multi-task benchmarks' judge and peers, and the figures of both experiments."""
 
 import os
-import re
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -62,11 +60,3 @@ def test_shared_features_explain_37_percent_of_school():
         coef = np.asarray(ltk.fit_task_features(*train, gamma=1.0).coef)
         explained.append(1 - experiments.squared_errors(coef, test).mean() / test[1].var())
     assert np.mean(explained) >= 0.37
-
-
-@pytest.mark.slow
-def test_the_manuals_examples_run():
-    text = (Path(__file__).parents[1] / "docs" / "multitask.md").read_text(encoding="utf-8")
-    names = {}
-    exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), names)
-    assert names["fit"].importances[:2].sum() > 0.95

@@ -4,11 +4,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from ltk_jax._continuous.mixture import apply_mixture
 from ltk_jax._inputs import Faults, any_fault, not_finite, raise_first
-from ltk_jax._jax import compiled, pytree, static
+from ltk_jax._jax import compiled, map_rows, pytree, static
 from ltk_jax._result import Result
 from ltk_jax.kernels._families import KernelFamily
 from ltk_jax.kernels._family_grams import CHUNK_ENTRIES
@@ -73,12 +72,8 @@ def _predict(
     def predict(chunk: jax.Array) -> jax.Array:
         return apply_mixture(family._grams(chunk, X), params, weights, coef.reshape(len(X), -1))
 
-    count = max(1, -(-len(rows) * len(X) // CHUNK_ENTRIES))
-    padded = jnp.concatenate(
-        [rows, X[jnp.zeros(-len(rows) % count or count * (not len(rows)), int)]]
-    )
-    values = lax.map(predict, padded.reshape(count, -1, X.shape[1]))
-    values = values.reshape(len(padded), *coef.shape[1:])[: len(rows)]
+    values = map_rows(predict, rows, max(1, CHUNK_ENTRIES // len(X)), 0)
+    values = values.reshape(len(rows), *coef.shape[1:])
     faults = row_faults(rows, "X")
     message = "The family's kernel is NaN or infinite between a row of X and a training row."
     faults[message] = not_finite(values) & ~not_finite(coef)

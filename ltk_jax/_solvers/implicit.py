@@ -19,7 +19,7 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jax.flatten_util import ravel_pytree
 
-from ltk_jax._jax import divide, full_precision
+from ltk_jax._jax import divide, full_precision, with_leaves
 
 T = TypeVar("T")
 Lagrangian = Callable[[Any, Any], jax.Array]
@@ -32,7 +32,7 @@ _BALANCING_SWEEPS = 12
 
 def _push_forward(function: Callable[[Any], T], primal: Any, tangent: Any) -> T:
     """`jvp` along only the leaves that move, so that no stack of zeros is ever made."""
-    leaves, structure = jax.tree.flatten(primal)
+    leaves = jax.tree.leaves(primal)
     moving = {
         index: leaf
         for index, leaf in enumerate(jax.tree.leaves(tangent))
@@ -40,9 +40,7 @@ def _push_forward(function: Callable[[Any], T], primal: Any, tangent: Any) -> T:
     }
 
     def of_moving(values: dict[int, jax.Array]) -> T:
-        return function(
-            jax.tree.unflatten(structure, [values.get(i, x) for i, x in enumerate(leaves)])
-        )
+        return function(with_leaves(primal, values))
 
     return jax.jvp(of_moving, ({index: leaves[index] for index in moving},), (moving,))[1]
 
