@@ -12,6 +12,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from ltk_jax.operators._low_rank import MOMENT_BLOCK
+
 # The share of the machine's or the device's memory that a fit may take by default.
 _DEFAULT_SHARE = 0.8
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
@@ -78,7 +80,9 @@ class Needs:
 
     def low_rank(self, rank: int) -> int:
         features = self.n * rank
-        return self._bytes(min(features, self.m), features * (self.m + rank))
+        # Forming the features' moments copies a few blocks of them.
+        copies = (2 if self.is_square_loss else 3) * min(features, MOMENT_BLOCK) * self.m
+        return self._bytes(min(features, self.m), features * (self.m + rank) + copies)
 
     def rank_within(self, budget: float) -> int | None:
         """A round rank that fits, if there is a useful one."""

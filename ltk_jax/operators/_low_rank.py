@@ -13,7 +13,7 @@ from ltk_jax._core.operator import DenseGram, Gram, Whitener, listed
 from ltk_jax._jax import compiled, divide, pytree
 from ltk_jax._kernel_results import MKLResult
 
-_BLOCK = 512  # features that are multiplied at once
+MOMENT_BLOCK = 512  # features that are multiplied at once
 
 
 @pytree
@@ -99,7 +99,7 @@ def _linear_coef(features: jax.Array, weights: jax.Array, coef: jax.Array) -> ja
 
 def _moments(features: jax.Array, h: jax.Array, live: jax.Array) -> jax.Array:
     """The lower triangle of F diag(h) F', among the blocks of features with any that is `live`."""
-    total, size = len(features), min(_BLOCK, len(features))
+    total, size = len(features), min(MOMENT_BLOCK, len(features))
     starts = np.minimum(np.arange(0, total, size), total - size)
     rows, columns = np.tril_indices(len(starts))
     wanted = jnp.any(live[starts[:, None] + np.arange(size)], axis=1)
