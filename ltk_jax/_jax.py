@@ -55,7 +55,7 @@ def full_precision(function: Callable[P, T]) -> Callable[P, T]:
 def with_leaves(tree: T, replacements: dict[int, Any]) -> T:
     """`tree` with some leaves replaced, by their places in `jax.tree.leaves`."""
     leaves, structure = jax.tree.flatten(tree)
-    return structure.unflatten([replacements.get(i, leaf) for i, leaf in enumerate(leaves)])
+    return jax.tree.unflatten(structure, [replacements.get(i, x) for i, x in enumerate(leaves)])
 
 
 def _sharded_automatically(function: Callable[P, T]) -> Callable[P, T]:

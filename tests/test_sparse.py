@@ -239,6 +239,17 @@ def test_a_fit_that_is_cut_short_says_so_and_its_bound_holds(case, options, max_
     assert result.n_iter == max_iter
 
 
+@slow
+@pytest.mark.parametrize("factor", [1.001, 1.01])
+def test_the_hinge_is_certified_just_above_max_gamma(factor):
+    options = {"loss": LOSSES["hinge"], "fit_intercept": True}
+    for seed in (0, 5, 13, 26, 35, 41):
+        X, y = problem(LOSSES["hinge"], seed)
+        result = ltk.fit_sparse(X, y, factor * ltk.max_gamma(X, y, **options), **options)
+        assert result.converged
+        np.testing.assert_allclose(result.objective, len(y) - abs(y.sum()), rtol=1e-6)
+
+
 @pytest.mark.parametrize(
     ("name", "loss", "fit_intercept"),
     [

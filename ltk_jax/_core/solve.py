@@ -36,6 +36,8 @@ _PATIENCE = 12  # iterations without progress that count as a stall
 # The square loss converges quadratically, so its goal is the tolerance's square root.
 _LAG, _SQUARE_LAG = 0.01, 0.005
 _LAND, _SQUARE_LAND = 30, 0.1
+# The lag after a restart, if the first weights cost this share of the loss of predicting 0.
+_RESTARTED_LAG, _HIGH_PRICE = 0.1, 0.01
 
 
 def solve(
@@ -64,6 +66,7 @@ class _Run:
         self.pairs = Pairs(problem)
         self.diagonals = problem.kernels.diagonals()
         self.null_loss = problem.risk.null_value()
+        self.first_cost = problem.weight_set.cost(starting_weights(problem, None))
         self.eps = float(jnp.finfo(tol.dtype).eps)
         goal = jnp.maximum(tol, 100 * self.eps)
         self.landing_gap = _LAND * goal if self.pairs.n_rows else _SQUARE_LAND * jnp.sqrt(goal)
@@ -357,4 +360,9 @@ class _Run:
         lag = _LAG if self.pairs.n_rows else jnp.minimum(_SQUARE_LAG, jnp.sqrt(gap))
         must_land = may_land & (thorough | (idle > 1))
         floor = lag * jnp.minimum(reading.distance, state.least_gap)
+        if self.problem.weight_set.ball is Ball.NONE:
+            # As priced weights all vanish, so does `distance`, though c may still be far off.
+            # That takes a high price. At a low one, the gap is too loose to steer by.
+            restarted = jnp.all(state.protected) & (self.first_cost > _HIGH_PRICE * self.null_loss)
+            floor = jnp.where(restarted, _RESTARTED_LAG * gap * scale, floor)
         return Aim(floor, may_land, must_land, 0.01 * self.tol * scale)
