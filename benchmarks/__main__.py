@@ -45,7 +45,7 @@ def _run(name: str, workload: harness.Workload, dtype: str, repeats: int, result
         else:
             print(
                 f"  {label}: {peer['seconds']:.3g} s on {peer['threads'] or 'all'} thread(s), "
-                f"gap {peer['gap']:.1e}, {peer['ratio']:.3g} times ours"
+                f"gap {peer['gap']:.1e}, ratio to ours: {report.ratio(peer)}"
             )
     packages = [package for peer in workload.peers for package in peer.requires]
     harness.write(results / f"{name}-{dtype}.json", result, packages)

@@ -155,14 +155,14 @@ def time_peer(workload: Workload, peer: Peer, dtype: str, repeats: int) -> dict[
 
 
 def compare(workload: Workload, dtype: str, repeats: int) -> dict[str, Any]:
-    """Both sides, one after the other, with the ratios of the peers' times to ours."""
+    """Both sides, one after the other, with the peers' times over ours if ours reached the gap."""
     ours = in_fresh_process(time_ours, workload, dtype, repeats)
     peers = {}
     for peer in workload.peers:
         timing = partial(time_peer, workload, peer, dtype, repeats)
         peers[peer.name] = in_fresh_process(timing) if peer.uses_jax else timing()
     for peer in peers.values():
-        if "skipped" not in peer:
+        if "skipped" not in peer and ours["reached_tol"]:
             peer["ratio"] = peer["seconds"] / ours["seconds"]
             peer["first_call_ratio"] = peer["seconds"] / ours["first_call_seconds"]
     return {"title": workload.title, "tol": TOLERANCE[dtype], "ours": ours, "peers": peers}

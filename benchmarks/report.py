@@ -23,6 +23,11 @@ def _short_of(side: dict[str, Any]) -> str:
     return "" if side["reached_tol"] else f" (stopped at a gap of {side['gap']:.0e})"
 
 
+def ratio(peer: dict[str, Any]) -> str:
+    """The peer's time over ours. There is none if our fit fell short."""
+    return f"{peer['ratio']:.3g}" if "ratio" in peer else "none"
+
+
 def _rows(name: str, result: dict[str, Any]) -> list[list[str]]:
     ours, peak = result["ours"], result["ours"]["peak_bytes"]
     left = [
@@ -34,7 +39,7 @@ def _rows(name: str, result: dict[str, Any]) -> list[list[str]]:
     right = [
         [label, f"skipped: {peer['skipped']}", ""]
         if "skipped" in peer
-        else [label, _seconds(peer["seconds"]) + _short_of(peer), f"{peer['ratio']:.3g}"]
+        else [label, _seconds(peer["seconds"]) + _short_of(peer), ratio(peer)]
         for label, peer in result["peers"].items()
     ]
     first, *others = right or [["none", "", ""]]

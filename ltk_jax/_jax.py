@@ -42,11 +42,17 @@ def pytree(cls: type[T]) -> type[T]:
 
 
 def full_precision(function: Callable[P, T]) -> Callable[P, T]:
-    """Trace `function` with exact matrix products, which accelerators round by default."""
+    """Trace `function` with exact matrix products, which accelerators round by default.
+
+    Only float32 is ever rounded. Float64 must not ask for "highest": on a CPU, JAX 0.12 then takes
+    up to twenty times as long over a product with a vector.
+    """
 
     @functools.wraps(function)
     def wrapped(*args: P.args, **kwargs: P.kwargs) -> T:
-        with jax.default_matmul_precision("highest"):
+        dtypes = {leaf.dtype for leaf in jax.tree.leaves((args, kwargs)) if hasattr(leaf, "dtype")}
+        sizes = {dtype.itemsize for dtype in dtypes if jnp.issubdtype(dtype, jnp.floating)}
+        with jax.default_matmul_precision("default" if sizes == {8} else "highest"):
             return function(*args, **kwargs)
 
     return wrapped

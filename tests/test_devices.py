@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -118,6 +119,15 @@ def test_it_exports_for_cuda_and_tpu_in_float32(name):
     assert "f64" not in program
     assert "lapack" not in program
     assert "precision = [DEFAULT" not in program
+
+
+@pytest.mark.parametrize(("dtype", "asked"), [(np.float32, "HIGHEST"), (np.float64, "DEFAULT")])
+def test_products_take_their_precision_from_the_data_and_not_from_the_caller(dtype, asked):
+    bound = jax.jit(lambda grams, y: ltk.dual.lower_bound(grams, y, 1.0, y))
+    with jax.default_matmul_precision("BF16_BF16_F32"):
+        program = bound.lower(np.ones((2, 3, 3), dtype), np.ones(3)).as_text()
+    assert set(re.findall(r"precision = \[(\w+)", program)) == {asked}
+    assert "bf16" not in program
 
 
 def test_every_public_fit_is_exported():
