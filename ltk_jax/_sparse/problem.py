@@ -16,6 +16,8 @@ from ltk_jax.constraints import Constraint
 from ltk_jax.constraints._base import EMPTY, as_constraint, require_cone
 from ltk_jax.losses import Loss
 
+_BANDS = 8
+
 
 class Certified(NamedTuple):
     """A model and a feasible c, of shapes (d, k), (k,), (n,) and (m, k), with their values."""
@@ -63,7 +65,9 @@ class SparseProblem:
         return self.constraint._pool(jnp.sum(rows**2, axis=1))
 
     def column_squares(self) -> jax.Array:
-        return jnp.sum(self.X**2, axis=0)
+        """Summed over bands of rows first, since XLA would otherwise store all of X^2."""
+        padded = jnp.pad(self.X, ((0, -len(self.X) % _BANDS), (0, 0)))
+        return jnp.sum(sum(band**2 for band in jnp.split(padded, _BANDS)), axis=0)
 
     def gap(self, found: Certified | Solution) -> jax.Array:
         return relative_gap(found.objective, found.lower_bound, self.risk.null_value())
