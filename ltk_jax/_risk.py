@@ -70,6 +70,12 @@ class Risk:
         t = self.split(dual)
         return jnp.sum(self.weight * (t * self.pieces.gain - self.loss._psi(t)))
 
+    def kink_rounding(self, z: jax.Array, error: jax.Array) -> jax.Array:
+        """What Q may gain where an `error` in z crosses a kink, which no slope foretells."""
+        if not self.has_kinks:
+            return jnp.zeros((), z.dtype)
+        return jnp.abs(self.value(z + error) + self.value(z - error) - 2 * self.value(z))
+
     def dual_rounding(self, dual: jax.Array) -> jax.Array:
         """An allowance for the rounding in `dual_value`, and in the sum that should be zero."""
         t = self.split(dual)

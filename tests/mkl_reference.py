@@ -65,7 +65,13 @@ def functions(grams, y, fit_intercept):
 
 
 def minimise(objective, constraints=()):
-    """The optimum, by Clarabel at a tight tolerance, or at its usual one if that is too much."""
+    """The optimum. A small one is found again at unit size, since Clarabel's error is absolute."""
+    value = _by_clarabel(objective, constraints)
+    return value * _by_clarabel(objective / value, constraints) if 1e-5 < value < 1e-2 else value
+
+
+def _by_clarabel(objective, constraints):
+    """At a tight tolerance, or at its usual one if that is too much."""
     programme = cp.Problem(cp.Minimize(objective), list(constraints))
     for tol in (1e-9, 1e-8):
         with contextlib.suppress(cp.SolverError):

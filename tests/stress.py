@@ -162,7 +162,7 @@ def run(programs, each, seed):
         for turn in range(each):
             draw = Draw(setting, np.random.default_rng([seed, number, turn]))
             result, error = fit(setting, draw)
-            outcome = "unconverged"
+            outcome = "uncertified" if result.converged else "unconverged"
             if result.converged and result.certified:
                 try:
                     # The judge is allowed a tenth of the tolerance for its own error.

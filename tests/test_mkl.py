@@ -5,6 +5,7 @@ import itertools
 import mkl_reference as reference
 import numpy as np
 import pytest
+import stress
 from hypothesis import given
 from hypothesis import strategies as st
 from mkl_reference import LOSSES, M, N
@@ -143,6 +144,15 @@ def test_a_stack_that_is_read_only_in_part_is_certified_as_a_whole(name, m, n):
     result = ltk.fit_mkl(grams, y, 1.0, loss=LOSSES[name])
     assert abs(reference.recomputed_gap(result, grams, y, 1.0, loss=LOSSES[name])) <= 1e-6
     assert np.count_nonzero(result.weights) < n / 2
+
+
+@slow
+@pytest.mark.filterwarnings("ignore::ltk_jax.ConvergenceWarning")
+def test_the_gap_covers_margins_that_only_rounding_keeps_above_one():
+    setting = stress.Setting(6, "hinge", False, np.float32)
+    draw = stress.Draw(setting, np.random.default_rng([1, 23, 22]))
+    result, true_gap = stress.stored(setting, draw)
+    assert true_gap() <= max(result.gap, 1e-3)
 
 
 def test_stopping_early_warns_and_still_gives_a_true_bound():

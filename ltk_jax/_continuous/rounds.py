@@ -14,7 +14,7 @@ from ltk_jax._continuous.rows import row_model
 from ltk_jax._continuous.search import Goal, Peaks
 from ltk_jax._continuous.slide import Slide
 from ltk_jax._core.operator import KernelOperator, StoredKernels
-from ltk_jax._core.problem import Model, Problem
+from ltk_jax._core.problem import Model, Problem, image_rounding
 from ltk_jax._core.solve import solve
 from ltk_jax._core.weight_set import Ball, WeightSet
 from ltk_jax._jax import select
@@ -98,6 +98,9 @@ class Rounds:
     def _gap(self, objective: jax.Array, bound: jax.Array) -> jax.Array:
         return relative_gap(objective, bound, self.risk.null_value())
 
+    def _diagonal(self, mixture: Mixture) -> jax.Array:
+        return mixture.weights @ mixture.kernels(self.domain, len(self.risk.y)).diagonals()
+
     def _round(self, state: State) -> State:
         domain, old, tol = self.domain, state.best, self.tol
         refitted, indefinite = self._refit(state)
@@ -137,6 +140,8 @@ class Rounds:
             )
             peaks = peaks.plus(proven)
         found, proved = found_bound(peaks), dual_bound(self.risk, self.gamma, best.coef, ceiling)
+        error = image_rounding(best.coef, self._diagonal(best.mixture))
+        proved -= self.risk.kink_rounding(best.fitted + best.intercept, error)
         gap, proved_gap = self._gap(best.objective, found), self._gap(best.objective, proved)
         # A proof that rounding has made much looser than the search is not the one to report.
         certified = proved_gap <= jnp.maximum(tol, 2 * gap)
@@ -222,7 +227,7 @@ class Rounds:
 
         near = _NEAR * jnp.minimum(state.radius, 1) * 0.1 ** state.idle.astype(level.dtype)
         mixture = best.mixture.joined(domain, peaks, level, near, search.PEAKS)
-        diagonal = mixture.weights @ mixture.kernels(domain, len(best.coef)).diagonals()
+        diagonal = self._diagonal(mixture)
         model = row_model(self.risk, self.gamma, best.coef, best.fitted + best.intercept, diagonal)
         slack = best.objective * jnp.maximum(self.tol / 100, jnp.minimum(gap, 1) ** 2 / 1e4)
         slide = Slide(domain, model, self.gamma, self.risk.fit_intercept, self.gamma * level, slack)

@@ -79,6 +79,11 @@ def is_indefinite(gram: jax.Array) -> jax.Array:
     return jnp.isnan(last) & jnp.any(gram != 0)
 
 
+def image_rounding(coef: jax.Array, diagonal: jax.Array) -> jax.Array:
+    """An allowance for the rounding in each entry of K c, in the manner of `form_rounding`."""
+    return 2 * jnp.finfo(coef.dtype).eps * root(diagonal)[:, None] * root(diagonal @ coef**2)
+
+
 def form_rounding(coef: jax.Array, diagonals: jax.Array) -> jax.Array:
     """An allowance for the rounding in c'K c, for each kernel whose diagonal is given.
 

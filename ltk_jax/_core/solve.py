@@ -19,7 +19,7 @@ from ltk_jax._core.operator import DenseGram, Gram
 from ltk_jax._core.pairs import Pairs
 from ltk_jax._core.path import Aim, advance
 from ltk_jax._core.probe import Probe, Solution
-from ltk_jax._core.problem import Bound, Model, Problem
+from ltk_jax._core.problem import Bound, Model, Problem, image_rounding
 from ltk_jax._core.start import roughly_inside, starting_point, starting_weights
 from ltk_jax._core.state import Anchor, Reading, State
 from ltk_jax._core.weight_set import Ball
@@ -185,6 +185,8 @@ class _Run:
         gap = jnp.where(held & ~scan, row_gap, jnp.abs(objective - bound.value) + gain)
         # The objective came from the combined kernel, whose own rounding this difference shows.
         rounding = 2 * jnp.abs(value - model.weights @ scores)
+        error = image_rounding(model.coef, model.weights @ self.diagonals)
+        rounding += risk.kink_rounding(fitted + intercept, error)
         n_iter = state.solution.n_iter
         shortfall = jnp.where(n_iter >= self.max_iter, Status.MAX_ITER, Status.STALLED)
         if weight_set.region is not None and weight_set.has_ball:

@@ -82,9 +82,10 @@ class TaskProblem:
         self, V: jax.Array, intercept: jax.Array, U: jax.Array, frame: Frame, t: jax.Array
     ) -> Candidate:
         """The candidate for what `Penalty.prox` returned."""
-        objective = self.risk.value(self.predict(V, intercept))
-        objective += self.gamma * self.penalty.value(U, frame)
+        z, sizes = self.predict(V, intercept), jnp.sum(self.penalty.lift(V) ** 2, axis=1)
+        objective = self.risk.value(z) + self.gamma * self.penalty.value(U, frame)
+        error = jnp.finfo(z.dtype).eps * root(self.rows.squares * self.rows.spread(sizes))
         dual = self.risk.feasible(self.risk.join(t))
-        bound = self.lower_bound(dual)
+        bound = self.lower_bound(dual) - self.risk.kink_rounding(z, error)
         gap = relative_gap(objective, bound, self.risk.null_value())
         return Candidate(V, intercept, U, frame, t, dual, objective, bound, gap)
