@@ -3,8 +3,9 @@
 Each method finds the blocks on which the answer is constant, with no derivative. The answer is
 then the mean over each block, which JAX differentiates exactly.
 
-Every loop writes to its arrays first and reads them afterwards, carrying what it read to the
-next turn. The other way round, XLA copies the arrays on every turn.
+Every loop writes to its arrays first and reads them afterwards. The other way round, XLA copies the
+arrays on every turn. Each also carries few values, since on a CPU JAX 0.12 compiles a long loop
+whole only if its body has at most eight kernels, and is otherwise fifty times slower.
 """
 
 from typing import Any
@@ -41,17 +42,17 @@ def _pool_violators(values: jax.Array) -> tuple[jax.Array, jax.Array]:
 
     # The open block covers start..end-1. Closed blocks lie on a stack, whose entry 0 is a guard.
     def turn(state: tuple[Any, ...]) -> tuple[Any, ...]:
-        means, starts, depth, mean, start, end, last_mean, last_start = state
+        means, starts, depth, mean, start, end, pools = state
         means, starts = _put(means, depth + 1, mean), _put(starts, depth + 1, start)
-        pools = last_mean < mean
+        last_mean, last_start = _at(means, depth), _at(starts, depth)
         share = (end - start).astype(mean.dtype) / (end - last_start).astype(mean.dtype)
         mean = jnp.where(pools, last_mean + share * (mean - last_mean), _at(values, end))
         start, end = jnp.where(pools, last_start, end), jnp.where(pools, end, end + 1)
         depth = jnp.where(pools, depth - 1, depth + 1)
-        return means, starts, depth, mean, start, end, _at(means, depth), _at(starts, depth)
+        return means, starts, depth, mean, start, end, _at(means, depth) < mean
 
     zero, guard = jnp.int32(0), jnp.full(n + 1, jnp.inf, values.dtype)
-    state = (guard, jnp.zeros(n + 1, jnp.int32), zero, values[0], zero, zero + 1, guard[0], zero)
+    state = (guard, jnp.zeros(n + 1, jnp.int32), zero, values[0], zero, zero + 1, False)
     means, starts, depth, *_ = jax.lax.while_loop(lambda state: state[5] <= n, turn, state)
     firsts = jnp.where(jnp.arange(n + 1) <= depth, starts, 0)
     blocks = jnp.cumsum(jnp.zeros(n, jnp.int32).at[firsts].set(1)) - 1
