@@ -104,6 +104,16 @@ def test_float32_converges_or_says_that_precision_ran_out(x64, name):
     assert strained.gap < 1e-4
 
 
+def test_float32_holds_separable_rows_clear_of_the_hinge():
+    for seed in range(6):
+        grams, y = reference.problem(LOSSES["hinge"], seed)
+        grams = grams.astype(np.float32)
+        with jax.enable_x64(False):
+            result = ltk.fit_mkl(grams, y, 1e-4, **HINGE)
+        assert result.converged
+        assert reference.recomputed_gap(result, grams.astype(float), y, 1e-4, **HINGE) <= 1e-3
+
+
 def test_losing_float64_warns_once():
     ltk._inputs._warn_once_of_lost_float64.cache_clear()
     with jax.enable_x64(False), warnings.catch_warnings(record=True) as caught:

@@ -84,6 +84,15 @@ class Pairs:
         typical = divide(jnp.sum(weight), jnp.sum(weight > 0, dtype=weight.dtype))
         return (self.shares(free) > 0) * self.join(divide(1, typical), 1, 1, 1)
 
+    def clearing(self, point: Point, distance: jax.Array) -> jax.Array:
+        """The products that hold each prediction up to `distance` from a kink, on its cheap side.
+
+        A piece's prediction is off by its products times 1 / t - 1 / (1 - t), so t (1 - t) suits.
+        """
+        if not self.problem.risk.has_kinks:
+            return jnp.zeros_like(point.slack)
+        return self.join(jnp.prod(self.rows(point.slack), axis=0) * distance, 0, 0, 0)
+
     def landed(self, point: Point, vanishes: jax.Array) -> Point:
         """With the slacks that vanish at exactly zero."""
         t = point.t

@@ -19,19 +19,21 @@ _CLEAR = 0.5
 
 
 class Aim(NamedTuple):
-    """What the steps are for. The numbers are sums of the pairs' products.
+    """What the steps are for. `floor` and `margin` are sums of the pairs' products.
 
     Attributes:
         floor: The equations are not linear, so the gap can lag behind. Go no lower than this.
         may_land: Whether to make for the boundary, once it is clear which slacks vanish.
         must_land: Whether to do so even if it is not.
         margin: What the other pairs keep on landing, so that a hinge's margins stay above 1.
+        clearance: The least product for each pair. With less, rounding could cross a kink.
     """
 
     floor: jax.Array
     may_land: jax.Array
     must_land: jax.Array
     margin: jax.Array
+    clearance: jax.Array
 
 
 class Advance(NamedTuple):
@@ -104,7 +106,8 @@ def _step(newton: Newton, point: Point, aim: Aim) -> Advance:
         lands = aim.must_land | (aim.may_land & clear)
         total = now * divide(shares @ reached, now) ** 3
         total = jnp.maximum(total, jnp.minimum(aim.floor, _RISE * now))
-        goal = per_unit * jnp.where(lands, (trend >= 0) * jnp.minimum(now, aim.margin), total)
+        goal = per_unit * jnp.where(lands, jnp.minimum(now, aim.margin), total)
+        goal = jnp.maximum(goal, aim.clearance) * (~lands | (trend >= 0))
         trend, lands, goal = select(
             predicts, (trend, lands, goal), (old.trend, old.lands, old.goal)
         )

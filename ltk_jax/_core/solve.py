@@ -182,11 +182,11 @@ class _Run:
         multipliers = pairs.region(point.multiplier)
         bound = problem.bound(model.coef, scores, self.diagonals, multipliers)
         outside, gain = weight_set.violation(x, multipliers, point.multiplier[-1])
+        error = image_rounding(model.coef, model.weights @ self.diagonals)
+        gain += risk.kink_rounding(fitted + intercept, error)
         gap = jnp.where(held & ~scan, row_gap, jnp.abs(objective - bound.value) + gain)
         # The objective came from the combined kernel, whose own rounding this difference shows.
         rounding = 2 * jnp.abs(value - model.weights @ scores)
-        error = image_rounding(model.coef, model.weights @ self.diagonals)
-        rounding += risk.kink_rounding(fitted + intercept, error)
         n_iter = state.solution.n_iter
         shortfall = jnp.where(n_iter >= self.max_iter, Status.MAX_ITER, Status.STALLED)
         if weight_set.region is not None and weight_set.has_ball:
@@ -216,6 +216,7 @@ class _Run:
             found,
             x,
             images,
+            error,
             scan,
             factored,
             divide(gap, scale),
@@ -367,4 +368,5 @@ class _Run:
             # That takes a high price. At a low one, the gap is too loose to steer by.
             restarted = jnp.all(state.protected) & (self.first_cost > _HIGH_PRICE * self.null_loss)
             floor = jnp.where(restarted, _RESTARTED_LAG * gap * scale, floor)
-        return Aim(floor, may_land, must_land, 0.01 * self.tol * scale)
+        clearance = self.pairs.clearing(state.point, 2 * reading.error)
+        return Aim(floor, may_land, must_land, 0.01 * self.tol * scale, clearance)

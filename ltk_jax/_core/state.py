@@ -48,6 +48,7 @@ class Reading(NamedTuple):
     found: Solution
     x: jax.Array
     images: jax.Array
+    error: jax.Array  # the rounding to allow for in each prediction
     scanned: jax.Array
     factored: jax.Array
     gap: jax.Array
