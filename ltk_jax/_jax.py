@@ -58,6 +58,18 @@ def full_precision(function: Callable[P, T]) -> Callable[P, T]:
     return wrapped
 
 
+def product(left: jax.Array, right: jax.Array) -> jax.Array:
+    """`left @ right` under `full_precision`, where one of them is large and the other thin.
+
+    A CPU rounds no product, so there float32 too can avoid the cost of asking. The choice is made
+    on lowering, which keeps a program that is exported for an accelerator exact.
+    """
+    if jnp.result_type(left, right) == jnp.float64:
+        return left @ right
+    unasked = functools.partial(jnp.matmul, precision="default")
+    return jax.lax.platform_dependent(left, right, cpu=unasked, default=jnp.matmul)
+
+
 def with_leaves(tree: T, replacements: dict[int, Any]) -> T:
     """`tree` with some leaves replaced, by their places in `jax.tree.leaves`."""
     leaves, structure = jax.tree.flatten(tree)

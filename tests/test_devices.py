@@ -121,13 +121,32 @@ def test_it_exports_for_cuda_and_tpu_in_float32(name):
     assert "precision = [DEFAULT" not in program
 
 
-@pytest.mark.parametrize(("dtype", "asked"), [(np.float32, "HIGHEST"), (np.float64, "DEFAULT")])
-def test_products_take_their_precision_from_the_data_and_not_from_the_caller(dtype, asked):
+@pytest.mark.parametrize(
+    ("dtype", "platform", "asked"),
+    [
+        (np.float32, "cuda", {"HIGHEST"}),
+        (np.float32, "tpu", {"HIGHEST"}),
+        (np.float32, "cpu", {"HIGHEST", "DEFAULT"}),
+        (np.float64, "cpu", {"DEFAULT"}),
+    ],
+)
+def test_the_precision_of_products_is_not_left_to_the_caller(dtype, platform, asked):
     bound = jax.jit(lambda grams, y: ltk.dual.lower_bound(grams, y, 1.0, y))
     with jax.default_matmul_precision("BF16_BF16_F32"):
-        program = bound.lower(np.ones((2, 3, 3), dtype), np.ones(3)).as_text()
-    assert set(re.findall(r"precision = \[(\w+)", program)) == {asked}
+        traced = bound.trace(np.ones((2, 3, 3), dtype), np.ones(3))
+        program = traced.lower(lowering_platforms=(platform,)).as_text()
+    assert set(re.findall(r"precision = \[(\w+)", program)) == asked
     assert "bf16" not in program
+
+
+@slow
+@pytest.mark.parametrize("name", ["fit_mkl, tiled", "fit_mkl, low-rank", "fit_structured_mkl"])
+def test_float32_products_can_be_batched_and_differentiated(name):
+    X = np.random.default_rng(0).normal(size=(2, 24, 4))
+    slopes = jax.vmap(jax.grad(lambda X: FITS[name](X, X[:, 0] * X[:, 1]).objective))
+    single, double = slopes(X.astype(np.float32)), slopes(X)
+    assert single.dtype == np.float32
+    np.testing.assert_allclose(single, double, atol=0.03 * np.abs(double).max())
 
 
 def test_every_public_fit_is_exported():

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ltk_jax._jax import divide, pytree
+from ltk_jax._jax import divide, product, pytree
 from ltk_jax.kernels._families import Family, FiniteFamily, KernelFamily, RateFamily
 from ltk_jax.kernels._family_grams import BlockGrams, FamilyGrams
 
@@ -93,7 +93,7 @@ class Domain:
 
     def form(self, position: jax.Array, coef: jax.Array) -> jax.Array:
         """c'G c, summed over the outputs."""
-        return jnp.vdot(coef, self.gram(position) @ coef)
+        return jnp.vdot(coef, product(self.gram(position), coef))
 
     def expansion(self, position: jax.Array, coef: jax.Array) -> tuple[jax.Array, ...]:
         """G c; its derivatives in the position, (P, m, k); and the Hessian of c'G c, (P, P)."""
@@ -107,7 +107,7 @@ class Domain:
             return image, slopes, speed[:, None] * hessian * speed + turning
 
         def image_and_slope(at: jax.Array) -> tuple[jax.Array, jax.Array]:
-            image, pull_back = jax.vjp(lambda at: self.gram(at) @ coef, at)
+            image, pull_back = jax.vjp(lambda at: product(self.gram(at), coef), at)
             return image, pull_back(coef)[0]
 
         def along(direction: jax.Array) -> tuple[jax.Array, ...]:

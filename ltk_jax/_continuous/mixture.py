@@ -11,7 +11,7 @@ from jax import lax
 from ltk_jax._continuous.domain import Domain
 from ltk_jax._continuous.search import Peaks
 from ltk_jax._core.operator import DenseGram
-from ltk_jax._jax import divide, pytree, static
+from ltk_jax._jax import divide, product, pytree, static
 
 T = TypeVar("T")
 
@@ -36,7 +36,7 @@ def apply_mixture(
     zero = jnp.zeros((jax.eval_shape(gram, points[0]).shape[0], coef.shape[1]), coef.dtype)
 
     def part(point: jax.Array, weight: jax.Array) -> jax.Array:
-        return lax.cond(weight != 0, lambda: weight * (gram(point) @ coef), lambda: zero)
+        return lax.cond(weight != 0, lambda: weight * product(gram(point), coef), lambda: zero)
 
     def add(total: jax.Array, slot: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
         return total + jax.checkpoint(part, prevent_cse=False)(*slot), None
@@ -88,7 +88,8 @@ class SlotKernels:
 
     def apply(self, coef: jax.Array, live: jax.Array | None = None) -> jax.Array:
         wanted = self.in_use if live is None else self.in_use & live
-        return map_in_use(lambda slot: self._gram(slot) @ coef, jnp.arange(len(wanted)), wanted)
+        slots = jnp.arange(len(wanted))
+        return map_in_use(lambda slot: product(self._gram(slot), coef), slots, wanted)
 
 
 class Mixture(NamedTuple):

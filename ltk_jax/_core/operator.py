@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.scipy.linalg import solve_triangular
 
-from ltk_jax._jax import pytree
+from ltk_jax._jax import product, pytree
 
 
 class Whitener(Protocol):
@@ -99,7 +99,7 @@ class DenseGram:
     matrix: jax.Array
 
     def apply(self, coef: jax.Array) -> jax.Array:
-        return self.matrix @ coef
+        return product(self.matrix, coef)
 
     def dense(self) -> jax.Array:
         return self.matrix
@@ -142,7 +142,7 @@ class StoredKernels:
     def combine(self, weights: jax.Array) -> Gram:
         n, m, _ = self.grams.shape
         if self._reads_whole or n <= _KERNELS_PER_TURN:
-            return DenseGram((weights @ self.grams.reshape(n, -1)).reshape(m, m))
+            return DenseGram(product(weights, self.grams.reshape(n, -1)).reshape(m, m))
         order, count = listed(weights != 0)
 
         def add(turn: jax.Array, total: jax.Array) -> jax.Array:
@@ -159,7 +159,7 @@ class StoredKernels:
         n, m, _ = self.grams.shape
 
         def every() -> jax.Array:
-            images = (self.grams.reshape(n * m, m) @ coef).reshape(n, *coef.shape)
+            images = product(self.grams.reshape(n * m, m), coef).reshape(n, *coef.shape)
             return images if live is None else jnp.where(live[:, None, None], images, 0)
 
         if live is None or self._reads_whole:
@@ -178,15 +178,15 @@ class StoredKernels:
         """K_j c. A product would copy K_j first, so its bands of rows are summed where they lie."""
         (m, k), height = coef.shape, len(coef) // _FOLDS
         if k > 1 or height == 0:
-            return (coef.T @ self.grams[j]).T
+            return product(coef.T, self.grams[j]).T
 
         def band(first: int, size: int) -> jax.Array:
             rows = lax.dynamic_slice(self.grams, (j, *jnp.array([first, 0], j.dtype)), (1, size, m))
             return coef[first : first + size] * rows[0]
 
-        folded = sum(band(fold * height, height) for fold in range(_FOLDS))
+        folded = sum((band(fold * height, height) for fold in range(1, _FOLDS)), band(0, height))
         rest = sum(band(row, 1) for row in range(_FOLDS * height, m))
-        return (jnp.ones((1, height), coef.dtype) @ folded + rest).T
+        return (product(jnp.ones((1, height), coef.dtype), folded) + rest).T
 
 
 def listed(mask: jax.Array) -> tuple[jax.Array, jax.Array]:

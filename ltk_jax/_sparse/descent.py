@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ltk_jax._jax import divide, root, select
+from ltk_jax._jax import divide, product, root, select
 from ltk_jax._solvers.momentum import Motion, Point, accelerate
 from ltk_jax._sparse.problem import SparseProblem, correlate
 
@@ -58,11 +58,11 @@ class _Columns:
         return jax.ops.segment_sum(terms, self.owners, self.n_weights)
 
     def inner(self, a: Point, b: Point) -> jax.Array:
-        product = jnp.sum(self.metric * a.coef * b.coef)
+        of_coef = jnp.sum(self.metric * a.coef * b.coef)
         if not self.problem.risk.fit_intercept:
-            return product
+            return of_coef
         mean_a, mean_b = (p.intercept + self.means @ p.coef for p in (a, b))
-        return product + self.total_weight * jnp.sum(mean_a * mean_b)
+        return of_coef + self.total_weight * jnp.sum(mean_a * mean_b)
 
     def shrink(self, v: jax.Array, length: jax.Array) -> jax.Array:
         """The prox of the penalty, in the metric."""
@@ -87,7 +87,7 @@ class _Columns:
         if self.problem.risk.fit_intercept:
             intercept -= length * divide(total, self.total_weight)
             intercept -= self.means[0] @ (coef - start.coef)
-        return Point(coef, intercept, self.X @ coef + intercept), None
+        return Point(coef, intercept, product(self.X, coef) + intercept), None
 
 
 def _twice_omega(levels: jax.Array, shift: jax.Array) -> jax.Array:

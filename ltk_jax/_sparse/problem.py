@@ -9,7 +9,7 @@ from jax import lax
 from ltk_jax._arguments import gamma_faults
 from ltk_jax._core.probe import Solution
 from ltk_jax._inputs import Faults, as_float, cast_scalar, not_finite
-from ltk_jax._jax import divide, pytree, root, static
+from ltk_jax._jax import divide, product, pytree, root, static
 from ltk_jax._result import relative_gap
 from ltk_jax._risk import Risk, make_risk
 from ltk_jax.constraints import Constraint
@@ -122,7 +122,7 @@ class SparseProblem:
 
 def correlate(X: jax.Array, c: jax.Array) -> jax.Array:
     """X'c, in the order that reads X along its rows."""
-    return (c.T @ X).T
+    return product(c.T, X).T
 
 
 def rounded_up(scores: jax.Array, column_squares: jax.Array, c: jax.Array) -> jax.Array:

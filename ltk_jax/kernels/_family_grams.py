@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ltk_jax._jax import pytree, static
+from ltk_jax._jax import product, pytree, static
 
 # Up to this many distance matrices are summed inside the exponential's own loop.
 _FUSED_BLOCKS = 4
@@ -43,7 +43,7 @@ class BlockGrams:
         if self.is_cheap:
             return jnp.exp(-sum(w * block for w, block in zip(omega, self.distances, strict=True)))
         flat = self.distances.reshape(len(omega), -1)
-        return jnp.exp(-omega @ flat).reshape(self.distances.shape[1:])
+        return jnp.exp(product(-omega, flat)).reshape(self.distances.shape[1:])
 
     def diagonal(self, omega: jax.Array) -> jax.Array:
         return jnp.ones(self.distances.shape[1], omega.dtype)
@@ -54,9 +54,9 @@ class BlockGrams:
         terms = gram * (coef @ coef.T)
 
         def along(block: jax.Array) -> tuple[jax.Array, jax.Array]:
-            return -((block * gram) @ coef), flat @ (block * terms).ravel()
+            return -product(block * gram, coef), product(flat, (block * terms).ravel())
 
-        return gram @ coef, *lax.map(along, self.distances)
+        return product(gram, coef), *lax.map(along, self.distances)
 
 
 @pytree

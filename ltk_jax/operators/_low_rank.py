@@ -10,7 +10,7 @@ from jax import lax
 from jax.scipy.linalg import cho_solve
 
 from ltk_jax._core.operator import DenseGram, Gram, Whitener, listed
-from ltk_jax._jax import compiled, divide, pytree
+from ltk_jax._jax import compiled, divide, product, pytree
 from ltk_jax._kernel_results import MKLResult
 
 MOMENT_BLOCK = 512  # features that are multiplied at once
@@ -59,12 +59,11 @@ class LowRankKernels:
 
     def apply(self, coef: jax.Array, live: jax.Array | None = None) -> jax.Array:
         """Every K_j c, (n, m, k), for c of shape (m, k); zero outside the mask `live`."""
-        loadings = (lax.collapse(self.features, 0, 2) @ coef).reshape(
-            self.shape[0], -1, len(coef.T)
-        )
+        loadings = product(lax.collapse(self.features, 0, 2), coef)
+        loadings = loadings.reshape(self.shape[0], -1, len(coef.T))
         if live is not None:
             loadings = jnp.where(live[:, None, None], loadings, 0)
-        return (loadings.mT @ self.features).mT
+        return product(loadings.mT, self.features).mT
 
     def combine(self, weights: jax.Array) -> Gram:
         """sum_j weights_j K_j, in the form that the solver uses."""
@@ -123,7 +122,7 @@ class _FeatureGram:
     moments: jax.Array | None = None
 
     def apply(self, coef: jax.Array) -> jax.Array:
-        return (((self.features @ coef).T * self.weights) @ self.features).T
+        return product(product(self.features, coef).T * self.weights, self.features).T
 
     def dense(self) -> jax.Array:
         return (self.features.T * self.weights) @ self.features
@@ -159,11 +158,11 @@ class _FeatureWhitener:
     def _residual(self, top: jax.Array, bottom: jax.Array | int) -> tuple[jax.Array, jax.Array]:
         """For the two parts of a batch, (k, q, m) and (k, q, R)."""
         scale = self.scale.T[:, None, :]
-        pulls = ((scale * top).reshape(-1, top.shape[2]) @ self.features.T) * self.roots
+        pulls = product((scale * top).reshape(-1, top.shape[2]), self.features.T) * self.roots
         pulls = pulls.reshape(*top.shape[:2], -1) + bottom
         sides = pulls.reshape(len(self.upper), -1, len(self.roots)).mT
         fitted = cho_solve((self.upper.mT, True), sides).mT.reshape(pulls.shape)
-        values = (fitted * self.roots).reshape(-1, len(self.roots)) @ self.features
+        values = product((fitted * self.roots).reshape(-1, len(self.roots)), self.features)
         return top - scale * values.reshape(top.shape), bottom - fitted
 
     def whiten(self, vectors: jax.Array) -> jax.Array:

@@ -9,7 +9,7 @@ from jax import lax
 
 from ltk_jax._core.operator import DenseGram, Gram, KernelOperator
 from ltk_jax._inputs import any_fault, raise_first
-from ltk_jax._jax import compiled, divide, map_rows, pytree
+from ltk_jax._jax import compiled, divide, map_rows, product, pytree
 from ltk_jax.kernels import Bank, _bank
 from ltk_jax.kernels._kinds import Kind
 
@@ -79,7 +79,7 @@ class TiledKernels:
 
     def apply(self, coef: jax.Array, live: jax.Array | None = None) -> jax.Array:
         def store(images: jax.Array, first: jax.Array, blocks: jax.Array) -> jax.Array:
-            return lax.dynamic_update_slice_in_dim(images, blocks @ coef, first, 0)
+            return lax.dynamic_update_slice_in_dim(images, product(blocks, coef), first, 0)
 
         def rows(X: jax.Array) -> jax.Array:
             shape = self.shape[0], len(X), coef.shape[1]
