@@ -153,6 +153,7 @@ def test_widths_passed_as_rates_get_a_warning(scale, bounds, message):
             assert ltk.fit_continuous(family, scale * X, y, GAMMA).converged
 
 
+@pytest.mark.slow
 def test_warm_start_and_max_kernels():
     (X, y), apart = reference.problem(), reference.distances(reference.problem()[0])
     best = ltk.fit_continuous(FAMILY, X, y, GAMMA)
@@ -173,13 +174,8 @@ def test_warm_start_and_max_kernels():
     np.testing.assert_allclose(short.predict(X[:7]), expected[:7], atol=1e-5)
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        name if name == "hinge" else pytest.param(name, marks=pytest.mark.slow)
-        for name in mkl_reference.LOSSES
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", mkl_reference.LOSSES)
 def test_each_loss_with_an_intercept_weights_and_outputs(name):
     loss, weights = mkl_reference.LOSSES[name], mkl_reference.weights(m=M)
     options = {"loss": loss, "sample_weight": weights, "fit_intercept": True}

@@ -108,9 +108,8 @@ def test_fits_batch_over_keys_targets_and_gamma(family):
     assert np.all(np.isnan(predictions[3]))
 
 
-@pytest.mark.parametrize(
-    "family", [FAMILY, pytest.param(GaussianFamily(0.01, 30, "columns"), marks=slow)]
-)
+@slow
+@pytest.mark.parametrize("family", [FAMILY, GaussianFamily(0.01, 30, "columns")])
 def test_float32_claims_only_what_it_can_prove(family):
     for seed, gamma in enumerate(np.geomspace(1e-4, 100, 7)):
         X, y = (array.astype(np.float32) for array in reference.problem(seed))

@@ -15,6 +15,7 @@ def own(lower=0.01, upper=30.0):
     return Family(reference.three_rates, np.broadcast_to(lower, 3), upper)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(2))
 def test_twenty_keys_agree_with_each_other_and_with_a_scan(seed):
     X, y = reference.problem(seed)

@@ -19,6 +19,7 @@ Y = np.sin(2 * X[:, 0]) + X[:, 1] + 0.1 * rng.normal(size=60)
 VIEWS = {"a": [0], "b": [1, 2]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "storage"),
     [({"memory_budget": "0.5MB"}, "tiled"), ({"n_components": 60}, "low-rank")],

@@ -51,7 +51,7 @@ def assert_close(ours, expected, tolerance=2e-4):
 
 CASES = [
     ("square", 1, {}),
-    ("hinge", 1, {}),
+    pytest.param("hinge", 1, {}, marks=slow),
     pytest.param("epsilon", 1.5, {"outputs": (2,)}, marks=slow),
     pytest.param("huber", 1, {"fit_intercept": False}, marks=slow),
     pytest.param("logistic", 3, {}, marks=slow),
@@ -101,6 +101,7 @@ def test_ridge_has_its_closed_form_hessian_and_feels_a_row_of_zero_weight():
     assert_close(*(jax.jit(jax.hessian(f))(weight) for f in (ours, closed_form)), 1e-9)
 
 
+@slow
 def test_derivatives_are_finite_where_the_optimum_is_degenerate():
     grams, y = reference.problem(LOSSES["hinge"])
     twice = np.arange(M) // 2

@@ -57,7 +57,8 @@ def test_tiles_hold_what_the_stack_holds(options):
     chex.assert_trees_all_close(read(tiled(bank), tiled(bank, NEW)), expected, atol=1e-11)
 
 
-@pytest.mark.parametrize("name", ["square", pytest.param("hinge", marks=slow)])
+@slow
+@pytest.mark.parametrize("name", ["square", "hinge"])
 def test_tiled_and_stored_fits_agree_in_derivatives_too(name):
     y = Y if name == "square" else np.sign(Y)
 

@@ -82,6 +82,7 @@ def test_the_gradient_of_the_objective_in_gamma_is_omega():
     assert_allclose(slope, np.abs(ltk.fit_sparse(X, Y, 0.5).coef).sum(), rtol=1e-6)
 
 
+@slow
 def test_a_batch_mixes_the_methods_and_marks_only_its_bad_members():
     gammas = np.array([3.0, 1e-8, -1.0, 1e4, np.nan])
     batch = jax.vmap(lambda gamma: ltk.fit_sparse(X, Y, gamma))(gammas)

@@ -34,6 +34,7 @@ def test_the_peers_reach_cvxpy_and_the_gap_covers_any_error(solve):
     assert multitask.gap(problem, wrong) >= error(wrong.coef) > 1e-3
 
 
+@pytest.mark.slow
 @needs_data
 def test_the_survey_gains_from_more_tasks_and_has_one_dominant_feature():
     scores = {

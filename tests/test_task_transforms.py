@@ -122,6 +122,7 @@ def test_derivatives_are_right_at_repeated_and_zero_eigenvalues():
     assert_close(of_kernel @ direction, (above.feature_kernel - below.feature_kernel) / 2e-3)
 
 
+@slow
 def test_a_batch_over_gamma_y_and_task_gives_each_fit_or_its_status():
     X, y, task = reference.problem()
     gammas, bounds = np.array([1e-3, 3, -1, 1, 1]), np.array([0, 0.1, 0, 0, 0.3])

@@ -45,6 +45,7 @@ def test_a_dense_path_takes_fewer_iterations_than_cold_fits():
     assert sum(fit.n_iter for fit in warm) < sum(fit.n_iter for fit in cold)
 
 
+@pytest.mark.slow
 def test_an_estimators_path_gives_separate_models():
     model = MKLRegressor()
     fits = tuning.path(model, GAMMAS, X, Y).fits
@@ -162,6 +163,7 @@ def leave_one_out_error(params):
     return jnp.mean((tuning.leave_one_out(gram, Y, params["gamma"], fit_intercept=True) - Y) ** 2)
 
 
+@pytest.mark.slow
 def test_gradients_beat_a_grid_of_six_parameters_in_fewer_fits():
     error = jax.jit(leave_one_out_error)
     grid = [
