@@ -7,9 +7,11 @@ from ltk_jax import constraints, dual, kernels, losses, operators, penalty, task
 from ltk_jax._continuous.fit import fit_continuous
 from ltk_jax._continuous.results import ContinuousResult, SearchResult
 from ltk_jax._continuous.single import search_kernel
-from ltk_jax._kernel_results import KernelResult, MKLResult
-from ltk_jax._mkl import fit_kernel, fit_mkl, fit_structured_mkl
-from ltk_jax._multitask.fits import fit_task_clusters, fit_task_features, fit_task_mixture
+from ltk_jax._duality.result import ConvergenceWarning, Result, Status
+from ltk_jax._io.saving import load, save
+from ltk_jax._mkl.fit import fit_kernel, fit_mkl, fit_structured_mkl
+from ltk_jax._mkl.results import KernelResult, MKLResult
+from ltk_jax._multitask.fit import fit_task_clusters, fit_task_features, fit_task_mixture
 from ltk_jax._multitask.nonlinear import fit_kernel_task_features
 from ltk_jax._multitask.results import (
     KernelTaskFeaturesResult,
@@ -19,13 +21,11 @@ from ltk_jax._multitask.results import (
     TaskResult,
 )
 from ltk_jax._multitask.transfer import fit_new_tasks
-from ltk_jax._psd import is_psd
-from ltk_jax._result import ConvergenceWarning, Result, Status
-from ltk_jax._saving import load, save
 from ltk_jax._sparse.alternating import fit_sparse_alternating
 from ltk_jax._sparse.bounds import max_gamma
 from ltk_jax._sparse.fit import fit_sparse
-from ltk_jax._sparse.result import SparseResult
+from ltk_jax._sparse.results import SparseResult
+from ltk_jax.operators._psd import is_psd
 
 __all__ = [
     "ContinuousResult",

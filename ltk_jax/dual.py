@@ -7,8 +7,8 @@ With Q the summed loss, every feasible c gives
 Each function here first makes c feasible, and subtracts an allowance for rounding.
 """
 
-from ltk_jax._continuous.bound import continuous_lower_bound
-from ltk_jax._mkl_bounds import lower_bound, structured_lower_bound
+from ltk_jax._continuous.bounds import continuous_lower_bound
+from ltk_jax._mkl.bounds import lower_bound, structured_lower_bound
 from ltk_jax._multitask.bounds import (
     kernel_task_features_lower_bound,
     task_clusters_lower_bound,

@@ -15,8 +15,8 @@ import jax
 import jax.numpy as jnp
 from jax.scipy.special import xlog1py, xlogy
 
-from ltk_jax._inputs import Faults
-from ltk_jax._jax import pytree
+from ltk_jax._base.inputs import Faults
+from ltk_jax._base.pytrees import pytree
 
 __all__ = ["EpsilonInsensitive", "Hinge", "Huber", "Logistic", "Loss", "Square", "SquaredHinge"]
 

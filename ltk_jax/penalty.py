@@ -10,15 +10,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from ltk_jax._inputs import (
-    Faults,
-    any_fault,
-    as_float,
-    cast_scalar,
-    not_finite,
-    raise_first,
-)
-from ltk_jax._jax import compiled, divide, root
+from ltk_jax._base.arrays import divide, root
+from ltk_jax._base.compiling import compiled
+from ltk_jax._base.inputs import Faults, any_fault, as_float, cast_scalar, not_finite, raise_first
 from ltk_jax.constraints import Constraint
 from ltk_jax.constraints._base import EMPTY, as_constraint, require_cone
 

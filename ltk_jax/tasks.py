@@ -11,7 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from ltk_jax import kernels
-from ltk_jax._inputs import (
+from ltk_jax._base.arrays import divide
+from ltk_jax._base.compiling import compiled
+from ltk_jax._base.inputs import (
     Faults,
     any_fault,
     as_float,
@@ -21,7 +23,6 @@ from ltk_jax._inputs import (
     not_finite,
     raise_first,
 )
-from ltk_jax._jax import compiled, divide
 from ltk_jax._multitask.arguments import as_task, count_tasks, refusal_of
 from ltk_jax._multitask.mixture import PairPenalty
 from ltk_jax._multitask.structures import (

@@ -12,7 +12,7 @@ from jax import lax
 
 from ltk_jax._continuous.domain import Box
 from ltk_jax._continuous.forms import pairs_of_rows
-from ltk_jax._solvers import chebyshev
+from ltk_jax._numerics import chebyshev
 
 _MOST_PANELS = 16  # along each axis
 _PAIRS_AT_ONCE = 2048

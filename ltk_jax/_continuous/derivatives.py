@@ -15,14 +15,14 @@ import jax.numpy as jnp
 from jax import lax
 from jax.scipy.sparse.linalg import cg
 
+from ltk_jax._base.arrays import divide
 from ltk_jax._continuous import slide
 from ltk_jax._continuous.domain import Domain
 from ltk_jax._continuous.mixture import Mixture, apply_mixture
 from ltk_jax._continuous.rounds import Fitted
 from ltk_jax._continuous.rows import RowModel, RowSystem, row_model
-from ltk_jax._jax import divide
-from ltk_jax._risk import Risk
-from ltk_jax._solvers import implicit
+from ltk_jax._duality.risk import Risk
+from ltk_jax._numerics import implicit
 
 _MOST_CG_STEPS = 500
 

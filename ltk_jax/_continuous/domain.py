@@ -8,7 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ltk_jax._jax import divide, product, pytree
+from ltk_jax._base.arrays import divide
+from ltk_jax._base.compiling import product
+from ltk_jax._base.pytrees import pytree
 from ltk_jax.kernels._families import Family, FiniteFamily, KernelFamily, RateFamily
 from ltk_jax.kernels._family_grams import BlockGrams, FamilyGrams
 

@@ -7,21 +7,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ltk_jax import _arguments
+from ltk_jax._base.compiling import compiled
+from ltk_jax._base.inputs import Faults, any_fault, cast, cast_scalar, raise_first
+from ltk_jax._base.pytrees import select
 from ltk_jax._continuous import checks
 from ltk_jax._continuous.derivatives import differentiable
 from ltk_jax._continuous.domain import Domain, make_domain
 from ltk_jax._continuous.mixture import Mixture
 from ltk_jax._continuous.results import ContinuousResult
 from ltk_jax._continuous.rounds import Rounds
-from ltk_jax._inputs import Faults, any_fault, cast, cast_scalar, raise_first
-from ltk_jax._jax import compiled, select
-from ltk_jax._psd import is_psd
-from ltk_jax._result import Status, blank_if_refused, deliver, relative_gap, verdict
-from ltk_jax._risk import Risk, make_risk
+from ltk_jax._duality.arguments import gamma_faults, stopping_faults, stopping_rule
+from ltk_jax._duality.result import Status, blank_if_refused, deliver, relative_gap, verdict
+from ltk_jax._duality.risk import Risk, make_risk
 from ltk_jax.kernels._families import FiniteFamily, KernelFamily, RateFamily, cast_family
 from ltk_jax.kernels._rows import column_names
 from ltk_jax.losses import Loss, Square
+from ltk_jax.operators._psd import is_psd
 
 # An earlier result's params, weights, dual coefficients and intercept.
 _Warm = tuple[jax.Array, jax.Array, jax.Array, jax.Array]
@@ -91,7 +92,7 @@ def fit_continuous(
         X,
         risk,
         cast_scalar(gamma, "gamma", X.dtype),
-        _arguments.stopping_rule(tol, max_iter, X.dtype)[0],
+        stopping_rule(tol, max_iter, X.dtype)[0],
         checks.as_key(key),
         _warm_start(init, size, risk, outputs),
         n_starts=checks.count(n_starts, "n_starts", 1),
@@ -164,7 +165,7 @@ def _checked_fit(
     moving = make_domain(family, X), risk, gamma
     domain, risk, gamma, tol, warm = lax.stop_gradient((*moving, tol, warm))
     faults = checks.family_faults(*lax.stop_gradient((family, X)), domain) | risk.faults()
-    faults |= _arguments.gamma_faults(gamma) | _arguments.stopping_faults(tol, jnp.int32(max_iter))
+    faults |= gamma_faults(gamma) | stopping_faults(tol, jnp.int32(max_iter))
 
     key = jax.random.wrap_key_data(key, impl="threefry2x32")
     rounds = Rounds(domain, risk, gamma, tol, key, X.shape[1], n_starts, max_iter, line_search)

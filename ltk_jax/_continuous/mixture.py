@@ -8,10 +8,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from ltk_jax._base.arrays import divide
+from ltk_jax._base.compiling import product
+from ltk_jax._base.pytrees import pytree, static
 from ltk_jax._continuous.domain import Domain
 from ltk_jax._continuous.search import Peaks
-from ltk_jax._core.operator import DenseGram
-from ltk_jax._jax import divide, product, pytree, static
+from ltk_jax.operators._stored import DenseGram
 
 T = TypeVar("T")
 

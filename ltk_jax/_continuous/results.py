@@ -5,10 +5,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from ltk_jax._base.arrays import map_rows
+from ltk_jax._base.compiling import compiled
+from ltk_jax._base.inputs import Faults, any_fault, not_finite, raise_first
+from ltk_jax._base.pytrees import pytree, static
 from ltk_jax._continuous.mixture import apply_mixture
-from ltk_jax._inputs import Faults, any_fault, not_finite, raise_first
-from ltk_jax._jax import compiled, map_rows, pytree, static
-from ltk_jax._result import Result
+from ltk_jax._duality.result import Result
 from ltk_jax.kernels._families import KernelFamily
 from ltk_jax.kernels._family_grams import CHUNK_ENTRIES
 from ltk_jax.kernels._rows import as_matching_rows, row_faults

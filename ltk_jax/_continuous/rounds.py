@@ -7,19 +7,21 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from ltk_jax._base.pytrees import select
 from ltk_jax._continuous import search
 from ltk_jax._continuous.domain import Catalogue, Domain
 from ltk_jax._continuous.mixture import Mixture
 from ltk_jax._continuous.rows import row_model
 from ltk_jax._continuous.search import Goal, Peaks
 from ltk_jax._continuous.slide import Slide
-from ltk_jax._core.operator import KernelOperator, StoredKernels
-from ltk_jax._core.problem import Model, Problem, image_rounding
-from ltk_jax._core.solve import solve
-from ltk_jax._core.weight_set import Ball, WeightSet
-from ltk_jax._jax import select
-from ltk_jax._result import Status, relative_gap
-from ltk_jax._risk import Risk
+from ltk_jax._duality.bound import image_rounding
+from ltk_jax._duality.result import Status, relative_gap
+from ltk_jax._duality.risk import Risk
+from ltk_jax._mkl.problem import Model, Problem
+from ltk_jax._mkl.solve import solve
+from ltk_jax._mkl.weight_set import Ball, WeightSet
+from ltk_jax.operators._protocol import KernelOperator
+from ltk_jax.operators._stored import StoredKernels
 
 _REFIT_SHARE, _REFIT_STEPS = 1 / 16, 100  # of the tolerance; of the finite solver
 _PATIENCE = 6  # rounds without progress that count as a stall

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from ltk_jax._core.operator import DenseGram
-from ltk_jax._jax import divide
-from ltk_jax._risk import Risk
+from ltk_jax._base.arrays import divide
+from ltk_jax._duality.risk import Risk
+from ltk_jax.operators._stored import DenseGram
 
 
 class RowModel(NamedTuple):

@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from ltk_jax._base.pytrees import select
 from ltk_jax._continuous.certificate import bound_form, survey_form
 from ltk_jax._continuous.domain import Box, Catalogue, Domain
 from ltk_jax._continuous.forms import Form, make_form
 from ltk_jax._continuous.starts import scattered, screened
-from ltk_jax._jax import select
-from ltk_jax._solvers.ascent import Ascent
+from ltk_jax._numerics.ascent import Ascent
 from ltk_jax.kernels._family_grams import BlockGrams
 
 _MOST_STEPS = 150

@@ -6,14 +6,15 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from ltk_jax._base.arrays import divide
+from ltk_jax._base.compiling import compiled
+from ltk_jax._base.inputs import Faults, any_fault, cast, not_finite, raise_first
 from ltk_jax._continuous import checks, search
 from ltk_jax._continuous.domain import Catalogue, Domain, make_domain
 from ltk_jax._continuous.forms import make_form
 from ltk_jax._continuous.results import SearchResult
 from ltk_jax._continuous.search import Peaks
 from ltk_jax._continuous.starts import screened
-from ltk_jax._inputs import Faults, any_fault, cast, not_finite, raise_first
-from ltk_jax._jax import compiled, divide
 from ltk_jax.kernels._families import KernelFamily, cast_family
 
 BAD_COEF = "c contains NaN or infinity. Pass finite coefficients, such as a result's coef."

@@ -11,11 +11,11 @@ import jax.numpy as jnp
 from jax import lax
 from jax.scipy.linalg import cho_solve
 
+from ltk_jax._base.pytrees import select
 from ltk_jax._continuous.domain import Domain
 from ltk_jax._continuous.mixture import Mixture, map_in_use
 from ltk_jax._continuous.rows import RowModel, RowSystem
-from ltk_jax._jax import select
-from ltk_jax._solvers.ascent import Ascent
+from ltk_jax._numerics.ascent import Ascent
 
 # With more parameters than this, no Hessian is formed.
 NEWTON_PARAMETERS = 16

@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from ltk_jax._base.arrays import root
 from ltk_jax._continuous.forms import Form
-from ltk_jax._jax import root
 
 _SCREENED_PER_START = 16
 _FEW_DIMENSIONS = 8

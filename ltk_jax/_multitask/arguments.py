@@ -8,15 +8,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ltk_jax._arguments import gamma_faults
-from ltk_jax._inputs import Faults, any_fault, as_float, cast, cast_scalar, is_traced, not_finite
-from ltk_jax._jax import pytree
+from ltk_jax._base.inputs import (
+    Faults,
+    any_fault,
+    as_float,
+    cast,
+    cast_scalar,
+    is_traced,
+    not_finite,
+)
+from ltk_jax._base.pytrees import pytree
+from ltk_jax._duality.arguments import gamma_faults
+from ltk_jax._duality.result import Status
+from ltk_jax._duality.risk import make_risk
 from ltk_jax._multitask.layout import Layout
 from ltk_jax._multitask.problem import TaskProblem
 from ltk_jax._multitask.rows import TaskRisk, TaskRows
 from ltk_jax._multitask.structures import Clusters
-from ltk_jax._result import Status
-from ltk_jax._risk import make_risk
 
 _RENUMBER = "Number the tasks 0 to T - 1 with np.unique(ids, return_inverse=True)[1]."
 # More tasks than this for each row are taken for identifiers, unless n_tasks vouches for them.

@@ -5,8 +5,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ltk_jax._inputs import Faults, any_fault, cast, not_finite, raise_first
-from ltk_jax._jax import compiled
+from ltk_jax._base.compiling import compiled
+from ltk_jax._base.inputs import Faults, any_fault, cast, not_finite, raise_first
 from ltk_jax._multitask.arguments import Arguments, as_clusters, as_table, refusal_of
 from ltk_jax._multitask.nonlinear import kernel_arguments, rooted
 from ltk_jax._multitask.structures import Features, Mixture

@@ -15,11 +15,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ltk_jax._jax import divide
+from ltk_jax._base.arrays import divide
 from ltk_jax._multitask.penalty import Frame
 from ltk_jax._multitask.problem import Candidate, TaskProblem
 from ltk_jax._multitask.system import Face, Sides, face_of, factor_system
-from ltk_jax._solvers import implicit
+from ltk_jax._numerics import implicit
 
 
 class Solved(NamedTuple):

@@ -8,11 +8,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ltk_jax._jax import divide, select
+from ltk_jax._base.arrays import divide
+from ltk_jax._base.pytrees import select
 from ltk_jax._multitask.penalty import Frame, singular_axes
 from ltk_jax._multitask.problem import Candidate, TaskProblem
 from ltk_jax._multitask.spectra import Bounded
-from ltk_jax._solvers.momentum import Motion, Point, accelerate
+from ltk_jax._numerics.momentum import Motion, Point, accelerate
 
 _STEPS_PER_CHECK = (3, 12)  # the fewest and the most; between them, as many as should reach tol
 _PATIENCE = 48  # steps within which the gap must halve, or Newton's method takes over

@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ltk_jax._inputs import is_traced
-from ltk_jax._jax import pytree, static
+from ltk_jax._base.inputs import is_traced
+from ltk_jax._base.pytrees import pytree, static
 
 # Up to this many columns every task is factored alike, so one program serves any task sizes.
 _NARROW = 64

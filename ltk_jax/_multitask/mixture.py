@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ltk_jax._jax import divide, pytree, static
+from ltk_jax._base.arrays import divide
+from ltk_jax._base.pytrees import pytree, static
 from ltk_jax._multitask.penalty import Penalty
 from ltk_jax._multitask.ridge import Solver, factor_apart, factor_coupled, factor_shared
 from ltk_jax._multitask.rows import TaskRows

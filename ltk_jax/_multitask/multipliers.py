@@ -11,7 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ltk_jax._jax import divide, pytree, select
+from ltk_jax._base.arrays import divide
+from ltk_jax._base.pytrees import pytree, select
 from ltk_jax._multitask.penalty import Frame
 from ltk_jax._multitask.problem import Candidate, TaskProblem
 from ltk_jax._multitask.system import Sides, factor_system

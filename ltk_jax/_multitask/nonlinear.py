@@ -8,19 +8,20 @@ import jax.numpy as jnp
 from jax import lax
 from jax.scipy.linalg import solve_triangular
 
-from ltk_jax._arguments import stopping_rule
-from ltk_jax._core.problem import psd_tolerance
-from ltk_jax._inputs import Faults, as_float, not_finite
-from ltk_jax._jax import compiled, divide, root
+from ltk_jax._base.arrays import divide, root
+from ltk_jax._base.compiling import compiled
+from ltk_jax._base.inputs import Faults, as_float, not_finite
+from ltk_jax._duality.arguments import stopping_rule
+from ltk_jax._duality.result import Status, blank_if_refused
 from ltk_jax._multitask.arguments import Arguments
-from ltk_jax._multitask.fits import MAX_ITER, ranked, warm_fields
+from ltk_jax._multitask.fit import MAX_ITER, ranked, warm_fields
 from ltk_jax._multitask.problem import Candidate, TaskProblem
 from ltk_jax._multitask.results import KernelTaskFeaturesResult, TaskResult
 from ltk_jax._multitask.solve import Posed, Start, conclude, pose, run
 from ltk_jax._multitask.structures import EigenvalueBounds, Features
-from ltk_jax._result import Status, blank_if_refused
-from ltk_jax._solvers import implicit
+from ltk_jax._numerics import implicit
 from ltk_jax.losses import Loss, Square
+from ltk_jax.operators._psd import psd_tolerance
 
 
 def fit_kernel_task_features(

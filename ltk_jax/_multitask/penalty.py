@@ -9,7 +9,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ltk_jax._jax import divide, pytree, static
+from ltk_jax._base.arrays import divide
+from ltk_jax._base.pytrees import pytree, static
 from ltk_jax._multitask.ridge import Solver, factor_apart, factor_shared
 from ltk_jax._multitask.rows import TaskRows
 from ltk_jax._multitask.spectra import Spectrum

@@ -3,10 +3,11 @@
 import jax
 import jax.numpy as jnp
 
-from ltk_jax._jax import pytree, root, select
+from ltk_jax._base.arrays import root
+from ltk_jax._base.pytrees import pytree, select
+from ltk_jax._duality.result import relative_gap
 from ltk_jax._multitask.penalty import Frame, Penalty
 from ltk_jax._multitask.rows import TaskRisk, TaskRows
-from ltk_jax._result import relative_gap
 
 
 @pytree

@@ -6,10 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ltk_jax._inputs import Faults, is_traced, not_finite, raise_first
-from ltk_jax._jax import compiled, pytree, static
+from ltk_jax._base.compiling import compiled
+from ltk_jax._base.inputs import Faults, is_traced, not_finite, raise_first
+from ltk_jax._base.pytrees import pytree, static
+from ltk_jax._duality.result import Result
 from ltk_jax._multitask.arguments import as_table, as_task
-from ltk_jax._result import Result
 
 _UNSEEN = "The fit has not seen that task: fit it with ltk_jax.fit_new_tasks."
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.scipy.linalg import cho_solve, solve_triangular
 
-from ltk_jax._jax import after
+from ltk_jax._base.arrays import after
 from ltk_jax._multitask.rows import TaskRows
 
 Solver = Callable[[jax.Array], jax.Array]

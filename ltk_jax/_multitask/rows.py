@@ -4,9 +4,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ltk_jax._jax import divide, pytree, static
+from ltk_jax._base.arrays import divide
+from ltk_jax._base.pytrees import pytree, static
+from ltk_jax._duality.risk import Risk
 from ltk_jax._multitask.layout import Layout
-from ltk_jax._risk import Risk
 
 
 def _take(values: jax.Array, index: jax.Array) -> jax.Array:

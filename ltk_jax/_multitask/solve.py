@@ -11,9 +11,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ltk_jax._arguments import stopping_faults
-from ltk_jax._inputs import Faults, is_traced, raise_first
-from ltk_jax._jax import after, compiled
+from ltk_jax._base.arrays import after
+from ltk_jax._base.compiling import compiled
+from ltk_jax._base.inputs import Faults, is_traced, raise_first
+from ltk_jax._duality.arguments import stopping_faults
+from ltk_jax._duality.result import Status, deliver, verdict
 from ltk_jax._multitask.arguments import refusal_of
 from ltk_jax._multitask.derivatives import differentiable
 from ltk_jax._multitask.descent import descend
@@ -21,7 +23,6 @@ from ltk_jax._multitask.multipliers import refine
 from ltk_jax._multitask.penalty import Frame
 from ltk_jax._multitask.problem import Candidate, TaskProblem
 from ltk_jax._multitask.results import TaskResult
-from ltk_jax._result import Status, deliver, verdict
 
 
 class Start(NamedTuple):

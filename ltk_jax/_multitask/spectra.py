@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ltk_jax._core.weight_set import p_norm
-from ltk_jax._jax import divide, pytree
+from ltk_jax._base.arrays import divide, p_norm
+from ltk_jax._base.pytrees import pytree
 
 _FAN_OUT = 64
 _MOST_STEPS = 100

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from ltk_jax._inputs import Faults, cast, cast_scalar, is_traced, not_finite
-from ltk_jax._jax import pytree, static
+from ltk_jax._base.inputs import Faults, cast, cast_scalar, is_traced, not_finite
+from ltk_jax._base.pytrees import pytree, static
+from ltk_jax._duality.result import Status
 from ltk_jax._multitask.mixture import PairPenalty, StackPenalty
 from ltk_jax._multitask.penalty import ClusterPenalty, Penalty
 from ltk_jax._multitask.spectra import Bounded, Power
-from ltk_jax._psd import is_psd
-from ltk_jax._result import Status
+from ltk_jax.operators._psd import is_psd
 
 
 @pytree

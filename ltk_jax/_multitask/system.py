@@ -18,7 +18,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ltk_jax._jax import after, divide
+from ltk_jax._base.arrays import after, divide
 from ltk_jax._multitask.penalty import Frame
 from ltk_jax._multitask.problem import TaskProblem
 from ltk_jax._multitask.spectra import Bounded, Spectrum, power

@@ -7,12 +7,15 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ltk_jax._arguments import stopping_rule
-from ltk_jax._inputs import Faults, cast_leaves, not_finite
-from ltk_jax._jax import compiled, pytree, root
+from ltk_jax._base.arrays import root
+from ltk_jax._base.compiling import compiled
+from ltk_jax._base.inputs import Faults, cast_leaves, not_finite
+from ltk_jax._base.pytrees import pytree
+from ltk_jax._duality.arguments import stopping_rule
+from ltk_jax._duality.result import Status, blank_if_refused
 from ltk_jax._multitask.arguments import Arguments, as_table
 from ltk_jax._multitask.derivatives import eigenpairs
-from ltk_jax._multitask.fits import MAX_ITER, warm_fields
+from ltk_jax._multitask.fit import MAX_ITER, warm_fields
 from ltk_jax._multitask.mixture import StackPenalty, common_part
 from ltk_jax._multitask.problem import Candidate
 from ltk_jax._multitask.results import (
@@ -30,7 +33,6 @@ from ltk_jax._multitask.structures import (
     kernel_faults,
     simplex,
 )
-from ltk_jax._result import Status, blank_if_refused
 from ltk_jax.losses import Loss, Square
 
 

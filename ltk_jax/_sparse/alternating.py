@@ -6,12 +6,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ltk_jax._arguments import stopping_faults, stopping_rule
-from ltk_jax._inputs import Faults, any_fault, cast_scalar
-from ltk_jax._jax import compiled
-from ltk_jax._result import deliver
+from ltk_jax._base.compiling import compiled
+from ltk_jax._base.inputs import Faults, any_fault, cast_scalar
+from ltk_jax._duality.arguments import stopping_faults, stopping_rule
+from ltk_jax._duality.result import deliver
 from ltk_jax._sparse.problem import Certified, SparseProblem, make_problem
-from ltk_jax._sparse.result import SparseResult, refusal_of, report
+from ltk_jax._sparse.results import SparseResult, refusal_of, report
 from ltk_jax.constraints import Constraint, Orthant
 from ltk_jax.losses import Square
 

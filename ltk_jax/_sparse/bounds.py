@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ltk_jax._inputs import Faults, any_fault, cast, not_finite, raise_first
-from ltk_jax._jax import compiled, root
-from ltk_jax._risk import Risk
-from ltk_jax._solvers.implicit import dense_inverse_hessian, stationary_point
+from ltk_jax._base.arrays import root
+from ltk_jax._base.compiling import compiled
+from ltk_jax._base.inputs import Faults, any_fault, cast, not_finite, raise_first
+from ltk_jax._duality.risk import Risk
+from ltk_jax._numerics.implicit import dense_inverse_hessian, stationary_point
 from ltk_jax._sparse import interior
 from ltk_jax._sparse.problem import SparseProblem, best_constant, correlate, make_problem
 from ltk_jax.constraints import Constraint, Orthant

@@ -10,8 +10,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ltk_jax._jax import divide, product, root, select
-from ltk_jax._solvers.momentum import Motion, Point, accelerate
+from ltk_jax._base.arrays import divide, root
+from ltk_jax._base.compiling import product
+from ltk_jax._base.pytrees import select
+from ltk_jax._numerics.momentum import Motion, Point, accelerate
 from ltk_jax._sparse.problem import SparseProblem, correlate
 
 

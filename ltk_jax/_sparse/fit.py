@@ -5,15 +5,15 @@ from typing import Any
 import jax
 import numpy as np
 
-from ltk_jax._arguments import stopping_rule
-from ltk_jax._core.problem import Model
-from ltk_jax._inputs import cast
-from ltk_jax._jax import compiled
-from ltk_jax._result import deliver
+from ltk_jax._base.compiling import compiled
+from ltk_jax._base.inputs import cast
+from ltk_jax._duality.arguments import stopping_rule
+from ltk_jax._duality.result import deliver
+from ltk_jax._mkl.problem import Model
 from ltk_jax._sparse import methods
 from ltk_jax._sparse.interior import Attempt, Task, Warm, with_derivatives
 from ltk_jax._sparse.problem import SparseProblem, make_problem
-from ltk_jax._sparse.result import SparseResult, report
+from ltk_jax._sparse.results import SparseResult, report
 from ltk_jax.constraints import Constraint, Orthant
 from ltk_jax.losses import Loss, Square
 

@@ -11,17 +11,17 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ltk_jax._constrained import constrained, priced
-from ltk_jax._core.derivatives import differentiable
-from ltk_jax._core.features import ColumnKernels
-from ltk_jax._core.pairs import Pairs, Point
-from ltk_jax._core.probe import Probe, Solution
-from ltk_jax._core.problem import Bound, Model, Problem
-from ltk_jax._core.solve import solve
-from ltk_jax._core.weight_set import Ball, WeightSet
-from ltk_jax._jax import pytree, select
-from ltk_jax._solvers.implicit import known_value
+from ltk_jax._base.pytrees import pytree, select
+from ltk_jax._mkl.constrained import constrained, priced
+from ltk_jax._mkl.derivatives import differentiable
+from ltk_jax._mkl.pairs import Pairs, Point
+from ltk_jax._mkl.probe import Probe, Solution
+from ltk_jax._mkl.problem import Bound, Model, Problem
+from ltk_jax._mkl.solve import solve
+from ltk_jax._mkl.weight_set import Ball, WeightSet
+from ltk_jax._numerics.implicit import known_value
 from ltk_jax._sparse.problem import Certified, SparseProblem, best_constant, correlate, rounded_up
+from ltk_jax.operators._columns import ColumnKernels
 
 Warm = tuple[jax.Array, Model]  # an earlier beta, and its weights, c and intercept
 

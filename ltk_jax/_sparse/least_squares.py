@@ -5,13 +5,13 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
-from ltk_jax._core.pairs import Pairs, Point
-from ltk_jax._core.probe import Probe, Solution
-from ltk_jax._core.problem import Model
-from ltk_jax._frozen import Frozen
-from ltk_jax._jax import divide, root
-from ltk_jax._solvers import weighted_ridge
-from ltk_jax._solvers.weighted_ridge import Iterate, Ridge
+from ltk_jax._base.arrays import divide, root
+from ltk_jax._base.frozen import Frozen
+from ltk_jax._mkl.pairs import Pairs, Point
+from ltk_jax._mkl.probe import Probe, Solution
+from ltk_jax._mkl.problem import Model
+from ltk_jax._numerics import weighted_ridge
+from ltk_jax._numerics.weighted_ridge import Iterate, Ridge
 from ltk_jax._sparse.interior import Attempt, Task, over_kernels
 from ltk_jax._sparse.problem import SparseProblem, correlate
 from ltk_jax.losses import Square

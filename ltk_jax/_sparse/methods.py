@@ -11,12 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ltk_jax._arguments import stopping_faults
-from ltk_jax._inputs import Faults, any_fault, is_traced
-from ltk_jax._jax import compiled, select
+from ltk_jax._base.compiling import compiled
+from ltk_jax._base.inputs import Faults, any_fault, is_traced
+from ltk_jax._base.pytrees import select
+from ltk_jax._duality.arguments import stopping_faults
 from ltk_jax._sparse import interior, least_squares, working_sets
 from ltk_jax._sparse.interior import Attempt, Task
-from ltk_jax._sparse.result import refusal_of
+from ltk_jax._sparse.results import refusal_of
 
 _Method = Callable[[Task], Attempt]
 

@@ -6,12 +6,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ltk_jax._arguments import gamma_faults
-from ltk_jax._core.probe import Solution
-from ltk_jax._inputs import Faults, as_float, cast_scalar, not_finite
-from ltk_jax._jax import divide, product, pytree, root, static
-from ltk_jax._result import relative_gap
-from ltk_jax._risk import Risk, make_risk
+from ltk_jax._base.arrays import divide, root
+from ltk_jax._base.compiling import product
+from ltk_jax._base.inputs import Faults, as_float, cast_scalar, not_finite
+from ltk_jax._base.pytrees import pytree, static
+from ltk_jax._duality.arguments import gamma_faults
+from ltk_jax._duality.result import relative_gap
+from ltk_jax._duality.risk import Risk, make_risk
+from ltk_jax._mkl.probe import Solution
 from ltk_jax.constraints import Constraint
 from ltk_jax.constraints._base import EMPTY, as_constraint, require_cone
 from ltk_jax.losses import Loss

@@ -13,8 +13,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ltk_jax._jax import divide, root
-from ltk_jax._solvers.momentum import Point
+from ltk_jax._base.arrays import divide, root
+from ltk_jax._numerics.momentum import Point
 from ltk_jax._sparse.descent import Descent, descend
 from ltk_jax._sparse.interior import Attempt, Task, restated
 from ltk_jax._sparse.problem import Certified, SparseProblem, best_constant

@@ -3,7 +3,7 @@
 Each lies within lambda >= 0, and favours the vectors beta with |beta| in the set.
 """
 
-from ltk_jax._jax import static
+from ltk_jax._base.pytrees import static
 from ltk_jax.constraints._base import Constraint
 from ltk_jax.constraints._box import Box, Orthant
 from ltk_jax.constraints._contiguous import Contiguous

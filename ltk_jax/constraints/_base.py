@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ltk_jax._frozen import Frozen
-from ltk_jax._inputs import Faults, _as_real, cast, cast_leaves, not_finite
-from ltk_jax._jax import static
-from ltk_jax._solvers.inequalities import Inequalities, best_in_box, sum_upward
-from ltk_jax._solvers.separable import is_empty, maximise_linear, minimise
+from ltk_jax._base.frozen import Frozen
+from ltk_jax._base.inputs import Faults, _as_real, cast, cast_leaves, not_finite
+from ltk_jax._base.pytrees import static
+from ltk_jax._numerics.inequalities import Inequalities, best_in_box, sum_upward
+from ltk_jax._numerics.separable import is_empty, maximise_linear, minimise
 
 EMPTY = "The set is empty: no lambda >= 0 meets all its inequalities. Relax or drop some."
 

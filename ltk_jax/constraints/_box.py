@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ltk_jax._inputs import Faults
-from ltk_jax._jax import divide, root
-from ltk_jax._solvers.inequalities import Inequalities, best_in_box, sum_upward
+from ltk_jax._base.arrays import divide, root
+from ltk_jax._base.inputs import Faults
+from ltk_jax._numerics.inequalities import Inequalities, best_in_box, sum_upward
 from ltk_jax.constraints._base import Constraint, Step
 from ltk_jax.constraints._orders import OrderCone
 

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ltk_jax._inputs import Faults
-from ltk_jax._jax import static
-from ltk_jax._solvers.inequalities import Inequalities
+from ltk_jax._base.inputs import Faults
+from ltk_jax._base.pytrees import static
+from ltk_jax._numerics.inequalities import Inequalities
 from ltk_jax.constraints._base import Constraint
 from ltk_jax.constraints._graphs import as_edges, check_edges_fit, differences
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ltk_jax._inputs import _as_real, is_traced
+from ltk_jax._base.inputs import _as_real, is_traced
 
 
 def as_count(value: Any, name: str) -> int:

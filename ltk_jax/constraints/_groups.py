@@ -7,9 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
 
-from ltk_jax._inputs import Faults
-from ltk_jax._jax import divide, root, static
-from ltk_jax._solvers.inequalities import Inequalities
+from ltk_jax._base.arrays import divide, root
+from ltk_jax._base.inputs import Faults
+from ltk_jax._base.pytrees import static
+from ltk_jax._numerics.inequalities import Inequalities
 from ltk_jax.constraints._base import Constraint, Step
 from ltk_jax.constraints._box import Orthant
 from ltk_jax.constraints._graphs import refuse_traced

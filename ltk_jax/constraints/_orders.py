@@ -6,9 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ltk_jax._inputs import Faults
-from ltk_jax._jax import divide, root, static
-from ltk_jax._solvers.isotonic import decreasing_fit, forest_fit
+from ltk_jax._base.arrays import divide, root
+from ltk_jax._base.inputs import Faults
+from ltk_jax._base.pytrees import static
+from ltk_jax._numerics.isotonic import decreasing_fit, forest_fit
 from ltk_jax.constraints._base import Constraint, Step
 from ltk_jax.constraints._graphs import (
     as_edges,

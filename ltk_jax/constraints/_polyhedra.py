@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ltk_jax._jax import static
+from ltk_jax._base.pytrees import static
 from ltk_jax.constraints._base import Constraint
 from ltk_jax.constraints._graphs import as_count, refuse_traced
 

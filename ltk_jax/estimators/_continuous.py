@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ltk_jax._base.compiling import compiled
 from ltk_jax._continuous.fit import fit_continuous
-from ltk_jax._jax import compiled
 from ltk_jax.estimators import _padding
 from ltk_jax.estimators._base import Classifier, Posed, Regressor, Training, distinct, on_host
 from ltk_jax.estimators._expansion import KernelEstimator

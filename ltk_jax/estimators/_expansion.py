@@ -10,7 +10,7 @@ import numpy as np
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted
 
-from ltk_jax._jax import compiled
+from ltk_jax._base.compiling import compiled
 from ltk_jax.estimators import _padding
 from ltk_jax.estimators._base import Estimator, Training, widest_precision
 from ltk_jax.estimators._memory import Needs

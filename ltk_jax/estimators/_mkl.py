@@ -12,10 +12,9 @@ import numpy as np
 from sklearn.utils import check_array
 from sklearn.utils.validation import check_is_fitted
 
-from ltk_jax._arguments import as_kernels
-from ltk_jax._core.operator import KernelOperator
-from ltk_jax._jax import compiled
-from ltk_jax._mkl import fit_mkl, fit_structured_mkl
+from ltk_jax._base.compiling import compiled
+from ltk_jax._mkl.arguments import as_kernels
+from ltk_jax._mkl.fit import fit_mkl, fit_structured_mkl
 from ltk_jax.constraints import Orthant
 from ltk_jax.estimators import _padding
 from ltk_jax.estimators._base import (
@@ -41,6 +40,7 @@ from ltk_jax.kernels import Gaussian, Linear, make_bank
 from ltk_jax.kernels._kinds import Kind
 from ltk_jax.kernels._rows import Views, resolve_views
 from ltk_jax.operators import FeatureMap, LowRankKernels, make_feature_map, tiled
+from ltk_jax.operators._protocol import KernelOperator
 
 
 def _default_kernels(n_columns: int) -> tuple[Kind, ...]:

@@ -12,7 +12,7 @@ import numpy as np
 from sklearn.utils import _safe_indexing
 from sklearn.utils.validation import validate_data
 
-from ltk_jax._multitask.fits import fit_task_clusters, fit_task_features, fit_task_mixture
+from ltk_jax._multitask.fit import fit_task_clusters, fit_task_features, fit_task_mixture
 from ltk_jax.estimators import _padding, _tables
 from ltk_jax.estimators._base import Classifier, Estimator, Posed, Regressor, Training, distinct
 from ltk_jax.tasks import CommonAndIndependent, EigenvalueBounds, Schatten

@@ -13,14 +13,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ltk_jax._core.operator import Gram, KernelOperator
-from ltk_jax._inputs import is_traced
-from ltk_jax._jax import compiled, divide, pytree, root
+from ltk_jax._base.arrays import divide, root
+from ltk_jax._base.compiling import compiled
+from ltk_jax._base.inputs import is_traced
+from ltk_jax._base.pytrees import pytree
 from ltk_jax.estimators import _padding
 from ltk_jax.kernels._kinds import Kind
 from ltk_jax.kernels._measures import Measure
 from ltk_jax.kernels._rows import Views
 from ltk_jax.operators import LowRankKernels
+from ltk_jax.operators._protocol import Gram, KernelOperator
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ltk_jax._inputs import Faults, cast, not_finite, raise_first
-from ltk_jax._jax import divide, pytree, static
+from ltk_jax._base.arrays import divide
+from ltk_jax._base.inputs import Faults, cast, not_finite, raise_first
+from ltk_jax._base.pytrees import pytree, static
 from ltk_jax.kernels._family_grams import BlockGrams, ColumnGrams, FamilyGrams, PointwiseGrams
 from ltk_jax.kernels._measures import MANHATTAN_DISTANCE, SQUARED_DISTANCE, Measure
 from ltk_jax.kernels._rows import as_rows, row_faults

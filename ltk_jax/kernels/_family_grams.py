@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ltk_jax._jax import product, pytree, static
+from ltk_jax._base.compiling import product
+from ltk_jax._base.pytrees import pytree, static
 
 # Up to this many distance matrices are summed inside the exponential's own loop.
 _FUSED_BLOCKS = 4

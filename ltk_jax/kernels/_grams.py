@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ltk_jax._inputs import Faults, any_fault, cast_scalar, raise_first
-from ltk_jax._jax import compiled
+from ltk_jax._base.compiling import compiled
+from ltk_jax._base.inputs import Faults, any_fault, cast_scalar, raise_first
 from ltk_jax.kernels._kinds import Gaussian, Kind, Laplacian, Linear, Matern, Polynomial
 from ltk_jax.kernels._rows import as_matching_rows, as_rows, column_names, row_faults
 

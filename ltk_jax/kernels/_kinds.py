@@ -10,8 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ltk_jax._inputs import Faults, cast, cast_scalar, not_finite
-from ltk_jax._jax import pytree, root, static
+from ltk_jax._base.arrays import root
+from ltk_jax._base.inputs import Faults, cast, cast_scalar, not_finite
+from ltk_jax._base.pytrees import pytree, static
 from ltk_jax.kernels._measures import INNER_PRODUCT, MANHATTAN_DISTANCE, SQUARED_DISTANCE, Measure
 
 

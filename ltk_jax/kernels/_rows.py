@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from ltk_jax._inputs import Faults, as_float, cast, not_finite
+from ltk_jax._base.inputs import Faults, as_float, cast, not_finite
 
 Views = tuple[tuple[int, ...], ...]
 

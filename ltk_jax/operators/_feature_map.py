@@ -9,8 +9,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ltk_jax._inputs import Faults, any_fault, cast, raise_first
-from ltk_jax._jax import compiled, divide, map_rows, pytree, root, static
+from ltk_jax._base.arrays import divide, map_rows, root
+from ltk_jax._base.compiling import compiled
+from ltk_jax._base.inputs import Faults, any_fault, cast, raise_first
+from ltk_jax._base.pytrees import pytree, static
 from ltk_jax.kernels import Bank, _bank, make_bank
 from ltk_jax.kernels._kinds import Kind
 from ltk_jax.operators._low_rank import LowRankKernels

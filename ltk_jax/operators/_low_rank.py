@@ -9,9 +9,11 @@ import numpy as np
 from jax import lax
 from jax.scipy.linalg import cho_solve
 
-from ltk_jax._core.operator import DenseGram, Gram, Whitener, listed
-from ltk_jax._jax import compiled, divide, product, pytree
-from ltk_jax._kernel_results import MKLResult
+from ltk_jax._base.arrays import divide, listed
+from ltk_jax._base.compiling import compiled, product
+from ltk_jax._base.pytrees import pytree
+from ltk_jax.operators._protocol import Gram, Whitener
+from ltk_jax.operators._stored import DenseGram
 
 MOMENT_BLOCK = 512  # features that are multiplied at once
 
@@ -48,8 +50,8 @@ class LowRankKernels:
         """The dtype that a fit computes in."""
         return self.features.dtype
 
-    def linear_coef(self, result: MKLResult) -> jax.Array:
-        """beta_j = lambda_j F_j c, (n, r) or (n, r, k), so that f_j is beta_j times features."""
+    def linear_coef(self, result: Any) -> jax.Array:
+        """beta_j = lambda_j F_j c from an `MKLResult`, (n, r) or (n, r, k): f_j = beta_j F_j."""
         result._check_fitted_on(self, "this operator")
         return _linear_coef(self.features, result._kernel_weights, result.coef)
 

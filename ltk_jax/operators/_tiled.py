@@ -7,11 +7,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ltk_jax._core.operator import DenseGram, Gram, KernelOperator
-from ltk_jax._inputs import any_fault, raise_first
-from ltk_jax._jax import compiled, divide, map_rows, product, pytree
+from ltk_jax._base.arrays import divide, map_rows
+from ltk_jax._base.compiling import compiled, product
+from ltk_jax._base.inputs import any_fault, raise_first
+from ltk_jax._base.pytrees import pytree
 from ltk_jax.kernels import Bank, _bank
 from ltk_jax.kernels._kinds import Kind
+from ltk_jax.operators._protocol import Gram, KernelOperator
+from ltk_jax.operators._stored import DenseGram
 
 # (carry, the number of a kernel, its block and those of the next few) -> carry
 _Visit = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from matplotlib.colors import BoundaryNorm
 
-from ltk_jax._jax import compiled
+from ltk_jax._base.compiling import compiled
 from ltk_jax.plot._common import LITERAL, Axes, axes, result_of
 
 # The peaks are low hills on a high plateau, so the contours crowd toward the top.

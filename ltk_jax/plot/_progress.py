@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ltk_jax._result import ConvergenceWarning
+from ltk_jax._duality.result import ConvergenceWarning
 from ltk_jax.plot._common import (
     Axes,
     as_names,

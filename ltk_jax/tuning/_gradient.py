@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from ltk_jax._inputs import as_float
+from ltk_jax._base.inputs import as_float
 from ltk_jax.tuning._jobs import Error, EstimatorJob, is_estimator, progress_bar
 
 # No step multiplies or divides a parameter by more than e to this power.

@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ltk_jax._inputs import as_float, cast
-from ltk_jax._risk import make_risk
+from ltk_jax._base.inputs import as_float, cast
+from ltk_jax._duality.risk import make_risk
 from ltk_jax.losses import Loss, Square
 
 Error = Callable[[Any, Any], Any]

@@ -6,12 +6,13 @@ import jax
 import jax.numpy as jnp
 from jax.scipy.linalg import solve_triangular
 
-from ltk_jax._arguments import as_single_kernel, gamma_faults
-from ltk_jax._inputs import Faults, any_fault, cast, not_finite, raise_first
-from ltk_jax._jax import compiled
-from ltk_jax._psd import is_psd
-from ltk_jax._risk import Risk, make_risk
+from ltk_jax._base.compiling import compiled
+from ltk_jax._base.inputs import Faults, any_fault, cast, not_finite, raise_first
+from ltk_jax._duality.arguments import gamma_faults
+from ltk_jax._duality.risk import Risk, make_risk
+from ltk_jax._mkl.arguments import as_single_kernel
 from ltk_jax.losses import Square
+from ltk_jax.operators._psd import is_psd
 
 
 def leave_one_out(

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ltk_jax._inputs import cast
+from ltk_jax._base.inputs import cast
 from ltk_jax.tuning._jobs import Error, make_job, progress_bar
 
 

@@ -1,0 +1,1 @@
+"""Pytrees, compiling, arrays and input: what everything else stands on."""

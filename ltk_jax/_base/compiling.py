@@ -1,0 +1,84 @@
+"""How the library's functions are compiled: their precision, and their devices."""
+
+import functools
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import AxisType, PartitionSpec
+
+from ltk_jax._base.pytrees import with_leaves
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def full_precision(function: Callable[P, T]) -> Callable[P, T]:
+    """Trace `function` with exact matrix products, which accelerators round by default.
+
+    Only float32 is ever rounded. Float64 must not ask for "highest": on a CPU, JAX 0.12 then takes
+    up to twenty times as long over a product with a vector.
+    """
+
+    @functools.wraps(function)
+    def wrapped(*args: P.args, **kwargs: P.kwargs) -> T:
+        dtypes = {leaf.dtype for leaf in jax.tree.leaves((args, kwargs)) if hasattr(leaf, "dtype")}
+        sizes = {dtype.itemsize for dtype in dtypes if jnp.issubdtype(dtype, jnp.floating)}
+        with jax.default_matmul_precision("default" if sizes == {8} else "highest"):
+            return function(*args, **kwargs)
+
+    return wrapped
+
+
+def product(left: jax.Array, right: jax.Array) -> jax.Array:
+    """`left @ right` under `full_precision`, where one of them is large and the other thin.
+
+    A CPU rounds no product, so there float32 too can avoid the cost of asking. The choice is made
+    on lowering, which keeps a program that is exported for an accelerator exact.
+    """
+    if jnp.result_type(left, right) == jnp.float64:
+        return left @ right
+    unasked = functools.partial(jnp.matmul, precision="default")
+    return jax.lax.platform_dependent(left, right, cpu=unasked, default=jnp.matmul)
+
+
+def _sharded_automatically(function: Callable[P, T]) -> Callable[P, T]:
+    """For use under `jit`: on a mesh with explicit axes, leave the partitioning to the compiler."""
+
+    @functools.wraps(function)
+    def wrapped(*args: P.args, **kwargs: P.kwargs) -> T:
+        leaves = jax.tree.leaves((args, kwargs))
+        traced = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, jax.core.Tracer)}
+        meshes = [jax.typeof(leaf).sharding.mesh for leaf in traced.values()]
+        meshes.append(jax.sharding.get_abstract_mesh())
+        mesh = next((mesh for mesh in meshes if AxisType.Explicit in mesh.axis_types), None)
+        if mesh is None:
+            return function(*args, **kwargs)
+
+        def call(traced: dict[int, jax.Array]) -> T:
+            positional, named = with_leaves((args, kwargs), traced)
+            return function(*positional, **named)
+
+        with jax.sharding.use_abstract_mesh(mesh):
+            return jax.sharding.auto_axes(call, out_sharding=PartitionSpec())(traced)
+
+    return wrapped
+
+
+def compiled(*static_names: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
+    """`jax.jit` at full precision, with the named arguments static."""
+    return lambda function: jax.jit(
+        full_precision(_sharded_automatically(function)), static_argnames=static_names
+    )
+
+
+def n_devices() -> int:
+    """How many devices the mesh of `jax.set_mesh` has; without one, 1."""
+    return max(1, jax.sharding.get_abstract_mesh().size)
+
+
+def spread_over_devices(batch: jax.Array) -> jax.Array:
+    """Inside a `compiled` function: shard the first axis over the mesh of `jax.set_mesh`."""
+    axes = jax.sharding.get_abstract_mesh().auto_axes
+    return jax.lax.with_sharding_constraint(batch, PartitionSpec(axes)) if axes else batch

@@ -1,0 +1,124 @@
+"""From what users hold to arrays, and from bad values to messages.
+
+Shapes are checked in Python, so they always raise. Values are checked inside the compiled
+function, which returns `Faults`: an eager caller gets the first as a `ValueError`, and a traced
+one gets a status or NaN.
+"""
+
+import functools
+import inspect
+import os
+import warnings
+from collections import OrderedDict
+from pathlib import Path
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+T = TypeVar("T")
+
+# Each message with a flag that is true where it applies. A plain dict would lose its order,
+# and so its priorities, on leaving `jit`.
+Faults = OrderedDict[str, jax.Array]
+
+
+def is_traced(*trees: Any) -> bool:
+    """Whether any leaf is being traced, so that its value cannot be read."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """Warn, pointing at the nearest caller outside this package."""
+    package, level, frame = str(Path(__file__).parents[1]) + os.sep, 1, inspect.currentframe()
+    while frame is not None and frame.f_code.co_filename.startswith(package):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, category, stacklevel=level)
+
+
+@functools.cache
+def _warn_once_of_lost_float64() -> None:
+    warn(
+        "float64 input is being computed in float32. To keep its precision, start your program "
+        'with: jax.config.update("jax_enable_x64", True)'
+    )
+
+
+def _as_real(value: Any, name: str) -> Any:
+    """A JAX or NumPy array of booleans, integers or floats, copied only if it must be."""
+    try:
+        if isinstance(value, list | tuple) and is_traced(value):
+            value = jnp.asarray(value)
+        if not isinstance(value, jax.Array):
+            if value is None or hasattr(value, "toarray"):
+                raise TypeError("got None" if value is None else "it is sparse: call .toarray()")
+            if np.ma.is_masked(value):
+                raise TypeError("it has masked entries: drop or fill them")
+            value = np.asarray(value)
+            if value.dtype.kind in "OUS":
+                value = value.astype(float)
+        if not (value.dtype.kind in "biu" or jnp.issubdtype(value.dtype, jnp.floating)):
+            raise TypeError(f"its dtype is {value.dtype}")
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            f"{name} must be a rectangular array of real numbers with none missing ({error})."
+        ) from None
+    return value
+
+
+def as_float(value: Any, name: str) -> jax.Array:
+    """The array that sets a computation's dtype: float32 or float64, as JAX would give it."""
+    array = _as_real(value, name)
+    floating = jnp.issubdtype(array.dtype, jnp.floating)
+    narrow = floating and array.dtype.itemsize <= 4
+    dtype = np.dtype(np.float32) if narrow else jax.dtypes.canonicalize_dtype(np.float64)
+    if floating and not narrow and dtype != np.float64:
+        _warn_once_of_lost_float64()
+    # Unlike `jnp.asarray`, this shares the memory of a suitably aligned NumPy array.
+    array = cast(array, name, dtype)
+    return array if isinstance(array, jax.Array) else jax.device_put(array)
+
+
+def cast(value: Any, name: str, dtype: Any) -> Any:
+    """`value` as an array of exactly `dtype`, so that 1, 1.0 and an array share one program."""
+    array = _as_real(value, name)
+    if not isinstance(array, jax.Array):
+        return array.astype(dtype, copy=False)
+    if array.dtype == dtype and not jax.typeof(array).weak_type:
+        return array
+    return jax.lax.convert_element_type(array, dtype)
+
+
+def cast_scalar(value: Any, name: str, dtype: Any) -> Any:
+    """`cast` for a single number."""
+    array = cast(value, name, dtype)
+    if array.ndim != 0:
+        raise ValueError(
+            f"{name} must be one number, not an array of shape {array.shape}. "
+            "To try several values, use jax.vmap or a loop."
+        )
+    return array
+
+
+def cast_leaves(tree: T, name: str, dtype: Any) -> T:
+    """`cast` for every numeric parameter of a loss, a constraint or a family."""
+    return jax.tree.map(lambda leaf: cast(leaf, name, dtype), tree)
+
+
+def not_finite(array: jax.Array) -> jax.Array:
+    """Whether any entry is NaN or infinite."""
+    return ~jnp.all(jnp.isfinite(array))
+
+
+def any_fault(faults: Faults) -> jax.Array:
+    """Whether any of the messages applies."""
+    return functools.reduce(jnp.logical_or, faults.values(), jnp.asarray(False))
+
+
+def raise_first(faults: Faults) -> None:
+    """Raise the first message that applies, unless the flags are being traced."""
+    if not is_traced(faults):
+        for message, applies in faults.items():
+            if np.asarray(applies):
+                raise ValueError(message)

@@ -1,0 +1,130 @@
+"""Results and fitted estimators in one file that runs no code when opened.
+
+docs/saving.md has the format: a zip of manifest.json and NumPy arrays.
+"""
+
+import json
+import os
+import uuid
+import zipfile
+import zlib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ltk_jax._io.encoding import Decoder, Encoder
+
+_FORMAT = "ltk_jax"
+_VERSION = 1
+_MANIFEST = "manifest.json"
+# What reading raises for bytes or a structure that are not what was written.
+_DAMAGE = (
+    zipfile.BadZipFile,
+    zlib.error,
+    ArithmeticError,
+    AttributeError,
+    EOFError,
+    LookupError,
+    MemoryError,
+    OSError,
+    RuntimeError,
+    TypeError,
+    ValueError,
+)
+
+
+def save(model: Any, path: str | os.PathLike[str]) -> None:
+    """Write a result or a fitted estimator, or a list or dict of them, to one file.
+
+    The file appears whole or not at all: if writing fails, what was at `path` is still there.
+    A function or class from outside the library is stored by name only, and `load` asks for it.
+
+    Raises:
+        TypeError: If the model holds something that cannot be stored as data.
+
+    >>> import tempfile
+    >>> import ltk_jax as ltk
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     ltk.save({"loss": ltk.losses.Huber(2.0)}, f"{folder}/model.ltk")
+    ...     ltk.load(f"{folder}/model.ltk")
+    {'loss': Huber(delta=2.0)}
+    """
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"save takes the model and then a path, not a {type(path).__name__}.")
+    encoder, target = Encoder(), Path(path).expanduser().resolve()
+    content = encoder.encode(model, "model")
+    manifest = {"format": _FORMAT, "version": _VERSION, "needs": sorted(encoder.needs)}
+    temporary = target.with_name(f".{uuid.uuid4().hex}.tmp")
+    if not target.parent.is_dir():
+        raise FileNotFoundError(f"Cannot save {path}: the folder {target.parent} does not exist.")
+    try:
+        with open(temporary, "xb") as file:
+            with zipfile.ZipFile(file, "w") as archive:
+                archive.writestr(_MANIFEST, json.dumps(manifest | {"content": content}))
+                for number, array in enumerate(encoder.arrays):
+                    with archive.open(f"arrays/{number}.npy", "w", force_zip64=True) as member:
+                        np.save(member, array, allow_pickle=False)
+            file.flush()
+            os.fsync(file.fileno())
+        if target.is_file():
+            temporary.chmod(target.stat().st_mode)
+        os.replace(temporary, target)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def load(path: str | os.PathLike[str], needs: Iterable[Any] | Mapping[str, Any] = ()) -> Any:
+    """Read what `save` wrote. Nothing that the file names is imported or unpickled.
+
+    Args:
+        path: The file.
+        needs: The functions and classes from outside the library that the model holds: a list of
+            them, or a dict by the names under which they were saved.
+
+    Raises:
+        ValueError: If the file is damaged, is in a newer format, or needs what was not given.
+    """
+    listed: Iterable[Any] = needs
+    given = needs if isinstance(needs, Mapping) else {item.__name__: item for item in listed}
+    with open(Path(path).expanduser(), "rb") as file:
+        try:
+            with zipfile.ZipFile(file) as archive:
+                manifest = json.loads(archive.read(_MANIFEST))
+                if not (objection := _objection(manifest, given)):
+                    return Decoder(_arrays(archive), given).decode(manifest["content"])
+        except _DAMAGE as error:
+            raise ValueError(
+                f"{path} is truncated or damaged, or was not written by ltk_jax.save "
+                f"({type(error).__name__}: {error})."
+            ) from error
+    raise ValueError(f"{path} {objection}")
+
+
+def _objection(manifest: dict[str, Any], given: Mapping[str, Any]) -> str:
+    """Why a whole file cannot be loaded, if it cannot."""
+    if manifest["format"] != _FORMAT:
+        return "was not written by ltk_jax.save."
+    if manifest["version"] > _VERSION:
+        return (
+            f"is in version {manifest['version']} of the format, and this ltk_jax reads up to "
+            f"version {_VERSION}. Upgrade ltk_jax."
+        )
+    if missing := [name for name in manifest["needs"] if name not in given]:
+        example = ", ".join(f"{name!r}: ..." for name in missing)
+        return (
+            f"needs {', '.join(missing)}: a file holds no code, so define or import what is "
+            f"missing and pass it, as in load(path, needs={{{example}}})."
+        )
+    return ""
+
+
+def _arrays(archive: zipfile.ZipFile) -> dict[str, np.ndarray]:
+    found = {}
+    for name in archive.namelist():
+        if name.startswith("arrays/") and name.endswith(".npy"):
+            with archive.open(name) as member:
+                found[Path(name).stem] = np.load(member, allow_pickle=False)
+                member.read()  # The checksum is compared at the end.
+    return found

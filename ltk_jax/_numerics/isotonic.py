@@ -1,0 +1,124 @@
+"""Least squares under an order: on a chain, and on a forest.
+
+Each method finds the blocks on which the answer is constant, with no derivative. The answer is
+then the mean over each block, which JAX differentiates exactly.
+
+Every loop writes to its arrays first and reads them afterwards. The other way round, XLA copies the
+arrays on every turn. Each also carries few values, since on a CPU JAX 0.12 compiles a long loop
+whole only if its body has at most eight kernels, and is otherwise fifty times slower.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ltk_jax._numerics.implicit import known_value
+
+
+def _at(array: jax.Array, index: jax.Array) -> jax.Array:
+    return jax.lax.dynamic_index_in_dim(array, index, keepdims=False, allow_negative_indices=False)
+
+
+def _put(array: jax.Array, index: jax.Array, value: jax.Array) -> jax.Array:
+    return jax.lax.dynamic_update_index_in_dim(array, value, index, 0, allow_negative_indices=False)
+
+
+def _block_means(values: jax.Array, blocks: jax.Array) -> jax.Array:
+    """Each value replaced by its block's mean. A second pass removes the first one's rounding."""
+
+    def total(terms: jax.Array) -> jax.Array:
+        return jax.ops.segment_sum(terms, blocks, len(values))[blocks]
+
+    counts = total(jnp.ones_like(blocks)).astype(values.dtype)
+    means = total(values) / counts
+    return means + total(values - means) / counts
+
+
+def _pool_violators(values: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The fit and its blocks, in at most 2n turns: each either pools or takes the next value."""
+    n = len(values)
+
+    # The open block covers start..end-1. Closed blocks lie on a stack, whose entry 0 is a guard.
+    def turn(state: tuple[Any, ...]) -> tuple[Any, ...]:
+        means, starts, depth, mean, start, end, pools = state
+        means, starts = _put(means, depth + 1, mean), _put(starts, depth + 1, start)
+        last_mean, last_start = _at(means, depth), _at(starts, depth)
+        share = (end - start).astype(mean.dtype) / (end - last_start).astype(mean.dtype)
+        mean = jnp.where(pools, last_mean + share * (mean - last_mean), _at(values, end))
+        start, end = jnp.where(pools, last_start, end), jnp.where(pools, end, end + 1)
+        depth = jnp.where(pools, depth - 1, depth + 1)
+        return means, starts, depth, mean, start, end, _at(means, depth) < mean
+
+    zero, guard = jnp.int32(0), jnp.full(n + 1, jnp.inf, values.dtype)
+    state = (guard, jnp.zeros(n + 1, jnp.int32), zero, values[0], zero, zero + 1, False)
+    means, starts, depth, *_ = jax.lax.while_loop(lambda state: state[5] <= n, turn, state)
+    firsts = jnp.where(jnp.arange(n + 1) <= depth, starts, 0)
+    blocks = jnp.cumsum(jnp.zeros(n, jnp.int32).at[firsts].set(1)) - 1
+    return means[blocks + 1], blocks
+
+
+def decreasing_fit(values: jax.Array) -> jax.Array:
+    """The closest sequence that never increases, in linear time."""
+    fit, blocks = _pool_violators(jax.lax.stop_gradient(values))
+    return known_value(lambda pair: _block_means(*pair), fit, (values, blocks))
+
+
+def _forest_blocks(values: jax.Array, parents: jax.Array) -> jax.Array:
+    """Split blocks until none splits. Parents come before children, and a root is its own parent.
+
+    A block's nodes whose answer is at least its mean form the rooted subtree with the largest
+    total excess over that mean. One sweep up and one down find these for all blocks at once.
+    Splitting at the mean shrinks a block or its range geometrically, so the rounds are few.
+    """
+    n, eps = len(values), jnp.finfo(values.dtype).eps
+    nodes = jnp.arange(n, dtype=jnp.int32)
+
+    def split(state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        blocks, _ = state  # A block is named after its top node.
+        means = _block_means(values, blocks)
+        excess = values - means + 4 * eps * jnp.abs(means)  # Ties stay together.
+        above = jnp.where(blocks == nodes, n, parents)
+
+        def gather(carry: tuple, _: None) -> tuple[tuple, None]:
+            gains, node, total = carry
+            gains = _put(gains, _at(above, node), total)
+            node = node - 1
+            return (gains, node, _at(gains, _at(above, node)) + jax.nn.relu(_at(gains, node))), None
+
+        last = jnp.int32(n - 1)
+        gains = jnp.append(excess, 0)
+        start = (gains, last, gains[above[last]] + jax.nn.relu(gains[last]))
+        gains = jax.lax.scan(gather, start, length=n)[0][0][:n]
+
+        # A node that starts a new block is marked by adding n to its name; its subtree inherits.
+        names = jnp.where((gains < 0) & (blocks != nodes), nodes + n, blocks)
+
+        def inherit(carry: tuple, _: None) -> tuple[tuple, None]:
+            names, node, name = carry
+            names = _put(names, node, name)
+            node = node + 1
+            inherited = _at(names, _at(above, node))
+            return (names, node, jnp.where(inherited >= n, inherited, _at(names, node))), None
+
+        names = jax.lax.scan(inherit, (jnp.append(names, 0), nodes[0], names[0]), length=n)[0][0]
+        return names[:n] % n, jnp.any(names >= n)
+
+    def tops(state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        blocks, _ = state
+        return blocks[blocks], jnp.any(blocks[blocks] != blocks)
+
+    trees, _ = jax.lax.while_loop(lambda state: state[1], tops, (parents, jnp.asarray(True)))
+    return jax.lax.while_loop(lambda state: state[1], split, (trees, jnp.asarray(True)))[0]
+
+
+def forest_fit(values: jax.Array, parents: np.ndarray, order: np.ndarray) -> jax.Array:
+    """The closest values with no child above its parent (-1 for a root).
+
+    `order` lists the nodes with each parent before its children.
+    """
+    rank = np.argsort(order).astype(np.int32)
+    ranked_parents = jnp.asarray(rank[np.where(parents[order] < 0, order, parents[order])])
+    blocks = _forest_blocks(jax.lax.stop_gradient(values)[order], ranked_parents)
+    return _block_means(values, blocks[rank])

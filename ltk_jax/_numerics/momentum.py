@@ -1,0 +1,69 @@
+"""A step of accelerated proximal gradient, for a smooth loss of linear predictions.
+
+The step length follows the curvature that the steps meet, and momentum restarts when it points
+uphill. The caller supplies the prox, the metric and the rule for stopping.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from ltk_jax._base.arrays import divide
+from ltk_jax._base.pytrees import select
+
+_GROWTH, _RETREAT = 1.05, 1.5  # of the step length, after a step is taken or refused
+
+
+class Point(NamedTuple):
+    """Coefficients, an intercept, and their predictions z."""
+
+    coef: jax.Array
+    intercept: jax.Array
+    z: jax.Array
+
+
+class Motion(NamedTuple):
+    """The last two points taken, the steps since momentum restarted, and the next step's length."""
+
+    point: Point
+    previous: Point
+    age: jax.Array
+    length: jax.Array
+
+    @classmethod
+    def at_rest(cls, point: Point, length: jax.Array) -> "Motion":
+        return cls(point, point, jnp.zeros_like(length), length)
+
+
+class Trial(NamedTuple):
+    """A step that was tried. `distance` is its squared size, and if `settled` that is rounding."""
+
+    motion: Motion
+    by_product: Any
+    taken: jax.Array
+    distance: jax.Array
+    settled: jax.Array
+
+
+def accelerate(
+    motion: Motion,
+    loss: Callable[[jax.Array], jax.Array],
+    step: Callable[[Point, jax.Array, jax.Array], tuple[Point, Any]],
+    inner: Callable[[Point, Point], jax.Array],
+) -> Trial:
+    """Try `step(start, the loss's slope in z, length)`, which gives a point and any by-product."""
+    point, previous, age, length = motion
+    ahead = jax.tree.map(lambda new, old: new + age / (age + 3) * (new - old), point, previous)
+    slope_at = jax.grad(loss)
+    slope = slope_at(ahead.z)
+    new, by_product = step(ahead, slope, length)
+    move, progress = (jax.tree.map(jnp.subtract, new, origin) for origin in (ahead, point))
+    distance = inner(move, move)
+    curvature = divide(jnp.vdot(slope_at(new.z) - slope, move.z), distance)
+    settled = ~(distance > (4 * jnp.finfo(length.dtype).eps) ** 2 * inner(new, new))
+    taken = (curvature * length <= 1) | settled
+    moved = Motion(new, point, jnp.where(inner(move, progress) < 0, 0, age + 1), length * _GROWTH)
+    refused = motion._replace(length=jnp.minimum(length / _RETREAT, 1 / curvature))
+    return Trial(select(taken, moved, refused), by_product, taken, distance, settled)

@@ -1,0 +1,141 @@
+"""Kernels that are held whole, as a stack in memory."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.scipy.linalg import solve_triangular
+
+from ltk_jax._base.arrays import listed
+from ltk_jax._base.compiling import product
+from ltk_jax._base.pytrees import pytree
+from ltk_jax.operators._protocol import Gram, Whitener
+
+
+@pytree
+class CholeskyWhitener:
+    """F = L^-1 diag(sqrt h), where L L' = I + diag(sqrt h) K diag(sqrt h).
+
+    This form allows h = 0. Outputs share one factor when h has a single column.
+    """
+
+    scale: jax.Array
+    lower: jax.Array
+
+    @classmethod
+    def of(cls, matrix: jax.Array, h: jax.Array, jitter: jax.Array) -> "CholeskyWhitener":
+        scale = jnp.sqrt(h).T
+        scaled = scale[:, :, None] * matrix * scale[:, None, :]
+        shifted = jnp.where(jnp.eye(len(h), dtype=bool), 1 + scaled * (1 + jitter), scaled)
+        # LAPACK reads by columns, so the transpose is the one that needs no copy.
+        return cls(scale.T, lax.linalg.cholesky(shifted.mT, symmetrize_input=False))
+
+    def _solve(self, vectors: jax.Array, trans: int) -> jax.Array:
+        q, m, k = vectors.shape
+        columns = vectors.transpose(2, 0, 1).reshape(len(self.lower), -1, m).mT
+        solved = solve_triangular(self.lower, columns, trans=trans, lower=True)
+        return solved.mT.reshape(k, q, m).transpose(1, 2, 0)
+
+    def whiten(self, vectors: jax.Array) -> jax.Array:
+        return self._solve(self.scale * vectors, 0)
+
+    def unwhiten(self, vectors: jax.Array) -> jax.Array:
+        return self.scale * self._solve(vectors, 1)
+
+
+@pytree
+class DenseGram:
+    """A `Gram` held as its matrix."""
+
+    matrix: jax.Array
+
+    def apply(self, coef: jax.Array) -> jax.Array:
+        return product(self.matrix, coef)
+
+    def dense(self) -> jax.Array:
+        return self.matrix
+
+    def whitener(self, h: jax.Array, jitter: jax.Array) -> Whitener:
+        return CholeskyWhitener.of(self.matrix, h, jitter)
+
+
+# Below this many entries, reading the whole stack is quicker than choosing among its kernels.
+_SMALL_STACK = 2**19
+_KERNELS_PER_TURN = 4
+_FOLDS = 8
+
+
+@pytree
+class StoredKernels:
+    """The `KernelOperator` of a stack in memory, (n, m, m).
+
+    Time goes into reading the stack, so a large one is read only where it is needed.
+    """
+
+    grams: jax.Array
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.grams.shape[0], self.grams.shape[1]
+
+    @property
+    def dtype(self) -> Any:
+        return self.grams.dtype
+
+    @property
+    def _reads_whole(self) -> bool:
+        """With several devices the stack may be sharded, and picking from it would gather it."""
+        return self.grams.size <= _SMALL_STACK or jax.device_count() > 1
+
+    def diagonals(self) -> jax.Array:
+        return jnp.diagonal(self.grams, axis1=1, axis2=2)
+
+    def combine(self, weights: jax.Array) -> Gram:
+        n, m, _ = self.grams.shape
+        if self._reads_whole or n <= _KERNELS_PER_TURN:
+            return DenseGram(product(weights, self.grams.reshape(n, -1)).reshape(m, m))
+        order, count = listed(weights != 0)
+
+        def add(turn: jax.Array, total: jax.Array) -> jax.Array:
+            for offset in range(_KERNELS_PER_TURN):
+                place = _KERNELS_PER_TURN * turn + offset
+                j = order[jnp.minimum(place, count - 1)]
+                total += jnp.where(place < count, weights[j], 0) * self.grams[j]
+            return total
+
+        turns = -(-count // _KERNELS_PER_TURN)
+        return DenseGram(lax.fori_loop(0, turns, add, jnp.zeros((m, m), self.grams.dtype)))
+
+    def apply(self, coef: jax.Array, live: jax.Array | None = None) -> jax.Array:
+        n, m, _ = self.grams.shape
+
+        def every() -> jax.Array:
+            images = product(self.grams.reshape(n * m, m), coef).reshape(n, *coef.shape)
+            return images if live is None else jnp.where(live[:, None, None], images, 0)
+
+        if live is None or self._reads_whole:
+            return every()
+        order, count = listed(live)
+
+        def store(place: jax.Array, images: jax.Array) -> jax.Array:
+            return images.at[order[place]].set(self._image(order[place], coef))
+
+        def some() -> jax.Array:
+            return lax.fori_loop(0, count, store, jnp.zeros((n, *coef.shape), coef.dtype))
+
+        return lax.cond(3 * count > 2 * n, every, some)
+
+    def _image(self, j: jax.Array, coef: jax.Array) -> jax.Array:
+        """K_j c. A product would copy K_j first, so its bands of rows are summed where they lie."""
+        (m, k), height = coef.shape, len(coef) // _FOLDS
+        if k > 1 or height == 0:
+            return product(coef.T, self.grams[j]).T
+
+        def band(first: int, size: int) -> jax.Array:
+            rows = lax.dynamic_slice(self.grams, (j, *jnp.array([first, 0], j.dtype)), (1, size, m))
+            return coef[first : first + size] * rows[0]
+
+        folded = sum((band(fold * height, height) for fold in range(1, _FOLDS)), band(0, height))
+        rest = sum(band(row, 1) for row in range(_FOLDS * height, m))
+        return (product(jnp.ones((1, height), coef.dtype), folded) + rest).T
