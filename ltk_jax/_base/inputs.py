@@ -23,6 +23,9 @@ T = TypeVar("T")
 # and so its priorities, on leaving `jit`.
 Faults = OrderedDict[str, jax.Array]
 
+# A sum of some hundreds of terms strays over fewer machine epsilons than this.
+_ROUNDING_STEPS = 16
+
 
 def is_traced(*trees: Any) -> bool:
     """Whether any leaf is being traced, so that its value cannot be read."""
@@ -122,3 +125,20 @@ def raise_first(faults: Faults) -> None:
         for message, applies in faults.items():
             if np.asarray(applies):
                 raise ValueError(message)
+
+
+def constant_columns(X: Any) -> Any:
+    """Which columns of X (m, d) differ by no more than rounding, as a sum of shares does: (d,).
+
+    X is a NumPy or a JAX array of floats, as yet unshifted. A column that was computed in float32
+    is known by its values, which are neighbours in that type, even after it was widened or written
+    out as text. Whole numbers and large times are exact, so they never count as such.
+    """
+    xp = X.__array_namespace__()
+    ordered = xp.sort(X, axis=0)
+    low, high, steps = ordered[0], ordered[-1], xp.diff(ordered, axis=0)
+    size = xp.maximum(abs(low), abs(high))
+    least = xp.min(xp.where(steps > 0, steps, xp.inf), axis=0, initial=xp.inf)
+    single, double = (float(np.finfo(dtype).eps) * size for dtype in (np.float32, np.float64))
+    was_single = (single / 4 <= least) & (least <= 1.5 * single) & (least < 1)
+    return high - low <= _ROUNDING_STEPS * xp.where(was_single, single, double)
