@@ -7,7 +7,6 @@ from importlib.metadata import version
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 if version("jaxlib").startswith("0.10."):
     os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"  # quicker; gone by 0.12
-    os.environ.setdefault("PJRT_NPROC", "8")  # See "A fit that never returns" in docs/devices.md.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 import hypothesis

@@ -9,23 +9,35 @@ and differentiated.
 """
 
 import abc
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self, dataclass_transform
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.scipy.special import xlog1py, xlogy
 
 from ltk_jax._base.inputs import Faults
 from ltk_jax._base.pytrees import pytree
 
-__all__ = ["EpsilonInsensitive", "Hinge", "Huber", "Logistic", "Loss", "Square", "SquaredHinge"]
+__all__ = [
+    "EpsilonInsensitive",
+    "Hinge",
+    "Huber",
+    "Logistic",
+    "Loss",
+    "Pieces",
+    "Square",
+    "SquaredHinge",
+]
 
 
-class _Pieces(NamedTuple):
+class Pieces(NamedTuple):
     """A loss as a sum over pieces of: max over lower <= t <= upper of t (gain - sign z) - psi(t).
 
-    `sign` and `gain` have one leading axis, over pieces, and then the shape of y. A bound is a
-    scalar, or None. The dual variable of a row is its weight times the sum of sign * t.
+    Attributes:
+        sign, gain: Each has one leading axis, over the pieces, and then the shape of y. A sign is
+            -1 or +1. There is one piece, or two of opposite signs with `lower` = 0.
+        lower, upper: Numbers with lower <= 0 <= upper. `upper` may be None, for no bound.
     """
 
     sign: jax.Array
@@ -34,36 +46,75 @@ class _Pieces(NamedTuple):
     upper: Any
 
 
+@dataclass_transform(frozen_default=True)
 class Loss(abc.ABC):
-    """The type of the six losses. Its methods, other than the call, are private."""
+    """A convex loss whose least value is 0. Subclass it to add one, which every fit then takes.
 
-    _classifies: ClassVar[bool] = False
-    # psi is `_curvature` * t^2 / 2. Zero makes the loss piecewise linear; None, neither.
-    _curvature: ClassVar[float | None] = 0.5
+    A subclass declares its parameters as annotated fields, and becomes an immutable pytree. It
+    gives its value and its `pieces`, and if it is smooth their `conjugate` psi.
+
+    Attributes:
+        classifies: Whether y must be -1 or +1.
+        of_residual: Whether the loss depends on y - z alone, so that y may be centred.
+        degree: The d with loss(u y, u z) = u^d `in_units_of(u)`(y, z), if y may be rescaled so.
+
+    >>> import ltk_jax as ltk
+    >>> class Absolute(Loss):
+    ...     def __call__(self, y, z):
+    ...         return abs(y - z)
+    ...     def pieces(self, y):
+    ...         return Pieces(jnp.ones_like(y)[None], y[None], -1.0, 1.0)
+    >>> fit = ltk.fit_kernel([[0] * 3] * 3, [1, 2, 9], 1.0, loss=Absolute(), fit_intercept=True)
+    >>> round(float(fit.intercept), 3)
+    2.0
+    """
+
+    classifies: ClassVar[bool] = False
+    of_residual: ClassVar[bool] = False
+    degree: ClassVar[int | None] = None
+    _curvature: ClassVar[float | None] = None
+
+    def __init_subclass__(cls) -> None:
+        pytree(cls)
 
     @abc.abstractmethod
     def __call__(self, y: Any, z: Any) -> jax.Array:
         """The loss of predicting z where the truth is y, elementwise."""
 
     @abc.abstractmethod
-    def _pieces(self, y: jax.Array) -> _Pieces: ...
+    def pieces(self, y: jax.Array) -> Pieces:
+        """The loss's dual form at these targets."""
 
-    def _psi(self, t: jax.Array) -> jax.Array:
-        return (self._curvature or 0) * t**2 / 2
+    def conjugate(self, t: jax.Array) -> jax.Array:
+        """psi, elementwise: strictly convex, and finite at the bounds. Left out, it is 0."""
+        return jnp.zeros_like(t)
 
-    def _psi_derivatives(self, t: jax.Array, headroom: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The slope and curvature of psi; `headroom` is upper - t, free of cancellation."""
-        curvature = self._curvature or 0
-        return curvature * t, jnp.full_like(t, curvature)
+    def in_units_of(self, unit: jax.Array) -> Self:
+        """With each parameter that is in the units of y divided by `unit`. See `degree`."""
+        return self
 
-    def _faults(self, y: jax.Array) -> Faults:
-        if not self._classifies:
+    def faults(self, y: jax.Array) -> Faults:
+        """Each message about bad targets or parameters, with whether it applies."""
+        if not self.classifies:
             return Faults()
         message = (
             f"y must hold only -1 and +1 for the {type(self).__name__} loss. Convert two classes "
             "with np.where(y == positive_class, 1, -1), or give one such column per class."
         )
-        return Faults({message: jnp.any(jnp.abs(y) != 1)})
+        return Faults({message: (abs(y) != 1).any()})
+
+    @property
+    def has_kinks(self) -> bool:
+        """Whether the loss is piecewise linear, as it is if it has no `conjugate`."""
+        return type(self).conjugate is Loss.conjugate
+
+    def _conjugate_derivatives(
+        self, t: jax.Array, headroom: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        """The slope and curvature of psi; `headroom` is upper - t, free of cancellation."""
+        slope = jax.grad(lambda t: jnp.sum(self.conjugate(t)))
+        # Rounding may have put t on a bound, where both can be infinite.
+        return jax.jvp(slope, (t * (1 - jnp.finfo(t.dtype).eps),), (jnp.ones_like(t),))
 
 
 def _residual(y: Any, z: Any) -> jax.Array:
@@ -74,7 +125,6 @@ def _margin(y: Any, z: Any) -> jax.Array:
     return jnp.asarray(y) * 1.0 * jnp.asarray(z)
 
 
-@pytree
 class Square(Loss):
     """r^2.
 
@@ -82,14 +132,20 @@ class Square(Loss):
     4.0
     """
 
+    of_residual = True
+    degree = 2
+    _curvature = 0.5
+
     def __call__(self, y: Any, z: Any) -> jax.Array:
         return _residual(y, z) ** 2
 
-    def _pieces(self, y: jax.Array) -> _Pieces:
-        return _Pieces(jnp.ones_like(y)[None], y[None], None, None)
+    def pieces(self, y: jax.Array) -> Pieces:
+        return Pieces(jnp.ones_like(y)[None], y[None], None, None)
+
+    def conjugate(self, t: jax.Array) -> jax.Array:
+        return t**2 / 4
 
 
-@pytree
 class Huber(Loss):
     """r^2 while |r| <= delta, then 2 delta |r| - delta^2. `delta` > 0 is in the units of y.
 
@@ -98,20 +154,28 @@ class Huber(Loss):
     """
 
     delta: Any
+    of_residual = True
+    degree = 2
+    _curvature = 0.5
 
     def __call__(self, y: Any, z: Any) -> jax.Array:
         r = _residual(y, z)
         return jnp.where(jnp.abs(r) <= self.delta, r**2, self.delta * (2 * jnp.abs(r) - self.delta))
 
-    def _pieces(self, y: jax.Array) -> _Pieces:
-        return _Pieces(jnp.ones_like(y)[None], y[None], -2 * self.delta, 2 * self.delta)
+    def pieces(self, y: jax.Array) -> Pieces:
+        return Pieces(jnp.ones_like(y)[None], y[None], -2 * self.delta, 2 * self.delta)
 
-    def _faults(self, y: jax.Array) -> Faults:
+    def conjugate(self, t: jax.Array) -> jax.Array:
+        return t**2 / 4
+
+    def in_units_of(self, unit: jax.Array) -> Self:
+        return type(self)(self.delta / unit)
+
+    def faults(self, y: jax.Array) -> Faults:
         message = "Huber's delta must be positive and finite. For no limit, use Square()."
-        return Faults({message: ~((self.delta > 0) & jnp.isfinite(self.delta))})
+        return Faults({message: ~((self.delta > 0) & (self.delta < np.inf))})
 
 
-@pytree
 class EpsilonInsensitive(Loss):
     """max(|r| - epsilon, 0), the loss of support vector regression. `epsilon` may be 0.
 
@@ -120,21 +184,25 @@ class EpsilonInsensitive(Loss):
     """
 
     epsilon: Any
+    of_residual = True
+    degree = 1
     _curvature = 0.0
 
     def __call__(self, y: Any, z: Any) -> jax.Array:
         return jax.nn.relu(jnp.abs(_residual(y, z)) - self.epsilon)
 
-    def _pieces(self, y: jax.Array) -> _Pieces:
+    def pieces(self, y: jax.Array) -> Pieces:
         sign = jnp.stack([jnp.ones_like(y), -jnp.ones_like(y)])
-        return _Pieces(sign, sign * y - self.epsilon, 0.0, 1.0)
+        return Pieces(sign, sign * y - self.epsilon, 0.0, 1.0)
 
-    def _faults(self, y: jax.Array) -> Faults:
+    def in_units_of(self, unit: jax.Array) -> Self:
+        return type(self)(self.epsilon / unit)
+
+    def faults(self, y: jax.Array) -> Faults:
         message = "EpsilonInsensitive's epsilon must be finite, and zero or more."
-        return Faults({message: ~((self.epsilon >= 0) & jnp.isfinite(self.epsilon))})
+        return Faults({message: ~((self.epsilon >= 0) & (self.epsilon < np.inf))})
 
 
-@pytree
 class Logistic(Loss):
     """log(1 + exp(-y z)), for y in {-1, +1}.
 
@@ -142,23 +210,23 @@ class Logistic(Loss):
     0.6931
     """
 
-    _classifies = True
-    _curvature = None
+    classifies = True
 
     def __call__(self, y: Any, z: Any) -> jax.Array:
         return jax.nn.softplus(-_margin(y, z))
 
-    def _pieces(self, y: jax.Array) -> _Pieces:
-        return _Pieces(y[None], jnp.zeros_like(y)[None], 0.0, 1.0)
+    def pieces(self, y: jax.Array) -> Pieces:
+        return Pieces(y[None], jnp.zeros_like(y)[None], 0.0, 1.0)
 
-    def _psi(self, t: jax.Array) -> jax.Array:
+    def conjugate(self, t: jax.Array) -> jax.Array:
         return xlogy(t, t) + xlog1py(1 - t, -t)
 
-    def _psi_derivatives(self, t: jax.Array, headroom: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def _conjugate_derivatives(
+        self, t: jax.Array, headroom: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
         return jnp.log(t / headroom), 1 / t + 1 / headroom
 
 
-@pytree
 class Hinge(Loss):
     """max(1 - y z, 0), for y in {-1, +1}: the support vector machine, with C = 1 / (2 gamma).
 
@@ -166,17 +234,16 @@ class Hinge(Loss):
     [0.75, 0.0]
     """
 
-    _classifies = True
+    classifies = True
     _curvature = 0.0
 
     def __call__(self, y: Any, z: Any) -> jax.Array:
         return jax.nn.relu(1 - _margin(y, z))
 
-    def _pieces(self, y: jax.Array) -> _Pieces:
-        return _Pieces(y[None], jnp.ones_like(y)[None], 0.0, 1.0)
+    def pieces(self, y: jax.Array) -> Pieces:
+        return Pieces(y[None], jnp.ones_like(y)[None], 0.0, 1.0)
 
 
-@pytree
 class SquaredHinge(Loss):
     """max(1 - y z, 0)^2, for y in {-1, +1}.
 
@@ -184,10 +251,14 @@ class SquaredHinge(Loss):
     [0.25, 0.0]
     """
 
-    _classifies = True
+    classifies = True
+    _curvature = 0.5
 
     def __call__(self, y: Any, z: Any) -> jax.Array:
         return jax.nn.relu(1 - _margin(y, z)) ** 2
 
-    def _pieces(self, y: jax.Array) -> _Pieces:
-        return _Pieces(y[None], jnp.ones_like(y)[None], 0.0, None)
+    def pieces(self, y: jax.Array) -> Pieces:
+        return Pieces(y[None], jnp.ones_like(y)[None], 0.0, None)
+
+    def conjugate(self, t: jax.Array) -> jax.Array:
+        return t**2 / 4

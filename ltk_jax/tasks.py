@@ -31,6 +31,7 @@ from ltk_jax._multitask.structures import (
     Mixture,
     Schatten,
 )
+from ltk_jax._numerics import linalg
 
 __all__ = [
     "CommonAndIndependent",
@@ -128,7 +129,9 @@ def graph_kernel(adjacency: Any, strength: Any = 1.0) -> jax.Array:
 @compiled()
 def _graph_kernel(adjacency: jax.Array, strength: jax.Array) -> tuple[jax.Array, Faults]:
     edges, eps = strength * (adjacency + adjacency.T) / 2, jnp.finfo(adjacency.dtype).eps
-    inverse = jnp.linalg.inv(jnp.diag(1 + jnp.sum(edges, axis=1)) - edges)
+    inverse = linalg.solve(
+        jnp.diag(1 + jnp.sum(edges, axis=1)) - edges, jnp.eye(len(edges), dtype=edges.dtype)
+    )
     kernel = (inverse + inverse.T) / (2 * jnp.mean(jnp.diagonal(inverse)))
     faults = Faults(
         {

@@ -1,20 +1,15 @@
 """Operations on arrays that stay finite, and within memory, where the plain ones would not."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
+from jax.custom_derivatives import SymbolicZero
 
-
-def after(earlier: jax.Array, value: jax.Array) -> jax.Array:
-    """`value`, but not until `earlier` has been computed.
-
-    In jaxlib 0.10 a batched LAPACK call holds a CPU thread while it waits for the others, so on two
-    cores two such calls at once never return. XLA drops barriers, but keeps a product with zero.
-    """
-    return value + 0 * jnp.nan_to_num(jax.lax.stop_gradient(earlier).ravel()[0])
+T = TypeVar("T")
 
 
 def map_rows(
@@ -59,3 +54,49 @@ def p_norm(values: jax.Array, p: Any) -> jax.Array:
     """The p-norm of non-negative values, free of overflow for any p."""
     largest = jnp.max(values)
     return largest * jnp.sum(divide(values, largest) ** p) ** (1 / p)
+
+
+def namespace(*trees: Any) -> Any:
+    """`jax.numpy` if any leaf is JAX's, and otherwise NumPy, which compiles nothing."""
+    return jnp if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(trees)) else np
+
+
+def constant(tree: T) -> T:
+    """`stop_gradient`, which leaves NumPy's arrays as they are."""
+    return jax.tree.map(
+        lambda x: lax.stop_gradient(x) if isinstance(x, jax.core.Tracer) else x, tree
+    )
+
+
+def power_of_two(size: Any) -> jax.Array:
+    """The largest at or below `size`, or 1 if that is 0, negative or not finite. A constant."""
+    xp, size, precision = namespace(size), constant(size), np.finfo(size.dtype)
+    size = xp.where((size >= precision.tiny) & (size <= precision.max), size, 1)
+    bits = size.view(f"int{precision.bits}")
+    return ((bits >> precision.nmant) << precision.nmant).astype(bits.dtype).view(size.dtype)
+
+
+def _is_float(leaf: Any) -> bool:
+    return jnp.issubdtype(jnp.result_type(leaf), jnp.floating)
+
+
+@jax.custom_jvp
+def nan_if(refused: jax.Array, outputs: T, inputs: Any) -> T:
+    """`outputs`; or if `refused`, NaN for every float in them and every derivative in `inputs`."""
+    return jax.tree.map(lambda x: jnp.where(refused, jnp.nan, x) if _is_float(x) else x, outputs)
+
+
+def _nan_if_jvp(primals: Any, tangents: Any) -> Any:
+    moving = [t for t in jax.tree.leaves(tangents[2]) if not isinstance(t, SymbolicZero)]
+    spoiled = sum(jnp.sum(t * jnp.where(primals[0], jnp.nan, 0)) for t in moving if _is_float(t))
+
+    def spoil(output: jax.Array, tangent: Any) -> Any:
+        if not _is_float(output):
+            return np.zeros(output.shape, jax.dtypes.float0)
+        tangent = jnp.zeros_like(output) if isinstance(tangent, SymbolicZero) else tangent
+        return tangent + jnp.asarray(spoiled, output.dtype)
+
+    return nan_if(*primals), jax.tree.map(spoil, primals[1], tangents[1])
+
+
+nan_if.defjvp(_nan_if_jvp, symbolic_zeros=True)

@@ -1,17 +1,29 @@
 """How the library's functions are compiled: their precision, and their devices."""
 
 import functools
+import os
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
+import jaxlib
+import numpy as np
+from jax.extend.core import take_current_trace
 from jax.sharding import AxisType, PartitionSpec
 
 from ltk_jax._base.pytrees import with_leaves
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+# A fit is many small kernels around a few calls to BLAS, so LLVM's later passes gain nothing.
+_CPU_OPTIONS: dict[str, Any] = {"xla_backend_optimization_level": 1}
+if jaxlib.__version__.startswith("0.10."):  # The older emitters, which are twice as quick.
+    _CPU_OPTIONS["xla_cpu_use_fusion_emitters"] = False
+# A level that the user has chosen stands.
+if "xla_backend_optimization_level" in os.environ.get("XLA_FLAGS", ""):
+    del _CPU_OPTIONS["xla_backend_optimization_level"]
 
 
 def full_precision(function: Callable[P, T]) -> Callable[P, T]:
@@ -66,11 +78,48 @@ def _sharded_automatically(function: Callable[P, T]) -> Callable[P, T]:
     return wrapped
 
 
+def _is_eager() -> bool:
+    """Whether no transform is under way. Constant arguments cannot tell."""
+    with take_current_trace() as trace:
+        return type(trace).__name__ == "EvalTrace"
+
+
 def compiled(*static_names: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
     """`jax.jit` at full precision, with the named arguments static."""
-    return lambda function: jax.jit(
-        full_precision(_sharded_automatically(function)), static_argnames=static_names
-    )
+
+    def decorate(function: Callable[P, T]) -> Callable[P, T]:
+        traceable = full_precision(_sharded_automatically(function))
+        nested = jax.jit(traceable, static_argnames=static_names)
+        alone = jax.jit(traceable, static_argnames=static_names, compiler_options=_CPU_OPTIONS)
+
+        @functools.wraps(function)
+        def call(*args: P.args, **kwargs: P.kwargs) -> T:
+            # Only an outermost `jit` may have options.
+            is_alone = _is_eager() and jax.default_backend() == "cpu"
+            return (alone if is_alone else nested)(*args, **kwargs)
+
+        return call
+
+    return decorate
+
+
+def on_host_if_known(*static_names: str) -> Callable[[Callable[..., T]], Callable[..., T]]:
+    """For small work that is written for either `namespace`: NumPy's, unless it is being traced."""
+
+    def decorate(function: Callable[P, T]) -> Callable[P, T]:
+        traceable = compiled(*static_names)(function)
+
+        @functools.wraps(function)
+        def call(*args: P.args, **kwargs: P.kwargs) -> T:
+            arrays = (x for x in jax.tree.leaves(args) if isinstance(x, jax.Array))
+            if any(isinstance(x, jax.core.Tracer) or not x.is_fully_addressable for x in arrays):
+                return traceable(*args, **kwargs)
+            with np.errstate(all="ignore"):  # Bad values are reported by name.
+                return function(*jax.tree.map(np.asarray, args), **kwargs)
+
+        return call
+
+    return decorate
 
 
 def n_devices() -> int:

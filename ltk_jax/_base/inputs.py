@@ -7,6 +7,7 @@ one gets a status or NaN.
 
 import functools
 import inspect
+import operator
 import os
 import warnings
 from collections import OrderedDict
@@ -17,7 +18,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ltk_jax._base.arrays import constant, namespace
+from ltk_jax._base.compiling import compiled
+
 T = TypeVar("T")
+
+# An integer less its remainder by this is exact in the float of its own width.
+_LOW_DIGITS = 2**11
 
 # Each message with a flag that is true where it applies. A plain dict would lose its order,
 # and so its priorities, on leaving `jit`.
@@ -70,17 +77,86 @@ def _as_real(value: Any, name: str) -> Any:
     return value
 
 
-def as_float(value: Any, name: str) -> jax.Array:
-    """The array that sets a computation's dtype: float32 or float64, as JAX would give it."""
-    array = _as_real(value, name)
+def _float_dtype(array: Any) -> np.dtype:
     floating = jnp.issubdtype(array.dtype, jnp.floating)
     narrow = floating and array.dtype.itemsize <= 4
     dtype = np.dtype(np.float32) if narrow else jax.dtypes.canonicalize_dtype(np.float64)
     if floating and not narrow and dtype != np.float64:
         _warn_once_of_lost_float64()
+    return dtype
+
+
+def as_float(value: Any, name: str) -> jax.Array:
+    """The array that sets a computation's dtype: float32 or float64, as JAX would give it.
+
+    It may share the caller's memory, so keep only a `private_copy` of it.
+    """
+    array = _as_real(value, name)
+    array = cast(array, name, _float_dtype(array))
     # Unlike `jnp.asarray`, this shares the memory of a suitably aligned NumPy array.
-    array = cast(array, name, dtype)
     return array if isinstance(array, jax.Array) else jax.device_put(array)
+
+
+def private_copy(tree: T) -> T:
+    """With arrays that no later change to the caller's can reach. Even JAX's may be NumPy's."""
+
+    def copy(leaf: Any) -> Any:
+        if isinstance(leaf, jax.Array) and not is_traced(leaf):
+            if all(device.platform == "cpu" for device in leaf.devices()):
+                return jax.block_until_ready(jnp.copy(leaf))
+            return jax.block_until_ready(leaf)
+        return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
+
+    return jax.tree.map(copy, tree)
+
+
+def as_shifted(
+    value: Any, name: str, dtype: Any = None, origin: Any = None, counted: Any = True
+) -> tuple[Any, Any]:
+    """`value - origin` and `origin`, in floats, with the digits that narrowing first would lose.
+
+    By default each column's origin is the point nearest to 0 in the range of its `counted` rows,
+    so no such entry grows; and the dtype is that of `as_float`. NumPy's arrays stay NumPy's.
+    """
+    array = _as_real(value, name)
+    dtype = _float_dtype(array) if dtype is None else np.dtype(dtype)
+    if namespace(array) is jnp:
+        return _shift_on_device(array, origin, counted, dtype=dtype)
+    with np.errstate(all="ignore"):  # Bad values are reported by name.
+        if is_traced(origin, counted):
+            return _shift_parts(*_high_and_low(array, dtype), origin, counted)
+        origin, counted = jax.tree.map(np.asarray, (origin, counted))
+        return _shift(array, origin, counted, dtype)
+
+
+def _high_and_low(array: Any, dtype: np.dtype) -> tuple[Any, Any]:
+    """Two arrays of `dtype` whose exact sum is `array`, or as near as two can come."""
+    low = np.zeros((), dtype)
+    if array.dtype.kind in "iu" and array.dtype.itemsize >= 4:
+        low = array % _LOW_DIGITS
+        array = (array - low).astype(f"float{8 * array.dtype.itemsize}")
+    high = array.astype(dtype, copy=False)
+    if array.dtype.itemsize <= dtype.itemsize:
+        return high, low.astype(dtype)
+    return high, (constant(array - high) + low).astype(dtype)
+
+
+def _shift_parts(high: Any, low: Any, origin: Any, counted: Any) -> tuple[Any, Any]:
+    if origin is None:
+        xp, rounded = namespace(high, counted), constant(high + low)
+        axis = 0 if rounded.ndim else None
+        least = xp.min(xp.where(counted, rounded, np.inf), axis=axis, initial=np.inf)
+        most = xp.max(xp.where(counted, rounded, -np.inf), axis=axis, initial=-np.inf)
+        origin = xp.minimum(xp.maximum(least, 0), most)
+        origin = xp.where(xp.isfinite(origin), origin, 0)
+    return (high - origin) + low, origin
+
+
+def _shift(array: Any, origin: Any, counted: Any, dtype: np.dtype) -> tuple[Any, Any]:
+    return _shift_parts(*_high_and_low(array, dtype), origin, counted)
+
+
+_shift_on_device = compiled("dtype")(_shift)
 
 
 def cast(value: Any, name: str, dtype: Any) -> Any:
@@ -111,12 +187,12 @@ def cast_leaves(tree: T, name: str, dtype: Any) -> T:
 
 def not_finite(array: jax.Array) -> jax.Array:
     """Whether any entry is NaN or infinite."""
-    return ~jnp.all(jnp.isfinite(array))
+    return ~namespace(array).isfinite(array).all()
 
 
-def any_fault(faults: Faults) -> jax.Array:
+def any_fault(faults: Faults) -> Any:
     """Whether any of the messages applies."""
-    return functools.reduce(jnp.logical_or, faults.values(), jnp.asarray(False))
+    return functools.reduce(operator.or_, faults.values(), np.asarray(False))
 
 
 def raise_first(faults: Faults) -> None:

@@ -22,7 +22,7 @@ from ltk_jax._continuous.mixture import Mixture, apply_mixture
 from ltk_jax._continuous.rounds import Fitted
 from ltk_jax._continuous.rows import RowModel, RowSystem, row_model
 from ltk_jax._duality.risk import Risk
-from ltk_jax._numerics import implicit
+from ltk_jax._numerics import implicit, linalg
 
 _MOST_CG_STEPS = 500
 
@@ -90,7 +90,7 @@ def _lagrangian(unknowns: _Unknowns, frozen: _Frozen) -> jax.Array:
     risk, t = frozen.risk, _pieces(unknowns, frozen)
     coef, weights, positions = _model((unknowns, frozen))
     fitted = apply_mixture(frozen.domain.gram, positions, weights, coef)
-    value = jnp.sum(risk.weight * (t * risk.pieces.gain - risk.loss._psi(t)))
+    value = jnp.sum(risk.weight * (t * risk.pieces.gain - risk.loss.conjugate(t)))
     return value - frozen.gamma * jnp.vdot(
         coef, fitted + 2 * risk.fit_intercept * unknowns.intercept
     )
@@ -109,7 +109,7 @@ def _dense(frozen: _Frozen, system: RowSystem, units: jax.Array) -> _Reduced:
     images, _, hessian = slide.expand(domain, mixture, gamma, rows.coef, system)
     # A plateau makes the Hessian singular, and a fit that stopped early may leave it indefinite.
     scale = free.ravel() * divide(1, jnp.sqrt(jnp.abs(jnp.diagonal(hessian)) + units.ravel()))
-    inverse = jnp.linalg.pinv(scale[:, None] * hessian * scale, hermitian=True)
+    inverse = linalg.pinv(scale[:, None] * hessian * scale, hermitian=True)
     return _Reduced(
         lambda move: jnp.tensordot(move.ravel(), images, 1),
         lambda vector: jnp.tensordot(images, vector, 2).reshape(free.shape),

@@ -13,6 +13,7 @@ from ltk_jax._base.compiling import product
 from ltk_jax._base.pytrees import pytree, static
 from ltk_jax._continuous.domain import Domain
 from ltk_jax._continuous.search import Peaks
+from ltk_jax._numerics import linalg
 from ltk_jax.operators._stored import DenseGram
 
 T = TypeVar("T")
@@ -148,7 +149,7 @@ class Mixture(NamedTuple):
 
         def drop_one(weights: jax.Array) -> jax.Array:
             shares, chosen = lax.top_k(weights, most + 1)
-            neutral = jnp.linalg.qr(points[chosen], mode="complete")[0][:, -1]
+            neutral = linalg.qr(points[chosen], mode="complete")[0][:, -1]
             room = jnp.where(neutral > 0, divide(shares, neutral), jnp.inf)
             shares = jnp.maximum(shares - jnp.min(room) * neutral, 0)
             return weights.at[chosen].set(shares.at[jnp.argmin(room)].set(0))

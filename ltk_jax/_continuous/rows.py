@@ -37,7 +37,7 @@ def row_model(
     slope = jax.grad(lambda z: jnp.sum(risk.loss(risk.y, z)))(z)
     t = jnp.where(risk.weight > 0, risk.split(2 * gamma * coef), -sign * slope)
     t = jnp.clip(t, eps**2, 1 - eps) if logistic else jnp.clip(t, lower, upper)
-    rise, curvature = risk.loss._psi_derivatives(t, 1 - t)
+    rise, curvature = risk.loss._conjugate_derivatives(t, 1 - t)
     own = risk.weight * diagonal[:, None] / (2 * gamma)
 
     inside, at_upper = jnp.ones(t.shape, bool), jnp.zeros(t.shape, bool)

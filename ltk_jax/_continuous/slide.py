@@ -9,12 +9,12 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.scipy.linalg import cho_solve
 
 from ltk_jax._base.pytrees import select
 from ltk_jax._continuous.domain import Domain
 from ltk_jax._continuous.mixture import Mixture, map_in_use
 from ltk_jax._continuous.rows import RowModel, RowSystem
+from ltk_jax._numerics import linalg
 from ltk_jax._numerics.ascent import Ascent
 
 # With more parameters than this, no Hessian is formed.
@@ -194,7 +194,7 @@ class Slide(NamedTuple):
 def solve_free(hessian: jax.Array, rhs: jax.Array, free: jax.Array) -> jax.Array:
     """The solution on the `free` coordinates and 0 elsewhere; NaN unless positive definite."""
     matrix = jnp.where(free[:, None] & free, hessian, jnp.eye(len(free), dtype=rhs.dtype))
-    return cho_solve((lax.linalg.cholesky(matrix), True), jnp.where(free, rhs, 0))
+    return linalg.cho_solve(linalg.cholesky(matrix), jnp.where(free, rhs, 0))
 
 
 def _bounded_step(

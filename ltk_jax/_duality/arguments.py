@@ -4,7 +4,6 @@ import operator
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from ltk_jax._base.inputs import Faults, cast_scalar, is_traced
@@ -14,7 +13,7 @@ def gamma_faults(gamma: jax.Array) -> Faults:
     message = (
         "gamma must be positive and finite. For almost no penalty, use a small one, like 1e-8."
     )
-    return Faults({message: ~((gamma > 0) & jnp.isfinite(gamma))})
+    return Faults({message: ~((gamma > 0) & (gamma < np.inf))})
 
 
 def stopping_rule(tol: Any, max_iter: Any, dtype: Any) -> tuple[jax.Array, jax.Array]:

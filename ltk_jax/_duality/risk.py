@@ -10,10 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ltk_jax._base.arrays import divide
+from ltk_jax._base.arrays import divide, namespace
 from ltk_jax._base.inputs import Faults, cast, cast_leaves, not_finite
 from ltk_jax._base.pytrees import pytree, static
-from ltk_jax.losses import Loss, _Pieces
+from ltk_jax.losses import Loss, Pieces
 
 
 @pytree
@@ -26,12 +26,17 @@ class Risk:
     fit_intercept: bool = static()
 
     @property
-    def pieces(self) -> _Pieces:
-        return self.loss._pieces(self.y)
+    def pieces(self) -> Pieces:
+        return self.loss.pieces(self.y)
 
     @property
     def has_kinks(self) -> bool:
-        return self.loss._curvature == 0
+        return self.loss.has_kinks
+
+    @property
+    def absorbs_offsets(self) -> bool:
+        """Whether a constant added to y moves the intercept and nothing else."""
+        return self.fit_intercept and self.loss.of_residual
 
     def value(self, z: jax.Array) -> jax.Array:
         return jnp.sum(self.weight * self.loss(self.y, z))
@@ -69,7 +74,7 @@ class Risk:
     def dual_value(self, dual: jax.Array) -> jax.Array:
         """-Q*(-dual), at a feasible point."""
         t = self.split(dual)
-        return jnp.sum(self.weight * (t * self.pieces.gain - self.loss._psi(t)))
+        return jnp.sum(self.weight * (t * self.pieces.gain - self.loss.conjugate(t)))
 
     def kink_rounding(self, z: jax.Array, error: jax.Array) -> jax.Array:
         """What Q may gain where an `error` in z crosses a kink, which no slope foretells."""
@@ -80,19 +85,20 @@ class Risk:
     def dual_rounding(self, dual: jax.Array) -> jax.Array:
         """An allowance for the rounding in `dual_value`, and in the sum that should be zero."""
         t = self.split(dual)
-        size = jnp.abs(t * self.pieces.gain) + jnp.abs(self.loss._psi(t))
+        size = jnp.abs(t * self.pieces.gain) + jnp.abs(self.loss.conjugate(t))
         return 4 * jnp.finfo(dual.dtype).eps * jnp.sum(self.weight * size)
 
     def faults(self) -> Faults:
+        xp, y, weight = namespace(self), self.y, self.weight
         return Faults(
             {
-                "y contains NaN or infinity. Drop those rows, or fill them.": not_finite(self.y),
-                **self.loss._faults(self.y),
+                "y contains NaN or infinity. Drop those rows, or fill them.": not_finite(y),
+                **self.loss.faults(xp.where(weight > 0, y, 1)),
                 "sample_weight contains NaN or infinity. Give a row 0 to leave it out.": not_finite(
-                    self.weight
+                    weight
                 ),
-                "sample_weight has negative entries. Weights must be zero or more.": jnp.any(
-                    self.weight < 0
+                "sample_weight has negative entries. Weights must be zero or more.": xp.any(
+                    weight < 0
                 ),
             }
         )

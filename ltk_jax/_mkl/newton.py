@@ -10,7 +10,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from ltk_jax._base.arrays import after, divide
+from ltk_jax._base.arrays import divide
 from ltk_jax._mkl.pairs import Pairs, Point
 from ltk_jax._mkl.saddle import RowSystem, WeightSides, WeightSystem
 from ltk_jax._mkl.weight_set import Ball
@@ -28,7 +28,9 @@ class Rows:
         self.total = -jnp.sum(self.dual, axis=0)
         z = gram.apply(self.dual / (2 * problem.gamma)) + point.intercept
         slack, multiplier = pairs.rows(point.slack), pairs.rows(point.multiplier)
-        slope, curvature = risk.loss._psi_derivatives(point.t, slack[-1] if len(slack) else point.t)
+        slope, curvature = risk.loss._conjugate_derivatives(
+            point.t, slack[-1] if len(slack) else point.t
+        )
         self.force = self.sign * (gain - slope + jnp.sum(pairs.sides * multiplier, axis=0)) - z
         self.give = 1 / (curvature + jnp.sum(multiplier / slack, axis=0))
         h = risk.weight * jnp.sum(self.give, axis=0)
@@ -85,7 +87,7 @@ class Newton:
         if not self.pairs.n_rows and weight_set.has_ball:
             # E falls like 1 / lambda, on which Newton's steps are short. They are taken on 1 / E
             # instead, which is concave and nearly linear, and whose Hessian lacks this direction.
-            y = rows.system.reduce(after(self.images.white, self.pairs.problem.risk.y))
+            y = rows.system.reduce(self.pairs.problem.risk.y)
             self.images = self.images.orthogonal_to(y)
         self.weights = WeightSystem(weight_set, self.images, free, rows.jitter)
         if self.pairs.n_rows:

@@ -19,11 +19,11 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.scipy.linalg import cho_solve
 
-from ltk_jax._base.arrays import after, divide
+from ltk_jax._base.arrays import divide
 from ltk_jax._mkl.problem import Problem
 from ltk_jax._mkl.weight_set import WeightSet
+from ltk_jax._numerics import linalg
 from ltk_jax.operators._protocol import Gram
 
 # Up to this many variables, a region is quickest as a dense matrix.
@@ -64,7 +64,6 @@ class RowSystem:
 
     def reduce(self, vectors: jax.Array) -> Reduced:
         """One vector (m, k), or a batch of them."""
-        vectors = vectors if self.ones is None else after(self.ones, vectors)
         white = self.scale * self.factor.whiten(vectors.reshape(-1, *vectors.shape[-2:]))
         white = white.reshape(*vectors.shape[:-2], *white.shape[1:])
         if self.ones is None:
@@ -153,11 +152,11 @@ class WeightSystem:
         region, free = self.weight_set.region, self.free
         if region is None:
             matrix = free[:, None] * self.square * free + jnp.diag(diagonal)
-            lower = lax.linalg.cholesky(matrix, symmetrize_input=False)
+            lower = linalg.cholesky(matrix)
         else:  # QR loses half as many digits to stiff rows as Cholesky would.
             rows = jnp.concatenate([jnp.sqrt(springs)[:, None] * region.dense(), self.root.T])
-            lower = jnp.linalg.qr(jnp.concatenate([rows * free, jnp.diag(diagonal**0.5)]), "r").T
-        return lambda rhs: free * cho_solve((lower, True), jnp.where(free, rhs, 0))
+            lower = linalg.qr(jnp.concatenate([rows * free, jnp.diag(diagonal**0.5)]), mode="r").T
+        return lambda rhs: free * linalg.cho_solve(lower, jnp.where(free, rhs, 0))
 
     def _low_rank(
         self, diagonal: jax.Array, springs: jax.Array
@@ -171,11 +170,11 @@ class WeightSystem:
             factor = masked.factor(diagonal, springs)
             bent = factor.solve(free[:, None] * self.root)
         core = self.root.T @ bent + jnp.eye(bent.shape[1], dtype=bent.dtype)
-        lower = lax.linalg.cholesky(core, symmetrize_input=False)
+        lower = linalg.cholesky(core)
 
         def inverse(rhs: jax.Array) -> jax.Array:
             rhs = jnp.where(free, rhs, 0)
             direct = yields * rhs if region is None else factor.solve(rhs)
-            return direct - bent @ cho_solve((lower, True), self.root.T @ direct)
+            return direct - bent @ linalg.cho_solve(lower, self.root.T @ direct)
 
         return inverse

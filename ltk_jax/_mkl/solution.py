@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ltk_jax._base.arrays import after, root
+from ltk_jax._base.arrays import root
 from ltk_jax._duality.result import Status, relative_gap
 from ltk_jax._mkl.derivatives import differentiable
 from ltk_jax._mkl.probe import Probe
@@ -49,7 +49,7 @@ def fit(problem: Problem, tol: jax.Array, max_iter: jax.Array, warm: Model | Non
     if last is not None:
         indefinite = is_indefinite(last.matrix)
         point = solution.probe.point
-        slack = after(indefinite * point.slack, point.slack)  # which the derivatives start from
+        slack = point.slack  # which the derivatives start from
         solution = dataclasses.replace(
             solution,
             probe=Probe(dataclasses.replace(point, slack=slack), solution.probe.vanishes),

@@ -53,7 +53,7 @@ def starting_point(pairs: Pairs, x: jax.Array, gram: Gram, warm: Model | None) -
     sign, gain, lower, upper = risk.pieces
     counted = jnp.broadcast_to(risk.weight, gain.shape)
     t, intercept = jnp.zeros_like(gain), jnp.zeros_like(risk.y[0])
-    if risk.fit_intercept and not risk.loss._classifies:
+    if risk.fit_intercept and not risk.loss.classifies:
         # Measured from one of the targets, the mean of equal targets is exact.
         origin = risk.y[jnp.argmax(risk.weight[:, 0])]
         intercept = origin + divide(jnp.sum(risk.weight * (risk.y - origin), 0), risk.weight.sum())
@@ -64,7 +64,7 @@ def starting_point(pairs: Pairs, x: jax.Array, gram: Gram, warm: Model | None) -
         return divide(jnp.sum(counted * values), jnp.sum(counted))
 
     t += 1.0 if upper is None else (lower + upper) / 2
-    if risk.loss._classifies:
+    if risk.loss.classifies:
         t = jnp.maximum(risk.split(risk.feasible(risk.join(t))), _RETREAT * t)
     if warm is not None:
         old = risk.split(2 * gamma * warm.coef)
@@ -73,9 +73,9 @@ def starting_point(pairs: Pairs, x: jax.Array, gram: Gram, warm: Model | None) -
         t, intercept = old + _RETREAT * (t - old), warm.intercept * risk.fit_intercept
 
     slack = pairs.sides * (t - pairs.bounds)
-    slope, _ = risk.loss._psi_derivatives(t, slack[-1])
+    slope, _ = risk.loss._conjugate_derivatives(t, slack[-1])
     force = gain - slope - sign * (gram.apply(risk.join(t) / (2 * gamma)) + intercept)
-    typical = mean(jnp.abs(force)) + risk.loss._classifies
+    typical = mean(jnp.abs(force)) + risk.loss.classifies
     typical = jnp.where(typical > 0, typical, 1) * (1 if warm is None else _RETREAT)
     multiplier = jnp.maximum(-pairs.sides * force, 0) + typical
     return Point(t, intercept, pairs.join(slack, x, 1, 1), pairs.join(multiplier, 1, 1, 1))

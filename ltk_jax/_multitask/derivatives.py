@@ -19,7 +19,7 @@ from ltk_jax._base.arrays import divide
 from ltk_jax._multitask.penalty import Frame
 from ltk_jax._multitask.problem import Candidate, TaskProblem
 from ltk_jax._multitask.system import Face, Sides, face_of, factor_system
-from ltk_jax._numerics import implicit
+from ltk_jax._numerics import implicit, linalg
 
 
 class Solved(NamedTuple):
@@ -84,7 +84,7 @@ def _moved(change: jax.Array, frozen: _Frozen) -> tuple[jax.Array, jax.Array, ja
     # The Cayley transform of a skew matrix is a rotation.
     apart = jnp.where(face.turning, frame.values - frame.values[:, None], 0)
     half, identity = divide(change, 2 * apart), jnp.eye(len(values), dtype=values.dtype)
-    return values, block, frame.basis @ jnp.linalg.solve(identity - half, identity + half)
+    return values, block, frame.basis @ linalg.solve(identity - half, identity + half)
 
 
 def _model(arguments: tuple[_Unknowns, _Frozen]) -> tuple[jax.Array, jax.Array]:

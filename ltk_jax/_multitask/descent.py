@@ -13,6 +13,7 @@ from ltk_jax._base.pytrees import select
 from ltk_jax._multitask.penalty import Frame, singular_axes
 from ltk_jax._multitask.problem import Candidate, TaskProblem
 from ltk_jax._multitask.spectra import Bounded
+from ltk_jax._numerics import linalg
 from ltk_jax._numerics.momentum import Motion, Point, accelerate
 
 _STEPS_PER_CHECK = (3, 12)  # the fewest and the most; between them, as many as should reach tol
@@ -43,7 +44,7 @@ def _quick_axes(matrix: jax.Array) -> jax.Array:
     """`singular_axes`, resolving singular values only to the square root of precision."""
     if matrix.shape[0] < matrix.shape[1]:
         return singular_axes(matrix)
-    return jnp.linalg.eigh(matrix.T @ matrix, symmetrize_input=False)[1][:, ::-1]
+    return linalg.eigh(matrix.T @ matrix, symmetrize_input=False)[1][:, ::-1]
 
 
 def _replace(wanted: jax.Array, compute: Callable[[], jax.Array], value: jax.Array) -> jax.Array:
@@ -64,7 +65,7 @@ def _next_axes(problem: TaskProblem, run: _Run, matrix: jax.Array) -> jax.Array:
     leading = frame.basis[:, :k]
 
     def tracked() -> jax.Array:
-        span = jnp.linalg.qr(matrix.T @ (matrix @ leading))[0]
+        span = linalg.qr(matrix.T @ (matrix @ leading))[0]
         return jnp.pad(span @ _quick_axes(matrix @ span), ((0, 0), (0, n_axes - k)))
 
     low_rank = (frame.values[0] > 0) & (frame.values[k - 2] == 0)

@@ -13,6 +13,7 @@ from ltk_jax._multitask.penalty import Penalty
 from ltk_jax._multitask.ridge import Solver, factor_apart, factor_coupled, factor_shared
 from ltk_jax._multitask.rows import TaskRows
 from ltk_jax._multitask.spectra import Spectrum
+from ltk_jax._numerics import linalg
 
 
 def common_part(coef: jax.Array, weights: jax.Array, scale: jax.Array) -> jax.Array:
@@ -71,7 +72,7 @@ class StackPenalty(Penalty):
     def of(cls, spectrum: Spectrum, kernels: jax.Array) -> "StackPenalty":
         kernels = (kernels + kernels.mT) / 2
         held = lax.stop_gradient(kernels)
-        values, vectors = jnp.linalg.eigh(held)
+        values, vectors = linalg.eigh(held)
         noise = 4 * jnp.finfo(held.dtype).eps * values[:, -1:]
         roots = vectors * jnp.sqrt(jnp.where(values > noise, values, 0))[:, None]
         return cls(spectrum, True, jnp.hstack(roots), kernels - held)
@@ -84,7 +85,7 @@ class StackPenalty(Penalty):
 
     def parts(self, coef: jax.Array, weights: jax.Array) -> jax.Array:
         scale = self.spread(jnp.sqrt(weights))
-        return scale * jnp.linalg.lstsq(self.roots * scale.T, coef)[0]
+        return scale * linalg.lstsq(self.roots * scale.T, coef)
 
     def stretch(self) -> jax.Array:
         return jnp.max(jnp.sum(self.roots**2, axis=0))

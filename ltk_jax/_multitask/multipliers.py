@@ -75,7 +75,7 @@ def _view(problem: TaskProblem, centre: _Centre, V: jax.Array, b: jax.Array) -> 
         force = gain - sign * z
         unclipped = (force + centre.zone * centre.t) / (risk.loss._curvature + centre.zone)
         t = jnp.clip(unclipped, lower, upper)
-        each = t * force - risk.loss._psi(t) - centre.zone * (t - centre.t) ** 2 / 2
+        each = t * force - risk.loss.conjugate(t) - centre.zone * (t - centre.t) ** 2 / 2
         value = jnp.sum(risk.weight * each)
     value += problem.gamma * jnp.vdot(U, point)
     return _View(V, b, z, exact, U, frame, t, jnp.abs(unclipped - t), value)

@@ -6,7 +6,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.scipy.linalg import solve_triangular
 
 from ltk_jax._base.arrays import divide, root
 from ltk_jax._base.compiling import compiled
@@ -19,7 +18,7 @@ from ltk_jax._multitask.problem import Candidate, TaskProblem
 from ltk_jax._multitask.results import KernelTaskFeaturesResult, TaskResult
 from ltk_jax._multitask.solve import Posed, Start, conclude, pose, run
 from ltk_jax._multitask.structures import EigenvalueBounds, Features
-from ltk_jax._numerics import implicit
+from ltk_jax._numerics import implicit, linalg
 from ltk_jax.losses import Loss, Square
 from ltk_jax.operators._psd import psd_tolerance
 
@@ -90,8 +89,8 @@ def _moved_roots(arguments: tuple[jax.Array, jax.Array, jax.Array]) -> tuple[jax
     """Z and B after K moves by `drift`, by Nystrom's formula, which is exact at constant rank."""
     drift, features, inverse = arguments
     identity, image = jnp.eye(len(drift), dtype=drift.dtype), drift @ inverse
-    lower = jnp.linalg.cholesky(identity + inverse.T @ image)
-    return tuple(solve_triangular(lower, x.T, lower=True).T for x in (features + image, inverse))
+    lower = linalg.cholesky(identity + inverse.T @ image)
+    return tuple(linalg.solve_triangular(lower, x.T).T for x in (features + image, inverse))
 
 
 def rooted(given: Arguments) -> tuple[TaskProblem, jax.Array, list, jax.Array, jax.Array]:
@@ -99,7 +98,7 @@ def rooted(given: Arguments) -> tuple[TaskProblem, jax.Array, list, jax.Array, j
     gram, eps = given.X, jnp.finfo(given.gamma.dtype).eps
     symmetric = (gram + gram.T) / 2
     held = lax.stop_gradient(symmetric)
-    values, vectors = jnp.linalg.eigh(held, symmetrize_input=False)
+    values, vectors = linalg.eigh(held, symmetrize_input=False)
     noise = 4 * eps * values[-1]
     lengths = root(jnp.where(values > noise, values, 0))
     roots = vectors * lengths, vectors * divide(1, lengths)

@@ -14,6 +14,7 @@ from ltk_jax._base.pytrees import pytree, static
 from ltk_jax._multitask.ridge import Solver, factor_apart, factor_shared
 from ltk_jax._multitask.rows import TaskRows
 from ltk_jax._multitask.spectra import Spectrum
+from ltk_jax._numerics import linalg
 
 # Above this size OpenBLAS shares each reflection among threads, which stalls on a busy machine.
 _BLOCK_ENTRIES = 8000
@@ -41,7 +42,7 @@ class Frame:
         if self.basis is None or self.basis.shape[0] == self.basis.shape[1]:
             return self
         d, k = self.basis.shape
-        others = jnp.linalg.qr(self.basis, mode="complete")[0][:, k:]
+        others = linalg.qr(self.basis, mode="complete")[0][:, k:]
         return Frame(
             jnp.hstack([self.basis, others]),
             jnp.pad(self.values, (0, d - k), constant_values=lower),
@@ -55,8 +56,8 @@ def singular_axes(matrix: jax.Array) -> jax.Array:
     height = max(4 * d, _BLOCK_ENTRIES // d)
     while len(matrix) > height:  # the R factors of blocks of rows have the same axes
         blocks = jnp.pad(matrix, ((0, -len(matrix) % height), (0, 0))).reshape(-1, height, d)
-        matrix = jnp.linalg.qr(blocks, mode="r").reshape(-1, d)
-    return jnp.linalg.svd(matrix, full_matrices=False)[2].T
+        matrix = linalg.qr(blocks, mode="r").reshape(-1, d)
+    return linalg.svd(matrix, full_matrices=False)[2].T
 
 
 @pytree
@@ -145,7 +146,7 @@ class Penalty:
             scores = self.pool(moving**2)
         else:
             tall = moving if U.shape[0] >= U.shape[1] else moving.T
-            scores = jnp.maximum(jnp.linalg.eigvalsh(tall.T @ tall, symmetrize_input=False), 0)
+            scores = jnp.maximum(linalg.eigvalsh(tall.T @ tall, symmetrize_input=False), 0)
         return self.spectrum.support(scores) + self.fixed_score(U)
 
     def largest(self, dtype: jnp.dtype) -> jax.Array:

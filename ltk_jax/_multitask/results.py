@@ -11,6 +11,7 @@ from ltk_jax._base.inputs import Faults, is_traced, not_finite, raise_first
 from ltk_jax._base.pytrees import pytree, static
 from ltk_jax._duality.result import Result
 from ltk_jax._multitask.arguments import as_table, as_task
+from ltk_jax._numerics import linalg
 
 _UNSEEN = "The fit has not seen that task: fit it with ltk_jax.fit_new_tasks."
 
@@ -161,6 +162,6 @@ def _task_kernel(
     coef: jax.Array, feature_kernel: jax.Array, within: jax.Array, mean: jax.Array
 ) -> jax.Array:
     (T, d), centred = coef.shape, coef - jnp.mean(coef, axis=0)
-    inverse = jnp.linalg.pinv(centred, rtol=jnp.finfo(coef.dtype).eps ** 0.5)
+    inverse = linalg.pinv(centred, rtol=jnp.finfo(coef.dtype).eps ** 0.5)
     excess = centred @ (feature_kernel - within * jnp.eye(d, dtype=coef.dtype)) @ inverse
     return (excess + excess.T) / 2 + within * jnp.eye(T, dtype=coef.dtype) + (mean - within) / T

@@ -5,11 +5,9 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
-from jax.scipy.linalg import cho_solve, solve_triangular
 
-from ltk_jax._base.arrays import after
 from ltk_jax._multitask.rows import TaskRows
+from ltk_jax._numerics import linalg
 
 Solver = Callable[[jax.Array], jax.Array]
 
@@ -31,7 +29,7 @@ class Blocks(NamedTuple):
 def _factor_shifted(matrix: jax.Array, jitter: jax.Array) -> jax.Array:
     """The Cholesky factor of I + matrix, whose diagonal grows by the share `jitter`."""
     shifted = jnp.where(jnp.eye(matrix.shape[-1], dtype=bool), 1 + matrix * (1 + jitter), matrix)
-    return lax.linalg.cholesky(shifted.mT, symmetrize_input=False)
+    return linalg.cholesky(shifted.mT)
 
 
 def _square(matrices: jax.Array, vectors: jax.Array) -> jax.Array:
@@ -42,9 +40,9 @@ def _square(matrices: jax.Array, vectors: jax.Array) -> jax.Array:
 def _by_columns(grams: jax.Array, own: jax.Array, jitter: jax.Array) -> Blocks:
     factor = _factor_shifted(own[:, None] * grams * own, jitter)
     identity = jnp.broadcast_to(jnp.eye(len(own), dtype=own.dtype), grams.shape)
-    inverse = solve_triangular(factor, identity, lower=True)
-    scaled = after(inverse, own)[:, None] * grams
-    absorbed = solve_triangular(factor, scaled, lower=True).reshape(-1, len(own))
+    inverse = linalg.solve_triangular(factor, identity)
+    scaled = own[:, None] * grams
+    absorbed = linalg.solve_triangular(factor, scaled).reshape(-1, len(own))
     total = jnp.sum(grams, axis=0)
     remainder = total + jitter * jnp.diag(jnp.diagonal(total)) - absorbed.T @ absorbed
     return Blocks(lambda g: _square(inverse, g), 1 - jnp.sum(inverse**2, axis=1), remainder)
@@ -52,7 +50,7 @@ def _by_columns(grams: jax.Array, own: jax.Array, jitter: jax.Array) -> Blocks:
 
 def _by_rows(tiled: jax.Array, own: jax.Array, jitter: jax.Array) -> Blocks:
     design = tiled * own
-    white = solve_triangular(_factor_shifted(design @ design.mT, jitter), tiled, lower=True)
+    white = linalg.solve_triangular(_factor_shifted(design @ design.mT, jitter), tiled)
     flat = white.reshape(-1, len(own))
     leverage = own**2 * jnp.sum(white**2, axis=1)
     return Blocks(lambda g: g - own * _square(white, own * g), leverage, flat.T @ flat)
@@ -65,7 +63,6 @@ def factor_apart(rows: TaskRows, own: jax.Array, jitter: jax.Array) -> Blocks:
     members = jnp.split(order, [tier.n_tasks for tier in tiers[:-1]])
     blocks: list[Blocks] = []
     for tasks, tier in zip(members[::-1], tiers[::-1], strict=True):
-        jitter = after(blocks[0].remainder, jitter) if blocks else jitter
         if tier.height < len(own):
             blocks.append(_by_rows(rows.blocks(tasks, 0, tier.height), own, jitter))
         else:
@@ -88,7 +85,7 @@ def factor_shared(
 
     def solve(g: jax.Array) -> jax.Array:
         explained = rows.predict(own * blocks.solve(g[1:])) @ rows.X
-        common = cho_solve((factor, True), g[0] - shared * explained)
+        common = linalg.cho_solve(factor, g[0] - shared * explained)
         rest = g[1:] - own * rows.collect(rows.X @ (shared * common))
         return jnp.vstack([common, blocks.solve(rest)])
 
@@ -102,15 +99,15 @@ def factor_coupled(rows: TaskRows, mixing: jax.Array, jitter: jax.Array) -> Solv
         kernel = (mixing @ mixing.T)[task][:, task] * (rows.X @ rows.X.T)
         factor = _factor_shifted(kernel, jitter)
         return lambda g: (
-            g - mixing.T @ rows.collect(cho_solve((factor, True), rows.predict(mixing @ g)))
+            g - mixing.T @ rows.collect(linalg.cho_solve(factor, rows.predict(mixing @ g)))
         )
-    basis, upper = jnp.linalg.qr(mixing.T)
+    basis, upper = linalg.qr(mixing.T)
     coupled = jnp.einsum("at,tibj->aibj", upper, _scaled_grams(rows, upper))
     factor = _factor_shifted(coupled.reshape(T * d, T * d), jitter)
 
     def solve(g: jax.Array) -> jax.Array:
         inside = basis.T @ g
-        return g + basis @ (cho_solve((factor, True), inside.ravel()).reshape(T, d) - inside)
+        return g + basis @ (linalg.cho_solve(factor, inside.ravel()).reshape(T, d) - inside)
 
     return solve
 

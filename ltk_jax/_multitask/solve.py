@@ -11,7 +11,6 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ltk_jax._base.arrays import after
 from ltk_jax._base.compiling import compiled
 from ltk_jax._base.inputs import Faults, is_traced, raise_first
 from ltk_jax._duality.arguments import stopping_faults
@@ -97,7 +96,7 @@ def _first_candidate(problem: TaskProblem, start: Start) -> Candidate:
     shift = eps**0.5 * problem.penalty.largest(dtype)
     shift *= jnp.fmin(1, jnp.linalg.norm(start.V) / (shift * jnp.linalg.norm(U)) + eps)
     V, U, frame = problem.penalty.prox(start.V + shift * U, shift)
-    t = problem.risk.split(2 * after(V, problem.gamma) * c)
+    t = problem.risk.split(2 * problem.gamma * c)
     return problem.certify(V, start.intercept, U, frame, t)
 
 

@@ -18,7 +18,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ltk_jax._base.arrays import after, divide
+from ltk_jax._base.arrays import divide
 from ltk_jax._multitask.penalty import Frame
 from ltk_jax._multitask.problem import TaskProblem
 from ltk_jax._multitask.spectra import Bounded, Spectrum, power
@@ -170,7 +170,7 @@ def _bordered_cg(
         following = give * residual + divide(new_size, size) * direction
         return x + length * direction, nu + part, residual, following, new_size, count + 1
 
-    x = after(wanted, along) * lever
+    x = along * lever
     residual = wanted - product(x)
     nu = jnp.vdot(lever, residual)
     residual -= nu * normal

@@ -33,6 +33,7 @@ from ltk_jax._multitask.structures import (
     kernel_faults,
     simplex,
 )
+from ltk_jax._numerics import linalg
 from ltk_jax.losses import Loss, Square
 
 
@@ -112,7 +113,7 @@ class _GrownStack:
     def conditioned(self) -> tuple[jax.Array, jax.Array]:
         """The new tasks' mean (T', d) and covariance (T', T'), given the old ones."""
         kernel, T = jnp.tensordot(self.weights, self.stack, 1), len(self.old_coef)
-        gain = kernel[T:, :T] @ jnp.linalg.pinv(kernel[:T, :T], hermitian=True)
+        gain = kernel[T:, :T] @ linalg.pinv(kernel[:T, :T], hermitian=True)
         return gain @ self.old_coef, kernel[T:, T:] - gain @ kernel[:T, T:]
 
     def build(self, n_tasks: int, d: int, one: jax.Array) -> Built:
@@ -155,7 +156,7 @@ def _prior(fields: dict[str, Any], model: Any) -> tuple[jax.Array, jax.Array]:
     if "features" in fields:
         factor = fields["features"].T * root(fields["importances"])
         return jnp.zeros_like(factor[:, 0]), factor
-    values, vectors = jnp.linalg.eigh(lax.stop_gradient(fields["feature_kernel"]))
+    values, vectors = linalg.eigh(lax.stop_gradient(fields["feature_kernel"]))
     used = values > 4 * len(values) * jnp.finfo(values.dtype).eps * values[-1]
     values, vectors = eigenpairs(fields["feature_kernel"], values * used, vectors)
     return jnp.mean(fields["coef"], axis=0), vectors * root(values)

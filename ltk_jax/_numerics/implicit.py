@@ -22,6 +22,7 @@ from jax.flatten_util import ravel_pytree
 from ltk_jax._base.arrays import divide
 from ltk_jax._base.compiling import full_precision
 from ltk_jax._base.pytrees import with_leaves
+from ltk_jax._numerics import linalg
 
 T = TypeVar("T")
 Lagrangian = Callable[[Any, Any], jax.Array]
@@ -59,7 +60,7 @@ def dense_inverse_hessian(lagrangian: Lagrangian) -> InverseHessian:
             return divide(scale, jnp.sqrt(largest))
 
         scale = lax.fori_loop(0, _BALANCING_SWEEPS, balance, jnp.ones_like(flat))
-        inverse = jnp.linalg.pinv(scale[:, None] * hessian * scale, hermitian=True)
+        inverse = linalg.pinv(scale[:, None] * hessian * scale, hermitian=True)
         return lambda rhs: unflatten(scale * (inverse @ (scale * ravel_pytree(rhs)[0])))
 
     return prepare

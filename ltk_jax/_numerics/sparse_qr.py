@@ -16,10 +16,10 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
 import scipy.sparse.linalg
-from jax.scipy.linalg import solve_triangular
 
 from ltk_jax._base.frozen import Frozen
 from ltk_jax._base.pytrees import pytree
+from ltk_jax._numerics import linalg
 from ltk_jax._numerics.banded import Band, BandedTriangle, find_band
 
 _SMALLEST_FRONT = 24  # Below this, a call to LAPACK costs more than its arithmetic.
@@ -188,13 +188,13 @@ class _FrontalTriangle:
                 leftovers[inputs], input_columns[:, None, :], axis=2, mode="fill", fill_value=0
             )
             stack = jnp.concatenate([jnp.diag(pivots), block, absorbed.reshape(-1, width)])
-            triangle = jnp.linalg.qr(stack, mode="r")
+            triangle = linalg.qr(stack, mode="r")
             leftovers = leftovers.at[index].set(jnp.where(is_pivot[:, None], 0, triangle))
             return leftovers, jnp.where(is_pivot[:, None], triangle, jnp.eye(width, dtype=dtype))
 
         if count == 1:
             stack = jnp.concatenate([jnp.diag(roots), blocks[0]])
-            return cls(jnp.linalg.qr(stack, mode="r")[None], jnp.asarray(plan.columns))
+            return cls(linalg.qr(stack, mode="r")[None], jnp.asarray(plan.columns))
         pivots = jnp.where(plan.is_pivot, jnp.append(roots, 0)[plan.columns], 0)
         steps = (np.arange(count), blocks, pivots, plan.is_pivot, plan.inputs, plan.input_columns)
         _, triangles = jax.lax.scan(eliminate, jnp.zeros((count + 1, width, width), dtype), steps)
@@ -203,11 +203,11 @@ class _FrontalTriangle:
     def substitute(self, rhs: jax.Array, forward: bool) -> jax.Array:
         """Solve with R' (forward) or with R, for a right-hand side of shape (size, q)."""
         if len(self.triangles) == 1:  # A single front holds the columns in their own order.
-            return solve_triangular(self.triangles[0], rhs, trans=int(forward))
+            return linalg.solve_triangular(self.triangles[0], rhs, int(forward), lower=False)
 
         def step(padded: jax.Array, front: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
             triangle, where = front
-            solved = solve_triangular(triangle, padded[where], trans=int(forward))
+            solved = linalg.solve_triangular(triangle, padded[where], int(forward), lower=False)
             return padded.at[where].set(solved), None
 
         padded, fronts = jnp.pad(rhs, ((0, 1), (0, 0))), (self.triangles, self.columns)
@@ -260,5 +260,5 @@ def factorise(pattern: Frozen, values: jax.Array, diagonal: jax.Array) -> Factor
         return Factor(triangle, long_rows, jnp.zeros(0, dtype))
     long_rows = long_rows.at[pattern.values[1], plan.long_rows].add(values, mode="drop")
     whitened = triangle.substitute(long_rows, forward=True)
-    basis, singular_values, _ = jnp.linalg.svd(whitened, full_matrices=False)
+    basis, singular_values, _ = linalg.svd(whitened, full_matrices=False)
     return Factor(triangle, basis, 1 - 1 / jnp.hypot(1, singular_values))

@@ -15,10 +15,10 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.scipy.linalg import cho_solve
 
 from ltk_jax._base.frozen import Frozen
 from ltk_jax._base.pytrees import pytree, select, static
+from ltk_jax._numerics import linalg
 from ltk_jax._numerics.inequalities import Inequalities
 
 _RETREAT = 0.01  # how far a warm start is taken off the boundary
@@ -89,7 +89,7 @@ def _steps(problem: Ridge, point: Iterate) -> tuple[Iterate, Iterate]:
     stack = jnp.concatenate([jnp.sqrt(weights / 2)[:, None] * columns, white])
     matrix = 2 * jnp.tensordot(stack, stack, (0, 0))
     matrix += jnp.diag(problem.rho + 4 * eps * jnp.diagonal(matrix))
-    lower = lax.linalg.cholesky(matrix.T, symmetrize_input=False)
+    lower = linalg.cholesky(matrix.T)
 
     def direction(corrects: jax.Array, steps: tuple[Iterate, Iterate]) -> tuple[Iterate, Iterate]:
         earlier = steps[1]
@@ -103,7 +103,7 @@ def _steps(problem: Ridge, point: Iterate) -> tuple[Iterate, Iterate]:
             force = 2 * problem.pool(u * du) - diagonal * dx + region.apply_transposed(dw)
             half = factor.whiten(surplus + centring[:size] / x + force)
             left = misfit - (weights * du + problem.spread(dx) * u) @ columns - problem.rho * dc
-            more_c = cho_solve((lower, True), left - half @ white)
+            more_c = linalg.cho_solve(lower, left - half @ white)
             more_x = factor.unwhiten(half + white @ (2 * more_c))
             more_s = region.apply(more_x)
             more = more_x, more_s, -stiffness * more_s, more_c, columns @ more_c

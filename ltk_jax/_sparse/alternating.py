@@ -10,6 +10,7 @@ from ltk_jax._base.compiling import compiled
 from ltk_jax._base.inputs import Faults, any_fault, cast_scalar
 from ltk_jax._duality.arguments import stopping_faults, stopping_rule
 from ltk_jax._duality.result import deliver
+from ltk_jax._numerics import linalg
 from ltk_jax._sparse.problem import Certified, SparseProblem, make_problem
 from ltk_jax._sparse.results import SparseResult, refusal_of, report
 from ltk_jax.constraints import Constraint, Orthant
@@ -55,10 +56,10 @@ def _beta_step(problem: SparseProblem, weights: jax.Array) -> tuple[jax.Array, j
     X, y, ridge, (m, d) = problem.X, problem.risk.y, problem.gamma / 2, problem.X.shape
     weights = problem.constraint._spread(weights, d)[:, None]
     if m <= d:
-        c = jnp.linalg.solve(X @ (weights * X.T) + ridge * jnp.eye(m, dtype=X.dtype), y)
+        c = linalg.solve(X @ (weights * X.T) + ridge * jnp.eye(m, dtype=X.dtype), y)
         return weights * (X.T @ c), c
     normal = weights * (X.T @ X) + ridge * jnp.eye(d, dtype=X.dtype)
-    beta = jnp.linalg.solve(normal, weights * (X.T @ y))
+    beta = linalg.solve(normal, weights * (X.T @ y))
     return beta, (y - X @ beta) / ridge
 
 

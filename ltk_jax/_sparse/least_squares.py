@@ -10,7 +10,7 @@ from ltk_jax._base.frozen import Frozen
 from ltk_jax._mkl.pairs import Pairs, Point
 from ltk_jax._mkl.probe import Probe, Solution
 from ltk_jax._mkl.problem import Model
-from ltk_jax._numerics import weighted_ridge
+from ltk_jax._numerics import linalg, weighted_ridge
 from ltk_jax._numerics.weighted_ridge import Iterate, Ridge
 from ltk_jax._sparse.interior import Attempt, Task, over_kernels
 from ltk_jax._sparse.problem import SparseProblem, correlate
@@ -27,9 +27,9 @@ def _principal_axes(X: jax.Array) -> jax.Array:
     """An orthonormal basis in which X's rows are orthogonal, which hides X's conditioning."""
     X = jnp.where(jnp.isfinite(X), X, 0)  # LAPACK may not return on infinity.
     if len(X) > X.shape[1]:
-        return jnp.linalg.svd(X, full_matrices=False)[0]
+        return linalg.svd(X, full_matrices=False)[0]
     X = divide(X, jnp.max(jnp.abs(X)))
-    return jnp.linalg.eigh(X @ X.T)[1]
+    return linalg.eigh(X @ X.T)[1]
 
 
 class _Standard:

@@ -142,7 +142,7 @@ def best_constant(risk: Risk) -> jax.Array:
     precision = jnp.finfo(risk.y.dtype)
     low = jnp.min(risk.y, axis=0, where=risk.weight > 0, initial=jnp.max(risk.y))
     high = jnp.max(risk.y, axis=0, where=risk.weight > 0, initial=jnp.min(risk.y))
-    if risk.loss._classifies:  # With one class, the logistic loss is below rounding out here.
+    if risk.loss.classifies:  # With one class, the logistic loss is below rounding out here.
         low, high = (jnp.full_like(low, 2 * side * jnp.log(precision.eps)) for side in (1, -1))
 
     def halve(_: int, ends: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:

@@ -146,7 +146,7 @@ class Estimator(BaseEstimator, abc.ABC):
         if isinstance(self.loss, str) and self.loss in self._losses:
             return self._losses[self.loss]
         if isinstance(self.loss, Loss) and (
-            isinstance(self, Classifier) or not self.loss._classifies
+            isinstance(self, Classifier) or not self.loss.classifies
         ):
             return self.loss
         raise ValueError(

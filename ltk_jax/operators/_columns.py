@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from ltk_jax._base.pytrees import pytree
+from ltk_jax._numerics import linalg
 from ltk_jax.operators._protocol import Gram, Whitener
 from ltk_jax.operators._stored import CholeskyWhitener
 
@@ -25,7 +26,7 @@ class LowRankWhitener:
         scale, rank = jnp.sqrt(h), root.shape[1]
         identity = jnp.broadcast_to(jnp.eye(rank, dtype=h.dtype), (h.shape[1], rank, rank))
         stacked = jnp.concatenate([scale.T[:, :, None] * root, identity], axis=1)
-        return cls(scale, jnp.linalg.qr(stacked)[0])
+        return cls(scale, linalg.qr(stacked)[0])
 
     def _residual(self, vectors: jax.Array) -> jax.Array:
         q, length, k = vectors.shape

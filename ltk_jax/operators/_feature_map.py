@@ -13,6 +13,7 @@ from ltk_jax._base.arrays import divide, map_rows, root
 from ltk_jax._base.compiling import compiled
 from ltk_jax._base.inputs import Faults, any_fault, cast, raise_first
 from ltk_jax._base.pytrees import pytree, static
+from ltk_jax._numerics import linalg
 from ltk_jax.kernels import Bank, _bank, make_bank
 from ltk_jax.kernels._kinds import Kind
 from ltk_jax.operators._low_rank import LowRankKernels
@@ -34,8 +35,8 @@ class _Nystroem:
             largest = jnp.max(jnp.sum(jnp.abs(grams), axis=2), axis=1)[:, None, None]
             ridge = jnp.where(largest > 0, 8 * jnp.finfo(grams.dtype).eps * largest, 1)
             identity = jnp.broadcast_to(jnp.eye(len(bank.X), dtype=grams.dtype), grams.shape)
-            lower = jnp.linalg.cholesky(grams + ridge * identity)
-            return lax.linalg.triangular_solve(lower, identity, left_side=True, lower=True)
+            lower = linalg.cholesky(grams + ridge * identity)
+            return linalg.solve_triangular(lower, identity)
 
         return cls(_bank._map_views(bank, inverse_root))
 

@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.scipy.linalg import cho_solve
 
 from ltk_jax._base.arrays import divide, listed
 from ltk_jax._base.compiling import compiled, product
 from ltk_jax._base.pytrees import pytree
+from ltk_jax._numerics import linalg
 from ltk_jax.operators._protocol import Gram, Whitener
 from ltk_jax.operators._stored import DenseGram
 
@@ -139,7 +139,7 @@ class _FeatureGram:
                 moments = jnp.sum(h) * self.moments
             scaled = roots[:, None] * moments * roots
             shifted = jnp.where(jnp.eye(len(roots), dtype=bool), 1 + scaled * (1 + jitter), scaled)
-            return lax.linalg.cholesky(shifted, symmetrize_input=False).T
+            return linalg.cholesky(shifted).T
 
         return _FeatureWhitener(self.features, roots, jnp.sqrt(h), lax.map(factor, h.T))
 
@@ -163,7 +163,7 @@ class _FeatureWhitener:
         pulls = product((scale * top).reshape(-1, top.shape[2]), self.features.T) * self.roots
         pulls = pulls.reshape(*top.shape[:2], -1) + bottom
         sides = pulls.reshape(len(self.upper), -1, len(self.roots)).mT
-        fitted = cho_solve((self.upper.mT, True), sides).mT.reshape(pulls.shape)
+        fitted = linalg.cho_solve(self.upper.mT, sides).mT.reshape(pulls.shape)
         values = product((fitted * self.roots).reshape(-1, len(self.roots)), self.features)
         return top - scale * values.reshape(top.shape), bottom - fitted
 

@@ -9,6 +9,7 @@ from jax import lax
 from ltk_jax._base.arrays import divide
 from ltk_jax._base.compiling import compiled
 from ltk_jax._base.inputs import Faults, as_float
+from ltk_jax._numerics import linalg
 
 # A fit factors this many leading rows of every kernel, which costs less than a pass over them all.
 _SAMPLED_ROWS = 16
@@ -101,5 +102,5 @@ def is_indefinite(gram: jax.Array) -> jax.Array:
     """Whether a symmetric matrix has an eigenvalue below what `psd_tolerance` allows."""
     identity = jnp.eye(len(gram), dtype=gram.dtype)
     shifted = gram / jnp.abs(jnp.trace(gram)) + psd_tolerance(gram.dtype) * identity
-    last = jax.lax.linalg.cholesky(shifted.T, symmetrize_input=False)[-1, -1]
+    last = linalg.cholesky(shifted.T)[-1, -1]
     return jnp.isnan(last) & jnp.any(gram != 0)

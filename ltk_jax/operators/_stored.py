@@ -5,11 +5,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.scipy.linalg import solve_triangular
 
 from ltk_jax._base.arrays import listed
 from ltk_jax._base.compiling import product
 from ltk_jax._base.pytrees import pytree
+from ltk_jax._numerics import linalg
 from ltk_jax.operators._protocol import Gram, Whitener
 
 
@@ -29,12 +29,12 @@ class CholeskyWhitener:
         scaled = scale[:, :, None] * matrix * scale[:, None, :]
         shifted = jnp.where(jnp.eye(len(h), dtype=bool), 1 + scaled * (1 + jitter), scaled)
         # LAPACK reads by columns, so the transpose is the one that needs no copy.
-        return cls(scale.T, lax.linalg.cholesky(shifted.mT, symmetrize_input=False))
+        return cls(scale.T, linalg.cholesky(shifted.mT))
 
     def _solve(self, vectors: jax.Array, trans: int) -> jax.Array:
         q, m, k = vectors.shape
         columns = vectors.transpose(2, 0, 1).reshape(len(self.lower), -1, m).mT
-        solved = solve_triangular(self.lower, columns, trans=trans, lower=True)
+        solved = linalg.solve_triangular(self.lower, columns, trans=trans)
         return solved.mT.reshape(k, q, m).transpose(1, 2, 0)
 
     def whiten(self, vectors: jax.Array) -> jax.Array:

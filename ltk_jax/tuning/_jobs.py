@@ -127,7 +127,7 @@ class FunctionJob(Job):
 
     @functools.cached_property
     def strata(self) -> np.ndarray | None:  # type: ignore[override]
-        return _strata(self.y, self.loss._classifies, self.given.get("task"))
+        return _strata(self.y, self.loss.classifies, self.given.get("task"))
 
     def _fits(self, gammas: Iterable[float], **changes: Any) -> Iterator[Any]:
         fit = functools.partial(self.fit, **self.given | changes)

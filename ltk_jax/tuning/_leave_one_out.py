@@ -4,13 +4,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.scipy.linalg import solve_triangular
 
 from ltk_jax._base.compiling import compiled
 from ltk_jax._base.inputs import Faults, any_fault, cast, not_finite, raise_first
 from ltk_jax._duality.arguments import gamma_faults
 from ltk_jax._duality.risk import Risk, make_risk
 from ltk_jax._mkl.arguments import as_single_kernel
+from ltk_jax._numerics import linalg
 from ltk_jax.losses import Square
 from ltk_jax.operators._psd import is_psd
 
@@ -55,8 +55,8 @@ def _predictions(gram: jax.Array, risk: Risk, gamma: jax.Array) -> jax.Array:
     counted, identity = risk.weight > 0, jnp.eye(len(gram), dtype=gram.dtype)
     safe = jnp.sqrt(jnp.where(counted, risk.weight, 1))
     scale = counted * safe
-    lower = jnp.linalg.cholesky(scale * gram * scale.T / gamma + identity)
-    inverse, intercept = solve_triangular(lower, identity, lower=True), jnp.zeros_like(risk.y[0])
+    lower = linalg.cholesky(scale * gram * scale.T / gamma + identity)
+    inverse, intercept = linalg.solve_triangular(lower, identity), jnp.zeros_like(risk.y[0])
     if risk.fit_intercept:
         ones = inverse @ scale
         along = ones.T @ inverse / jnp.sum(ones**2)

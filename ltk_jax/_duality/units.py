@@ -1,0 +1,125 @@
+"""Every fit solves its problem centred and at unit size, so that units and origins do not matter.
+
+With y = origin + u y', weights v w', features x X' and a loss of degree d, the objective is v u^d
+times that of a problem of the same form. All three units are powers of two, so nothing is rounded.
+They are constants to JAX, since any fixed units give the same problem, and so the same derivatives.
+"""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from ltk_jax._base.arrays import constant, namespace, power_of_two
+from ltk_jax._base.compiling import on_host_if_known
+from ltk_jax._base.inputs import Faults, as_shifted, cast_scalar
+from ltk_jax._base.pytrees import pytree, static
+from ltk_jax._duality.arguments import gamma_faults
+from ltk_jax._duality.risk import Risk, make_risk
+from ltk_jax.losses import Loss
+
+# In a row of no weight, an entry this many times beyond all that count is taken for a fill value.
+# Nearer ones stay, so that the derivative in that row's weight is its true influence.
+FILL_RATIO = 64
+
+
+@pytree
+class Units:
+    """From the standard problem back to the caller's. `priced` says that the penalty is Omega."""
+
+    origin: jax.Array
+    y: jax.Array
+    slope: jax.Array  # of the summed loss: v u^(d - 1)
+    features: jax.Array
+    priced: bool = static()
+
+    @property
+    def norm(self) -> jax.Array:
+        """The unit of linear coefficients, of the norms of functions, and of priced weights."""
+        return self.y / self.features
+
+    @property
+    def coef(self) -> jax.Array:
+        """The unit of c."""
+        return (1 if self.priced else self.norm) / self.features
+
+    def objective(self, value: jax.Array) -> jax.Array:
+        return value * self.slope * self.y
+
+    def intercept(self, value: jax.Array) -> jax.Array:
+        return value * self.y + self.origin
+
+    def standard_intercept(self, value: jax.Array) -> jax.Array:
+        return (value - self.origin) / self.y
+
+
+class Standard(NamedTuple):
+    """The risk and gamma in standard units, and what was wrong with the values as given."""
+
+    risk: Risk
+    gamma: jax.Array
+    units: Units
+    faults: Faults
+
+    def with_features(self, unit: jax.Array) -> "Standard":
+        """For features that are divided by `unit`, or kernels by its square."""
+        gamma = self.gamma / unit if self.units.priced else self.gamma / unit / unit
+        return self._replace(gamma=gamma, units=dataclasses.replace(self.units, features=unit))
+
+
+def standard_form(
+    y: Any,
+    n_rows: int,
+    dtype: Any,
+    gamma: Any,
+    loss: Loss,
+    sample_weight: Any,
+    fit_intercept: bool,
+    priced: bool = False,
+) -> tuple[Standard, tuple[int, ...]]:
+    """What a fit's arguments describe, and the shape of y's outputs: () or (k,)."""
+    risk, outputs = make_risk(y, n_rows, dtype, loss, sample_weight, fit_intercept)
+    origin = np.zeros(risk.y.shape[1], dtype)
+    if risk.absorbs_offsets:
+        counted = risk.weight > 0 if outputs else risk.weight[:, 0] > 0
+        y, origin = as_shifted(y, "y", dtype, counted=counted)
+        risk = dataclasses.replace(risk, y=y.reshape(n_rows, -1))
+    return standardise(risk, origin, cast_scalar(gamma, "gamma", dtype), priced=priced), outputs
+
+
+@on_host_if_known("priced")
+def standardise(risk: Risk, origin: jax.Array, gamma: jax.Array, priced: bool) -> Standard:
+    """`origin` is what has been taken from y already."""
+    xp, y, weight, loss = namespace(risk), risk.y, risk.weight, risk.loss
+    faults, row_weight = risk.faults() | gamma_faults(gamma), power_of_two(xp.max(weight))
+    weight, unit, slope = weight / row_weight, xp.ones_like(gamma), row_weight
+    if risk.absorbs_offsets:
+        centre = central_entry(y, weight)
+        y, origin = y - centre, origin + centre
+    y = without_fill(y, weight, xp.ones_like(y) * loss.classifies)
+    if (degree := loss.degree) is not None:
+        unit = power_of_two(xp.max(xp.where(weight > 0, xp.abs(y), 0)))
+        y, loss, slope = y / unit, loss.in_units_of(unit), slope * unit ** (degree - 1)
+    gamma = gamma / slope if priced else gamma * (unit / slope)
+    units = Units(origin, unit, slope, xp.ones_like(unit), priced)
+    return Standard(dataclasses.replace(risk, loss=loss, y=y, weight=weight), gamma, units, faults)
+
+
+def central_entry(values: jax.Array, weight: jax.Array) -> jax.Array:
+    """In each column, the entry of some weight that is nearest to the weighted mean.
+
+    Unlike the mean, it leaves a constant column exactly zero, and follows no single outlier.
+    """
+    xp, (values, weight) = namespace(values, weight), constant((values, weight))
+    values = xp.where(weight > 0, values, 0)
+    mean = xp.sum(weight / xp.where(xp.any(weight > 0), xp.sum(weight), 1) * values, axis=0)
+    nearest = xp.argmin(xp.where(weight > 0, xp.abs(values - mean), xp.inf), axis=0)
+    return xp.take_along_axis(values, nearest[None], axis=0)[0]
+
+
+def without_fill(values: jax.Array, weight: jax.Array, replacement: Any = 0) -> jax.Array:
+    """Centred `values` (m, d), with the fill values in rows of no weight replaced."""
+    xp = namespace(values, weight)
+    largest = xp.max(xp.where(weight > 0, xp.abs(values), 0), axis=0)
+    return xp.where(xp.abs(values) / FILL_RATIO > largest, replacement, values)
