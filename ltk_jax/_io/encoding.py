@@ -1,10 +1,15 @@
-"""Between a model and plain data: a tree of JSON values, and a list of arrays."""
+"""From a model to plain data: a tree of JSON values, and a list of arrays.
 
+A value is stored whole or refused, so types are matched exactly: a subclass may hold more.
+"""
+
+import copyreg
 import dataclasses
-import importlib
+import datetime
 import inspect
 import math
-from collections.abc import Mapping
+import sys
+from collections import OrderedDict
 from typing import Any
 
 import jax
@@ -12,49 +17,72 @@ import numpy as np
 import scipy.sparse
 
 from ltk_jax._base.frozen import Frozen
-from ltk_jax._base.inputs import as_float, is_traced
+from ltk_jax._base.inputs import is_traced
 from ltk_jax._duality.result import Status
-from ltk_jax.constraints import Constraint
+from ltk_jax._io import frames, names, scikit_learn
 
-# The only modules whose classes a file can name. Those that load scikit-learn come last.
-_MODULES = (
-    "ltk_jax",
-    "ltk_jax.losses",
-    "ltk_jax.kernels",
-    "ltk_jax.constraints",
-    "ltk_jax.tasks",
-    "ltk_jax.tuning",
-    "ltk_jax.kernels._bank",
-    "ltk_jax.operators._feature_map",
-    "ltk_jax.estimators",
-    "ltk_jax.estimators._views",
-)
+# Types by their tags: those that are built from a list of items, and from a list of pairs.
+SEQUENCES = {"tuple": tuple, "set": set, "frozenset": frozenset}
+MAPPINGS = {"dict": dict, "ordered_dict": OrderedDict}
+# Types that options such as `dtype=float` hold.
+TYPES = {cls.__name__: cls for cls in (*np.sctypeDict.values(), bool, int, float, str, object)}
+TYPES |= {"numpy.bool": np.bool_}
+SPARSE = {
+    name: getattr(scipy.sparse, name)
+    for layout in ("bsr", "coo", "csc", "csr", "dia", "dok", "lil")
+    for name in (f"{layout}_array", f"{layout}_matrix")
+}
 
 
-def _own_class(name: str) -> type | None:
-    """The library's dataclass or named tuple of that name."""
-    for module in _MODULES:
-        found = vars(importlib.import_module(module)).get(name)
-        if isinstance(found, type) and (dataclasses.is_dataclass(found) or _is_named_tuple(found)):
-            return found
-    return None
+def _tag(cls: Any, types: dict[str, Any]) -> str | None:
+    return next((tag for tag, known in types.items() if known is cls), None)
 
 
-def _is_estimator(cls: type) -> bool:
-    return hasattr(cls, "get_params")
-
-
-def _is_named_tuple(cls: type) -> bool:
+def is_named_tuple(cls: type) -> bool:
     return issubclass(cls, tuple) and hasattr(cls, "_fields")
 
 
+def is_constructed(cls: type) -> bool:
+    """Whether loading calls the class. Any other gets its attributes set, as by pickle."""
+    is_own = cls.__module__.startswith("ltk_jax.") and dataclasses.is_dataclass(cls)
+    return is_named_tuple(cls) or (is_own and not hasattr(cls, "get_params"))
+
+
+def library_version(code: Any) -> tuple[str, Any]:
+    """The library that a class or function comes from, and its version or None."""
+    library = str(getattr(code, "__module__", "")).partition(".")[0]
+    return library, getattr(sys.modules.get(library), "__version__", None)
+
+
+def _is_code(value: Any) -> bool:
+    is_wrapper = callable(value) and hasattr(value, "__wrapped__")
+    return inspect.isroutine(value) or isinstance(value, type | np.ufunc) or is_wrapper
+
+
 def _state(value: Any) -> dict[str, Any] | None:
-    """The attributes that make up an object, if it is of a kind that has no others."""
-    if _is_estimator(type(value)):
-        return vars(value)
-    if dataclasses.is_dataclass(value):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    return value._asdict() if _is_named_tuple(type(value)) else None
+    """The attributes that make up an object, or None if there is more to it."""
+    cls = type(value)
+    if is_named_tuple(cls):
+        return None if getattr(value, "__dict__", None) else value._asdict()
+    if is_constructed(cls):
+        return {x.name: getattr(value, x.name) for x in dataclasses.fields(value) if x.init}
+    try:
+        build, arguments, state, *items = (*value.__reduce_ex__(2), None)
+    except (TypeError, ValueError):
+        return None
+    is_plain = build is vars(copyreg)["__newobj__"] and arguments == (cls,) and not any(items)
+    if is_plain and dataclasses.is_dataclass(value) and not hasattr(value, "__dict__"):
+        return {x.name: getattr(value, x.name) for x in dataclasses.fields(value)}
+    if not is_plain or not hasattr(value, "__dict__") or not isinstance(state, dict | None):
+        return None
+    return dict(state or {})
+
+
+class Refused(TypeError):
+    """A part of a model that cannot be stored whole."""
+
+    def __init__(self, where: str, value: Any, cure: str) -> None:
+        super().__init__(f"{where} is a {type(value).__name__}, which cannot be saved: {cure}.")
 
 
 class Encoder:
@@ -63,6 +91,7 @@ class Encoder:
     def __init__(self) -> None:
         self.arrays: list[np.ndarray] = []
         self.needs: dict[str, Any] = {}
+        self._open: set[int] = set()
 
     def encode(self, value: Any, where: str) -> Any:
         """`where` names the value in messages."""
@@ -70,115 +99,109 @@ class Encoder:
             return value
         if type(value) is float:
             return value if math.isfinite(value) else {"float": str(value)}
-        if type(value) in (list, tuple):
-            items = [self.encode(item, f"{where}[{j}]") for j, item in enumerate(value)]
-            return items if type(value) is list else {"tuple": items}
-        if isinstance(value, Mapping):
-            pairs = value.items()
-            return {"dict": [[self.encode(x, f"{where}[{p[0]!r}]") for x in p] for p in pairs]}
-        if isinstance(value, Status):
-            return {"status": value.name}
-        if isinstance(value, slice | range):
-            bounds = [value.start, value.stop, value.step]
-            return {type(value).__name__: self.encode(bounds, where)}
-        if isinstance(value, Frozen):
-            return {"frozen": self.encode(list(value.values), where)}
-        if isinstance(value, np.random.RandomState):
-            return {"random_state": self.encode(value.get_state(), where)}
-        if scipy.sparse.issparse(value):
-            coo = value.tocoo()
-            return {"sparse": self.encode([coo.data, coo.row, coo.col, coo.shape], where)}
-        if inspect.isroutine(value) or inspect.isclass(value) or _is_wrapped_function(value):
-            return {"need": self._need(value, where)}
-        if (state := _state(value)) is not None:
-            return self._object(type(value), state, where)
-        if hasattr(value, "__array__"):
-            return self._array(value, where)
-        raise TypeError(
-            f"{where} is a {type(value).__name__}, which cannot be saved as data. Use a plain "
-            "function, a dataclass or an array in its place, or use pickle."
-        )
+        if id(value) in self._open:
+            raise Refused(where, value, "it contains itself. Use pickle")
+        self._open.add(id(value))
+        node = self._composite(value, where)
+        self._open.remove(id(value))
+        return node
 
-    def _need(self, code: Any, where: str) -> str:
+    def _composite(self, value: Any, where: str) -> Any:
+        cls = type(value)
+        if cls is list:
+            return [self.encode(item, f"{where}[{j}]") for j, item in enumerate(value)]
+        if tag := _tag(cls, SEQUENCES):
+            return {tag: self.encode(list(value), where)}
+        if tag := _tag(cls, MAPPINGS):
+            pairs = value.items()
+            return {tag: [[self.encode(x, f"{where}[{p[0]!r}]") for x in p] for p in pairs]}
+        if cls in (np.ndarray, np.memmap) or isinstance(value, np.generic | jax.Array):
+            return self._array(value, where)
+        if _is_code(value):
+            return self._code(value, where)
+        try:
+            found = _parts(value)
+        except TypeError as error:
+            raise Refused(where, value, f"{error}. Convert it, or use pickle") from None
+        return {found[0]: self.encode(found[1], where)} if found else self._object(value, where)
+
+    def _code(self, code: Any, where: str) -> dict[str, str]:
+        if name := _tag(code, TYPES):
+            return {"type": name}
+        if name := scikit_learn.name_of(code):
+            return {"sklearn": name}
         if self.needs.setdefault(code.__name__, code) is not code:
             raise TypeError(
                 f"{where} and another part of the model hold different things named "
                 f"{code.__name__}, which loading could not tell apart. Rename one."
             )
-        return code.__name__
+        return {"need": code.__name__}
 
-    def _object(self, cls: type, state: dict[str, Any], where: str) -> dict[str, Any]:
-        is_own = cls.__module__.startswith("ltk_jax.")
-        if is_own and _own_class(cls.__name__) is not cls:
-            raise TypeError(f"{where} is a {cls.__name__}, which cannot be saved. Use pickle.")
-        fields = {name: self.encode(item, f"{where}.{name}") for name, item in state.items()}
-        return {"object": [cls.__name__ if is_own else {"need": self._need(cls, where)}, fields]}
+    def _object(self, value: Any, where: str) -> dict[str, Any]:
+        cls, state = type(value), _state(value)
+        name = names.name_of(cls)
+        if state is None or (name is None and cls.__module__.startswith("ltk_jax.")):
+            cure = "use a plain function, dataclass, list, dict or NumPy array, or use pickle"
+            raise Refused(where, value, cure)
+        if scikit_learn.REQUESTS in state:
+            state[scikit_learn.REQUESTS] = scikit_learn.requests_as_data(
+                state[scikit_learn.REQUESTS]
+            )
+        state = {x: self.encode(item, f"{where}.{x}") for x, item in state.items()}
+        return {"object": [name or self._code(cls, where), *names.schema_of(cls).split(state)]}
 
     def _array(self, value: Any, where: str) -> dict[str, Any]:
         if is_traced(value):
             raise TypeError(f"{where} is being traced. Call save outside jit, vmap and grad.")
+        if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+            parts = [jax.random.key_data(value), str(jax.random.key_impl(value))]
+            return {"key": self.encode(parts, where)}
         array = np.asarray(value)
-        if array.dtype.hasobject:
+        if array.dtype == object:
             return {"objects": [array.shape, self.encode(array.ravel().tolist(), where)]}
-        self.arrays.append(array)
+        if array.dtype.hasobject:
+            raise Refused(where, value, f"its dtype is {array.dtype}. Convert it with astype")
         kind = "scalar" if isinstance(value, np.generic) else "numpy"
-        return {"jax" if isinstance(value, jax.Array) else kind: len(self.arrays) - 1}
+        tag, number = "jax" if isinstance(value, jax.Array) else kind, len(self.arrays)
+        if array.dtype.isbuiltin == 2:  # Such as bfloat16, of which NumPy's format has no notion.
+            self.arrays.append(array.view(f"u{array.itemsize}"))
+            return {tag: [number, array.dtype.name]}
+        self.arrays.append(array)
+        return {tag: number}
 
 
-def _is_wrapped_function(value: Any) -> bool:
-    return callable(value) and hasattr(value, "__wrapped__")
-
-
-@dataclasses.dataclass(frozen=True)
-class Decoder:
-    """`arrays` are by their number as text, and `needs` by name."""
-
-    arrays: Mapping[str, np.ndarray]
-    needs: Mapping[str, Any]
-
-    def decode(self, node: Any) -> Any:
-        if isinstance(node, list):
-            return [self.decode(item) for item in node]
-        if not isinstance(node, dict):
-            return node
-        ((tag, body),) = node.items()
-        if tag == "object":
-            return self._object(*body)
-        if tag in ("numpy", "scalar", "jax"):
-            return self._array(tag, self.arrays[str(body)])
-        body = self.decode(body)
-        match tag:
-            case "float" | "tuple" | "dict":
-                return {"float": float, "tuple": tuple, "dict": dict}[tag](body)
-            case "slice" | "range" | "frozen":
-                return {"slice": slice, "range": range, "frozen": Frozen}[tag](*body)
-            case "status":
-                return Status[body]
-            case "need":
-                return self.needs[body]
-            case "objects":
-                return np.fromiter(body[1], object).reshape(body[0])
-            case "sparse":
-                return scipy.sparse.coo_array((body[0], (body[1], body[2])), shape=body[3])
-            case "random_state":
-                generator = np.random.RandomState()
-                generator.set_state(body)
-                return generator
-        raise ValueError(f"unknown tag {tag!r}")
-
-    def _array(self, tag: str, array: np.ndarray) -> Any:
-        if tag == "jax":
-            return as_float(array, "array") if array.dtype.kind == "f" else jax.device_put(array)
-        return array[()] if tag == "scalar" else array
-
-    def _object(self, name: Any, fields: dict[str, Any]) -> Any:
-        cls: Any = _own_class(name) if isinstance(name, str) else self.needs[name["need"]]
-        if cls is None:
-            raise ValueError(f"this version of ltk_jax has no class {name}")
-        state = {field: self.decode(value) for field, value in fields.items()}
-        if _is_estimator(cls) or issubclass(cls, Constraint):
-            # Their constructors do not take all of their state. A later field has its default.
-            built = object.__new__(cls)
-            vars(built).update(state)
-            return built
-        return cls(**state)
+def _parts(value: Any) -> tuple[str, Any] | None:
+    """The tag and the content of a value that is stored as simpler ones."""
+    cls, library = type(value), type(value).__module__.partition(".")[0]
+    if cls is Status:
+        return "status", value.name
+    if cls in (slice, range):
+        return cls.__name__, [value.start, value.stop, value.step]
+    if cls is bytes:
+        return "bytes", np.frombuffer(value, np.uint8)
+    if cls in (datetime.date, datetime.datetime) and getattr(value, "tzinfo", None) is None:
+        return cls.__name__, value.isoformat()
+    if cls is Frozen:
+        return "frozen", list(value.values)
+    if isinstance(value, np.dtype):
+        return "dtype", np.empty(0, value)
+    if cls is np.ma.MaskedArray:
+        return "masked", [value.data, value.mask, value.fill_value]
+    if cls is np.random.RandomState and value.get_state(False)["bit_generator"] == "MT19937":
+        return "random_state", value.get_state()
+    if layout := _tag(cls, SPARSE):
+        coo = value.tocoo()
+        return "sparse", [
+            layout,
+            coo.data,
+            coo.coords,
+            coo.shape,
+            getattr(value, "blocksize", None),
+        ]
+    if (library, cls.__name__) == ("sklearn", "Bunch"):
+        return "bunch", list(map(list, value.items()))
+    if library == "pandas":
+        return "pandas", frames.pandas_as_data(value)
+    if library == "polars":
+        return "polars", frames.polars_as_data(value)
+    return None

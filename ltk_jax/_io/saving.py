@@ -14,12 +14,16 @@ from typing import Any
 
 import numpy as np
 
-from ltk_jax._io.encoding import Decoder, Encoder
+from ltk_jax._base.inputs import warn
+from ltk_jax._io.decoding import Decoder, UnknownName
+from ltk_jax._io.encoding import Encoder, library_version
+from ltk_jax._io.version_1 import Version1Decoder
 
 _FORMAT = "ltk_jax"
-_VERSION = 1
+_VERSION = 2
+_DECODERS = {1: Version1Decoder, 2: Decoder}
 _MANIFEST = "manifest.json"
-# What reading raises for bytes or a structure that are not what was written.
+# What reading raises for bytes that are not what was written.
 _DAMAGE = (
     zipfile.BadZipFile,
     zlib.error,
@@ -27,7 +31,6 @@ _DAMAGE = (
     AttributeError,
     EOFError,
     LookupError,
-    MemoryError,
     OSError,
     RuntimeError,
     TypeError,
@@ -39,10 +42,10 @@ def save(model: Any, path: str | os.PathLike[str]) -> None:
     """Write a result or a fitted estimator, or a list or dict of them, to one file.
 
     The file appears whole or not at all: if writing fails, what was at `path` is still there.
-    A function or class from outside the library is stored by name only, and `load` asks for it.
+    Your own functions and classes are stored by name only, and `load` asks for them.
 
     Raises:
-        TypeError: If the model holds something that cannot be stored as data.
+        TypeError: If the model holds something that cannot be stored whole.
 
     >>> import tempfile
     >>> import ltk_jax as ltk
@@ -55,7 +58,13 @@ def save(model: Any, path: str | os.PathLike[str]) -> None:
         raise TypeError(f"save takes the model and then a path, not a {type(path).__name__}.")
     encoder, target = Encoder(), Path(path).expanduser().resolve()
     content = encoder.encode(model, "model")
-    manifest = {"format": _FORMAT, "version": _VERSION, "needs": sorted(encoder.needs)}
+    manifest = {
+        "format": _FORMAT,
+        "version": _VERSION,
+        "n_arrays": len(encoder.arrays),
+        "needs": sorted(encoder.needs),
+        "libraries": _library_versions(encoder.needs.values()),
+    }
     temporary = target.with_name(f".{uuid.uuid4().hex}.tmp")
     if not target.parent.is_dir():
         raise FileNotFoundError(f"Cannot save {path}: the folder {target.parent} does not exist.")
@@ -76,15 +85,15 @@ def save(model: Any, path: str | os.PathLike[str]) -> None:
 
 
 def load(path: str | os.PathLike[str], needs: Iterable[Any] | Mapping[str, Any] = ()) -> Any:
-    """Read what `save` wrote. Nothing that the file names is imported or unpickled.
+    """Read what `save` wrote. Nothing is unpickled, and no code of the file's choosing is run.
 
     Args:
         path: The file.
-        needs: The functions and classes from outside the library that the model holds: a list of
-            them, or a dict by the names under which they were saved.
+        needs: The functions and classes of your own, or of other libraries, that the model holds: a
+            list of them, or a dict by the names under which they were saved.
 
     Raises:
-        ValueError: If the file is damaged, is in a newer format, or needs what was not given.
+        ValueError: If the file is damaged, is from a later release, or needs what was not given.
     """
     listed: Iterable[Any] = needs
     given = needs if isinstance(needs, Mapping) else {item.__name__: item for item in listed}
@@ -93,13 +102,39 @@ def load(path: str | os.PathLike[str], needs: Iterable[Any] | Mapping[str, Any] 
             with zipfile.ZipFile(file) as archive:
                 manifest = json.loads(archive.read(_MANIFEST))
                 if not (objection := _objection(manifest, given)):
-                    return Decoder(_arrays(archive), given).decode(manifest["content"])
+                    arrays = _arrays(archive, manifest)
         except _DAMAGE as error:
             raise ValueError(
                 f"{path} is truncated or damaged, or was not written by ltk_jax.save "
                 f"({type(error).__name__}: {error})."
             ) from error
-    raise ValueError(f"{path} {objection}")
+    if objection:
+        raise ValueError(f"{path} {objection}")
+    installed = _library_versions(given.values())
+    for library, version in manifest.get("libraries", {}).items():
+        if installed.get(library, version) != version:
+            warn(
+                f"{path} was saved with {library} {version}, but {installed[library]} is here, "
+                f"which may behave differently. Fit the model again, or install {version}."
+            )
+    try:
+        return _DECODERS[manifest["version"]](arrays, given).decode(manifest["content"])
+    except UnknownName as error:
+        raise ValueError(
+            f"{path} is intact, but holds {error}, which is unknown here. It was written by a "
+            "later release: upgrade ltk_jax, or the library that the name belongs to."
+        ) from None
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        raise ValueError(
+            f"{path} is intact, but its content could not be rebuilt ({type(error).__name__}: "
+            f"{error}). Check that what you pass in needs is what was saved."
+        ) from error
+
+
+def _library_versions(needs: Iterable[Any]) -> dict[str, str]:
+    """Of the libraries that classes come from, but for scikit-learn, which checks its own."""
+    found = (library_version(code) for code in needs if isinstance(code, type))
+    return {name: str(version) for name, version in found if version and name != "sklearn"}
 
 
 def _objection(manifest: dict[str, Any], given: Mapping[str, Any]) -> str:
@@ -120,11 +155,15 @@ def _objection(manifest: dict[str, Any], given: Mapping[str, Any]) -> str:
     return ""
 
 
-def _arrays(archive: zipfile.ZipFile) -> dict[str, np.ndarray]:
-    found = {}
-    for name in archive.namelist():
-        if name.startswith("arrays/") and name.endswith(".npy"):
-            with archive.open(name) as member:
-                found[Path(name).stem] = np.load(member, allow_pickle=False)
-                member.read()  # The checksum is compared at the end.
+def _arrays(archive: zipfile.ZipFile, manifest: dict[str, Any]) -> dict[int, np.ndarray]:
+    # Checksums come first: a damaged header could ask for any amount of memory.
+    if name := archive.testzip():
+        raise zipfile.BadZipFile(f"the checksum of {name} is wrong")
+    found, listed = (
+        {},
+        sum(name.startswith("arrays/") and name.endswith(".npy") for name in archive.namelist()),
+    )
+    for number in range(manifest.get("n_arrays", listed)):
+        with archive.open(f"arrays/{number}.npy") as member:
+            found[number] = np.load(member, allow_pickle=False)
     return found

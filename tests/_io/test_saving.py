@@ -15,8 +15,6 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse
-from sklearn.pipeline import Pipeline, make_pipeline
-from sklearn.preprocessing import StandardScaler
 
 import ltk_jax as ltk
 from ltk_jax import constraints, kernels
@@ -27,7 +25,7 @@ from ltk_jax.estimators import (
     StructuredSparseRegressor,
 )
 
-VERSION_1 = Path(__file__).with_name("data") / "version_1.ltk"
+VERSION_1 = Path(__file__).with_name("data") / "version_1" / "mixed.ltk"
 rng = np.random.default_rng(4)
 TABLE = pd.DataFrame(rng.normal(size=(24, 3)), columns=["größe", "cost_$", 'a "b"\n'])
 X, Y = TABLE.to_numpy(), np.sin(TABLE["größe"].to_numpy())
@@ -142,15 +140,6 @@ def test_a_users_function_and_class_are_asked_for_by_name(file):
         ltk.save([lambda: 1, lambda: 2], file)
 
 
-def test_a_pipeline_needs_scikit_learns_classes(file):
-    model = make_pipeline(StandardScaler(), StructuredSparseRegressor(1.0)).fit(TABLE, Y)
-    ltk.save(model, file)
-    with pytest.raises(ValueError, match="needs Pipeline, StandardScaler"):
-        ltk.load(file)
-    loaded = ltk.load(file, needs=[Pipeline, StandardScaler])
-    assert np.array_equal(loaded.predict(TABLE), model.predict(TABLE))
-
-
 def test_a_file_of_version_1_still_opens():
     saved = ltk.load(VERSION_1)
     model, table = saved["estimator"], pd.DataFrame(saved["X"], columns=["a", "b"])
@@ -160,10 +149,30 @@ def test_a_file_of_version_1_still_opens():
     np.testing.assert_allclose(saved["result"].predict([[2, 7]]), [4], atol=1e-6)
 
 
-def test_a_newer_format_is_named(file, result):
-    ltk.save(result, file)
-    with_manifest(file, version=2)
-    with pytest.raises(ValueError, match=r"version 2 of the format.*Upgrade ltk_jax"):
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"version": 3}, r"version 3 of the format.*Upgrade ltk_jax"),
+        ({"content": {"object": ["Tweedie", {}, {}]}}, "intact, but holds Tweedie.*later release"),
+        ({"content": {"object": ["Hinge", {"margin": 2}, {}]}}, r"intact, but holds Hinge\.margin"),
+        ({"content": {"quaternion": [1, 0, 0, 0]}}, "intact, but holds quaternion"),
+        ({"content": {"status": "INTERRUPTED"}}, "intact, but holds INTERRUPTED"),
+    ],
+)
+def test_a_file_from_a_later_release_is_not_called_damaged(file, changes, message):
+    ltk.save(None, file)
+    with_manifest(file, **changes)
+    with pytest.raises(ValueError, match=message):
+        ltk.load(file)
+
+
+def test_a_lack_of_memory_is_not_called_damage(file, monkeypatch):
+    def fail(*arguments, **options):
+        raise MemoryError("Unable to allocate")
+
+    ltk.save(np.ones(3), file)
+    monkeypatch.setattr("numpy.load", fail)
+    with pytest.raises(MemoryError):
         ltk.load(file)
 
 
@@ -183,11 +192,20 @@ def test_every_truncation_and_no_changed_byte_goes_unnoticed(file):
         assert outcome == repr(model) or "truncated or damaged" in outcome
 
 
-@pytest.mark.parametrize("name", ["Path.home", "Mapping", "fit_mkl", "os"])
-def test_a_file_can_name_only_the_librarys_data_classes(file, name):
+@pytest.mark.parametrize(
+    "name",
+    [
+        "Path.home",
+        "fit_mkl",
+        "os",
+        {"sklearn": "datasets.load_files"},
+        {"sklearn": "pipeline.Parallel"},
+    ],
+)
+def test_a_file_can_name_only_listed_classes(file, name):
     ltk.save(None, file)
-    with_manifest(file, content={"object": [name, {}]})
-    with pytest.raises(ValueError, match=f"has no class {name}"):
+    with_manifest(file, content={"object": [name, {}, {}]})
+    with pytest.raises(ValueError, match="which is unknown here"):
         ltk.load(file)
 
 

@@ -1,0 +1,216 @@
+"""The names in a saved file, and the classes and attributes that they stand for today.
+
+A name in a file never changes its meaning. "Changing what is saved" in docs/saving.md says what to
+write here when a class or an attribute is added, renamed, moved or removed.
+"""
+
+import dataclasses
+import pkgutil
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+
+class Field(NamedTuple):
+    """An attribute whose name in a file is not its own, or which older files lack.
+
+    Attributes:
+        name: Its name in a file.
+        attribute: Its name today; None if only older files hold it.
+        default: Its value where a file lacks it, or a function from the file's fields to that.
+    """
+
+    name: str
+    attribute: str | None
+    default: Any = dataclasses.MISSING
+
+
+class Schema:
+    """A class, by its public path if it has one, and its fields.
+
+    A string lists attributes that are saved under their own names.
+    """
+
+    def __init__(self, path: str, *fields: str | Field) -> None:
+        self.path = f"ltk_jax.{path}"
+        plain = [Field(x, x) for names in fields if isinstance(names, str) for x in names.split()]
+        listed = plain + [field for field in fields if isinstance(field, Field)]
+        self.fields = {field.name: field for field in listed}
+
+    @property
+    def cls(self) -> type:
+        return pkgutil.resolve_name(self.path)
+
+    def split(self, state: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+        """An object's attributes as fields of a file; and those that have no name here."""
+        names = {field.attribute: name for name, field in self.fields.items()}
+        fields = {names[x]: value for x, value in state.items() if x in names}
+        return fields, {x: value for x, value in state.items() if x not in names}
+
+    def attributes(self, saved: Mapping[str, Any]) -> dict[str, Any]:
+        """Today's attributes, from the fields of a file of any age."""
+        is_fitted, state = any(name.endswith("_") for name in saved), {}
+        for name, attribute, default in self.fields.values():
+            if attribute is None:
+                continue
+            if name in saved:
+                state[attribute] = saved[name]
+            elif default is not dataclasses.MISSING and (is_fitted or not attribute.endswith("_")):
+                state[attribute] = default(saved) if callable(default) else default
+        return state
+
+
+_RESULT = (
+    "coef intercept objective dual_coef lower_bound gap certified converged status n_iter",
+    # Further fields of every result go here.
+)
+_TASK_RESULT = (*_RESULT,)
+
+_ESTIMATOR = (
+    "alpha loss fit_intercept tol max_iter",
+    "n_features_in_ feature_names_in_ alpha_ weights_ weight_names_ intercept_",
+    "gap_ status_ certified_ n_iter_ result_",
+)
+_CLASSIFIER = ("class_weight classes_",)
+_KERNEL_ESTIMATOR = (*_ESTIMATOR, "memory_budget random_state support_ support_vectors_ dual_coef_")
+_MKL = (
+    *_KERNEL_ESTIMATOR,
+    "kernels views scale p constraint squared n_components approximation",
+    "view_names_ view_weights_ norms_ storage_",
+    Field("view_scaling_", "_views_"),
+    Field("kernels_", "_kinds_"),
+    Field("kernel_factors_", "_factors_"),
+    Field("feature_map_", "_feature_map_"),
+    Field("feature_coef_", "_linear_coef_"),
+)
+_CONTINUOUS = (
+    *_KERNEL_ESTIMATOR,
+    "family blocks max_kernels n_starts",
+    "family_ params_ param_names_",
+)
+_SPARSE = (*_ESTIMATOR, "constraint squared coef_")
+_MULTI_TASK = (
+    *_ESTIMATOR,
+    "task_column structure n_clusters",
+    "tasks_ coef_ feature_kernel_ clusters_",
+)
+
+SCHEMAS = {
+    # Results
+    "Result": Schema("Result", *_RESULT),
+    "KernelResult": Schema("KernelResult", *_RESULT, "norm"),
+    "MKLResult": Schema("MKLResult", *_RESULT, "weights norms", Field("groups", "_groups")),
+    "SparseResult": Schema("SparseResult", *_RESULT, "weights"),
+    "SearchResult": Schema("SearchResult", "params value upper_bound"),
+    "ContinuousResult": Schema(
+        "ContinuousResult",
+        *_RESULT,
+        "params weights objective_history gap_history family X columns",
+    ),
+    # Task results and structures
+    "TaskResult": Schema("TaskResult", *_TASK_RESULT),
+    "TaskMixtureResult": Schema(
+        "TaskMixtureResult",
+        *_TASK_RESULT,
+        "weights",
+        Field("independent_scale", "_scale"),
+    ),
+    "TaskFeaturesResult": Schema(
+        "TaskFeaturesResult", *_TASK_RESULT, "feature_kernel importances features"
+    ),
+    "KernelTaskFeaturesResult": Schema(
+        "KernelTaskFeaturesResult", *_TASK_RESULT, "importances features"
+    ),
+    "TaskClustersResult": Schema(
+        "TaskClustersResult",
+        *_TASK_RESULT,
+        "feature_kernel n_clusters",
+        Field("within", "_within"),
+        Field("mean", "_mean"),
+    ),
+    "Schatten": Schema("tasks.Schatten", "p"),
+    "EigenvalueBounds": Schema("tasks.EigenvalueBounds", "lower upper"),
+    "CommonAndIndependent": Schema("tasks.CommonAndIndependent", "scale"),
+    # Losses
+    "Square": Schema("losses.Square"),
+    "Huber": Schema("losses.Huber", "delta"),
+    "EpsilonInsensitive": Schema("losses.EpsilonInsensitive", "epsilon"),
+    "Logistic": Schema("losses.Logistic"),
+    "Hinge": Schema("losses.Hinge"),
+    "SquaredHinge": Schema("losses.SquaredHinge"),
+    # Constraints
+    "Orthant": Schema("constraints.Orthant"),
+    "Box": Schema("constraints.Box", "lower upper"),
+    "Wedge": Schema("constraints.Wedge"),
+    "KWedge": Schema("constraints.KWedge", "k sign"),
+    "Tree": Schema("constraints.Tree", "parents", Field("order", None)),
+    "DAG": Schema("constraints.DAG", "edges"),
+    "Groups": Schema("constraints.Groups", "labels inner norm", Field("group_index", None)),
+    "Contiguous": Schema("constraints.Contiguous", "edges budget"),
+    "Polyhedron": Schema("constraints.Polyhedron", "A b", Field("sparsity_pattern", "_pattern")),
+    # Kernels
+    "Linear": Schema("kernels.Linear"),
+    "Polynomial": Schema("kernels.Polynomial", "degree offset"),
+    "Gaussian": Schema("kernels.Gaussian", "omega"),
+    "Laplacian": Schema("kernels.Laplacian", "omega"),
+    "Matern": Schema("kernels.Matern", "omega nu"),
+    "GaussianFamily": Schema("kernels.GaussianFamily", "lower upper blocks"),
+    "LaplacianFamily": Schema("kernels.LaplacianFamily", "lower upper blocks"),
+    "Family": Schema("kernels.Family", "fn lower upper"),
+    "FiniteFamily": Schema("kernels.FiniteFamily", "fn params"),
+    "Bank": Schema(
+        "kernels.Bank",
+        "X view_names views",
+        Field("column_names", "_column_names"),
+        Field("center", "_center"),
+        Field("normalize", "_normalize"),
+        Field("kernels", "_kinds"),
+        Field("distance_factors", "_units"),
+        Field("row_statistics", "_training"),
+    ),
+    "RowStatistics": Schema("kernels._bank._RowStatistics", "means diagonal"),
+    "FeatureMap": Schema(
+        "operators.FeatureMap",
+        Field("landmarks", "_exact"),
+        Field("method", "_method"),
+        Field("means", "_means"),
+        Field("scales", "_scales"),
+        Field("cosine", "_is_cosine"),
+    ),
+    "NystroemFeatures": Schema("operators._feature_map._Nystroem", "inverse_roots"),
+    "FourierFeatures": Schema("operators._feature_map._Fourier", "frequencies phases"),
+    "LowRankKernels": Schema("operators.LowRankKernels", "features"),
+    # Tuning
+    "Path": Schema("tuning.Path", "gammas fits"),
+    "CrossValidation": Schema("tuning.CrossValidation", "gammas errors best_gamma best"),
+    "Tuned": Schema("tuning.Tuned", "params error history best"),
+    # Estimators
+    "MKLRegressor": Schema("estimators.MKLRegressor", *_MKL),
+    "MKLClassifier": Schema("estimators.MKLClassifier", *_MKL, *_CLASSIFIER),
+    "ContinuousKernelRegressor": Schema("estimators.ContinuousKernelRegressor", *_CONTINUOUS),
+    "ContinuousKernelClassifier": Schema(
+        "estimators.ContinuousKernelClassifier", *_CONTINUOUS, *_CLASSIFIER
+    ),
+    "StructuredSparseRegressor": Schema("estimators.StructuredSparseRegressor", *_SPARSE),
+    "StructuredSparseClassifier": Schema(
+        "estimators.StructuredSparseClassifier", *_SPARSE, *_CLASSIFIER
+    ),
+    "MultiTaskRegressor": Schema("estimators.MultiTaskRegressor", *_MULTI_TASK),
+    "MultiTaskClassifier": Schema("estimators.MultiTaskClassifier", *_MULTI_TASK, *_CLASSIFIER),
+    "ViewScaling": Schema("estimators._views.ScaledViews", "names columns origin factors"),
+}
+
+
+def name_of(cls: type) -> str | None:
+    """The name in a file of one of the library's classes."""
+    # Comparing the last part first imports no module that is not in use.
+    ending = f".{cls.__name__}"
+    found = (
+        x for x, schema in SCHEMAS.items() if schema.path.endswith(ending) and schema.cls is cls
+    )
+    return next(found, None)
+
+
+def schema_of(cls: type) -> Schema:
+    """The fields of a class, or of the library's class that it derives from. Others have none."""
+    names = (name_of(base) for base in cls.__mro__ if base.__module__.startswith("ltk_jax."))
+    return next((SCHEMAS[name] for name in names if name), Schema(""))

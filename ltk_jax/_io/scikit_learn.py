@@ -1,0 +1,69 @@
+"""What a file may name of scikit-learn without `needs`, and its objects that need special care."""
+
+import importlib
+from typing import Any
+
+# Each module's public names, and the further ones that its fitted objects hold.
+_MODULES = {
+    "calibration": (
+        "CalibratedClassifierCV",
+        "_CalibratedClassifier",
+        "_SigmoidCalibration",
+        "_TemperatureScaling",
+    ),
+    "compose": (),
+    "decomposition": (),
+    "feature_selection": (),
+    "impute": (),
+    "isotonic": (),
+    "linear_model": (),
+    "metrics._scorer": ("_PassthroughScorer",),
+    "model_selection": (),
+    "pipeline": (),
+    "preprocessing": (),
+}
+REQUESTS = "_metadata_request"  # the attribute that `set_fit_request` and its like set
+
+
+def find(name: str) -> Any:
+    """The class or function "module.name". Raises `KeyError` if it is not on the list."""
+    where, _, last = name.rpartition(".")
+    further = _MODULES[where]
+    module = importlib.import_module(f"sklearn.{where}")
+    if last not in (*getattr(module, "__all__", ()), *further):
+        raise KeyError(name)
+    return vars(module)[last]
+
+
+def name_of(code: Any) -> str | None:
+    """The name under which `find` gives a class or function, if there is one."""
+    for where in _MODULES:
+        if f"{getattr(code, '__module__', '')}.".startswith(f"sklearn.{where}."):
+            try:
+                return name if find(name := f"{where}.{code.__name__}") is code else None
+            except KeyError:
+                return None
+    return None
+
+
+def bunch(pairs: list[list[Any]]) -> Any:
+    from sklearn.utils import Bunch
+
+    return Bunch(**dict(pairs))
+
+
+def requests_as_data(request: Any) -> dict[str, dict[str, Any]]:
+    """The metadata that each method asks for. The object itself points back at its estimator."""
+    return {
+        name: dict(method.requests) for name, method in vars(request).items() if name != "owner"
+    }
+
+
+def requests_from_data(owner: Any, methods: dict[str, dict[str, Any]]) -> Any:
+    from sklearn.utils.metadata_routing import MetadataRequest
+
+    request = MetadataRequest(owner=owner)
+    for name, aliases in methods.items():
+        if aliases:
+            getattr(request, name).requests.update(aliases)
+    return request
