@@ -31,6 +31,12 @@ def _sparse(layout: str, values: Any, coordinates: Any, shape: Any, blocksize: A
     return SPARSE[layout](scipy.sparse.coo_array((values, coordinates), shape=shape), **options)
 
 
+def _spline(parts: list[Any]) -> Any:
+    from scipy.interpolate import BSpline
+
+    return BSpline(*parts)
+
+
 def _on_device(array: np.ndarray) -> Any:
     if array.dtype == np.float64:
         return as_float(array, "array")  # which warns if it must narrow
@@ -57,6 +63,7 @@ _BUILDERS: dict[str, Callable[[Any], Any]] = {
     "objects": lambda parts: np.fromiter(parts[1], object).reshape(parts[0]),
     "masked": lambda parts: np.ma.MaskedArray(parts[0], parts[1], fill_value=parts[2]),
     "sparse": lambda parts: _sparse(*parts),
+    "spline": _spline,
     "key": lambda parts: jax.random.wrap_key_data(parts[0], impl=parts[1]),
     "random_state": _random_state,
     "pandas": lambda parts: frames.pandas_from_data(*parts),

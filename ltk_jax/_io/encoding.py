@@ -83,6 +83,7 @@ class Refused(TypeError):
 
     def __init__(self, where: str, value: Any, cure: str) -> None:
         super().__init__(f"{where} is a {type(value).__name__}, which cannot be saved: {cure}.")
+        self.part = type(value).__name__
 
 
 class Encoder:
@@ -120,10 +121,12 @@ class Encoder:
         if _is_code(value):
             return self._code(value, where)
         try:
-            found = _parts(value)
+            if found := _parts(value):
+                return {found[0]: self.encode(found[1], where)}
         except TypeError as error:
-            raise Refused(where, value, f"{error}. Convert it, or use pickle") from None
-        return {found[0]: self.encode(found[1], where)} if found else self._object(value, where)
+            cause = f"it holds a {error.part}" if isinstance(error, Refused) else error
+            raise Refused(where, value, f"{cause}. Convert it, or use pickle") from None
+        return self._object(value, where)
 
     def _code(self, code: Any, where: str) -> dict[str, str]:
         if name := _tag(code, TYPES):
@@ -191,15 +194,12 @@ def _parts(value: Any) -> tuple[str, Any] | None:
         return "random_state", value.get_state()
     if layout := _tag(cls, SPARSE):
         coo = value.tocoo()
-        return "sparse", [
-            layout,
-            coo.data,
-            coo.coords,
-            coo.shape,
-            getattr(value, "blocksize", None),
-        ]
+        blocksize = getattr(value, "blocksize", None)
+        return "sparse", [layout, coo.data, coo.coords, coo.shape, blocksize]
     if (library, cls.__name__) == ("sklearn", "Bunch"):
         return "bunch", list(map(list, value.items()))
+    if (library, cls.__name__) == ("scipy", "BSpline") and value.axis == 0:
+        return "spline", [value.t, value.c, value.k, value.extrapolate]
     if library == "pandas":
         return "pandas", frames.pandas_as_data(value)
     if library == "polars":

@@ -40,6 +40,8 @@ def _column_as_data(column: Any) -> list[Any]:
         raise TypeError(f"the name {dtype} does not give its dtype back")
     if isinstance(dtype, pd.DatetimeTZDtype):
         return ["zoned", np.asarray(values.tz_convert(None)), str(dtype)]
+    if isinstance(dtype, pd.PeriodDtype):
+        return ["period", values.asi8, str(dtype)]
     return ["extension", values.to_numpy(object, na_value=None), str(dtype)]
 
 
@@ -50,7 +52,9 @@ def _column_from_data(kind: str, values: np.ndarray, *details: Any) -> Any:
         return pd.Categorical.from_codes(values, *details)
     if kind == "zoned":
         return pd.array(values).tz_localize("UTC").astype(*details)
-    return {"numpy": lambda: values, "extension": lambda: pd.array(values, *details)}[kind]()
+    if kind == "period":
+        return pd.arrays.PeriodArray(values, *details)
+    return values if kind == "numpy" else pd.array(values, *details)
 
 
 def pandas_from_data(kind: str, *parts: Any) -> Any:

@@ -1,7 +1,19 @@
 """The names in a saved file, and the classes and attributes that they stand for today.
 
-A name in a file never changes its meaning. "Changing what is saved" in docs/saving.md says what to
-write here when a class or an attribute is added, renamed, moved or removed.
+A name in a file never changes its meaning, so each change to the code is one line here:
+
+    a new class                      "Name": Schema("its.path", "field another")
+    a class is moved or renamed      change its path
+    a new attribute                  add its name, if a dataclass's default suits older files
+      with a value for older files   Field("origin", "_origin", 0.0)
+      that follows from others       Field("rate_", "_rate_", lambda saved: 1 / saved["width_"])
+    an attribute is renamed          Field("name_in_file", "new_name")
+    an attribute is removed          Field("width_", None); defaults can still read it
+    its meaning changes              remove it, and add one that follows from it
+
+A default for an attribute that ends in an underscore applies only to fitted estimators. An
+attribute may hold the objects of scikit-learn that scikit_learn.py lists. None of this raises the
+format's version. `pytest tests/_io -m ""` fails if an attribute has no name.
 """
 
 import dataclasses

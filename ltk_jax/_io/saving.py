@@ -5,6 +5,7 @@ docs/saving.md has the format: a zip of manifest.json and NumPy arrays.
 
 import json
 import os
+import re
 import uuid
 import zipfile
 import zlib
@@ -159,10 +160,9 @@ def _arrays(archive: zipfile.ZipFile, manifest: dict[str, Any]) -> dict[int, np.
     # Checksums come first: a damaged header could ask for any amount of memory.
     if name := archive.testzip():
         raise zipfile.BadZipFile(f"the checksum of {name} is wrong")
-    found, listed = (
-        {},
-        sum(name.startswith("arrays/") and name.endswith(".npy") for name in archive.namelist()),
-    )
+    found = {}
+    # Version 1 did not record the count.
+    listed = sum(re.fullmatch(r"arrays/\d+\.npy", name) is not None for name in archive.namelist())
     for number in range(manifest.get("n_arrays", listed)):
         with archive.open(f"arrays/{number}.npy") as member:
             found[number] = np.load(member, allow_pickle=False)

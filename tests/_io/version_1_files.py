@@ -20,9 +20,8 @@ import ltk_jax as ltk
 from ltk_jax import constraints, estimators, kernels, losses, operators, tasks
 
 FOLDER = Path(__file__).with_name("data") / "version_1"
-rng = np.random.RandomState(
-    0
-)  # Its stream, unlike a Generator's, is fixed across NumPy's versions.
+# Its stream, unlike a Generator's, is fixed across NumPy's versions.
+rng = np.random.RandomState(0)
 X, NEW = (rng.normal(size=(m, 3)) + np.array([0, 5, -20]) for m in (16, 5))
 Y = np.sin(2 * X[:, 0]) + X[:, 1] / 2
 LABELS = np.where(np.median(Y) < Y, "yes", "no")
