@@ -45,7 +45,11 @@ def _on_device(array: np.ndarray) -> Any:
     return array if would_wrap else jax.device_put(narrowed)
 
 
-_ARRAYS = {"numpy": np.asarray, "scalar": lambda array: array[()], "jax": _on_device}
+_ARRAYS: dict[str, Callable[[np.ndarray], Any]] = {
+    "numpy": np.asarray,
+    "scalar": lambda array: array[()],
+    "jax": _on_device,
+}
 # By tag, how to build a value from its decoded content.
 _BUILDERS: dict[str, Callable[[Any], Any]] = {
     **SEQUENCES,

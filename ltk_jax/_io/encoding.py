@@ -67,7 +67,8 @@ def _state(value: Any) -> dict[str, Any] | None:
     if is_constructed(cls):
         return {x.name: getattr(value, x.name) for x in dataclasses.fields(value) if x.init}
     try:
-        build, arguments, state, *items = (*value.__reduce_ex__(2), None)
+        reduced: list[Any] = [*value.__reduce_ex__(2), None]
+        build, arguments, state, *items = reduced
     except (TypeError, ValueError):
         return None
     is_plain = build is vars(copyreg)["__newobj__"] and arguments == (cls,) and not any(items)

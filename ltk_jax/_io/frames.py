@@ -60,7 +60,7 @@ def _column_from_data(kind: str, values: np.ndarray, *details: Any) -> Any:
 def pandas_from_data(kind: str, *parts: Any) -> Any:
     import pandas as pd
 
-    def series(column: list[Any]) -> Any:
+    def series(column: Any) -> Any:
         values = _column_from_data(*column)
         return pd.Series(values, dtype=values.dtype)
 

@@ -54,9 +54,8 @@ def bunch(pairs: list[list[Any]]) -> Any:
 
 def requests_as_data(request: Any) -> dict[str, dict[str, Any]]:
     """The metadata that each method asks for. The object itself points back at its estimator."""
-    return {
-        name: dict(method.requests) for name, method in vars(request).items() if name != "owner"
-    }
+    methods = (name for name in vars(request) if name != "owner" and not name.startswith("_"))
+    return {name: dict(getattr(request, name).requests) for name in methods}
 
 
 def requests_from_data(owner: Any, methods: dict[str, dict[str, Any]]) -> Any:
@@ -64,6 +63,6 @@ def requests_from_data(owner: Any, methods: dict[str, dict[str, Any]]) -> Any:
 
     request = MetadataRequest(owner=owner)
     for name, aliases in methods.items():
-        if aliases:
-            getattr(request, name).requests.update(aliases)
+        for parameter, alias in aliases.items():
+            getattr(request, name).add_request(param=parameter, alias=alias)
     return request

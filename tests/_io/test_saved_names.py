@@ -23,7 +23,8 @@ def assert_holds(found, expected, where):
         for j, pair in enumerate(zip(found, expected, strict=True)):
             assert_holds(*pair, f"{where}[{j}]")
     elif np.asarray(expected).dtype.kind == "f":
-        np.testing.assert_allclose(found, expected, 1e-9, 1e-9, err_msg=where, strict=True)
+        # Nyström features of a singular kernel carry the root of the rounding.
+        np.testing.assert_allclose(found, expected, 1e-9, 1e-7, err_msg=where, strict=True)
     else:
         np.testing.assert_array_equal(found, expected, err_msg=where)
 
