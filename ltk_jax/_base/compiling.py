@@ -78,7 +78,7 @@ def _sharded_automatically(function: Callable[P, T]) -> Callable[P, T]:
     return wrapped
 
 
-def _is_eager() -> bool:
+def is_eager() -> bool:
     """Whether no transform is under way. Constant arguments cannot tell."""
     with take_current_trace() as trace:
         return type(trace).__name__ == "EvalTrace"
@@ -95,7 +95,7 @@ def compiled(*static_names: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
         @functools.wraps(function)
         def call(*args: P.args, **kwargs: P.kwargs) -> T:
             # Only an outermost `jit` may have options.
-            is_alone = _is_eager() and jax.default_backend() == "cpu"
+            is_alone = is_eager() and jax.default_backend() == "cpu"
             return (alone if is_alone else nested)(*args, **kwargs)
 
         return call

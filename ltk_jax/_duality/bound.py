@@ -1,9 +1,60 @@
-"""The lower bound that certifies every fit, and its allowances for rounding."""
+"""The certificate of every fit: the lower bound with its rounding, the gap, and the status."""
+
+import enum
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from ltk_jax._base.arrays import root
+from ltk_jax._base.arrays import divide, root
+from ltk_jax._duality.risk import Risk
+
+
+class Status(enum.IntEnum):
+    """Why a fit stopped. `Status(int(result.status))` gives the name."""
+
+    CONVERGED = 0
+    MAX_ITER = 1
+    MAX_KERNELS = 2
+    STALLED = 3
+    BAD_INPUT = 4
+    NOT_PSD = 5
+    INFEASIBLE = 6
+
+
+def lower_bound(risk: Risk, dual: jax.Array, support: Any) -> jax.Array:
+    """-Q*(-a) - `support`, less an allowance for rounding, for a `feasible` dual variable a.
+
+    `support` is the kernel set's answer: at least its largest a'Ka / (4 gamma), net of any price.
+    """
+    t = risk.split(dual)
+    linear, conjugate = t * risk.pieces.gain, risk.loss.conjugate(t)
+    rounding = 4 * jnp.finfo(dual.dtype).eps * (jnp.abs(linear) + jnp.abs(conjugate))
+    return jnp.sum(risk.weight * (linear - conjugate - rounding)) - support
+
+
+def relative_gap(objective: jax.Array, bound: jax.Array, null_loss: jax.Array) -> jax.Array:
+    """The gap that every fit reports; `null_loss` is the loss of predicting 0."""
+    floor = jnp.finfo(objective.dtype).eps * null_loss
+    return divide(objective - bound, jnp.maximum(objective, floor))
+
+
+def verdict(
+    gap: jax.Array, tol: jax.Array, shortfall: Any, refusal: Any, certified: Any = True
+) -> dict[str, jax.Array]:
+    """The fields `gap`, `status`, `converged` and `certified`.
+
+    `shortfall` is the status to give if the gap is above `tol`; `refusal` is a status that
+    overrules both, or CONVERGED if the input was accepted.
+    """
+    refused = refusal != Status.CONVERGED
+    status = jnp.where(refused, refusal, jnp.where(gap <= tol, Status.CONVERGED, shortfall))
+    return {
+        "gap": jnp.where(refused, jnp.nan, gap),
+        "status": status.astype(jnp.int32),
+        "converged": status == Status.CONVERGED,
+        "certified": certified & ~refused & jnp.isfinite(gap),
+    }
 
 
 def image_rounding(coef: jax.Array, diagonal: jax.Array) -> jax.Array:

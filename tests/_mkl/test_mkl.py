@@ -140,7 +140,7 @@ def test_a_warm_start_is_quicker_and_a_misleading_one_does_no_harm(name, options
 )
 def test_a_stack_that_is_read_only_in_part_is_certified_as_a_whole(name, m, n):
     grams, y = reference.problem(LOSSES[name], m=m, n=n)
-    assert grams.size > ltk._core.operator._SMALL_STACK
+    assert grams.size > ltk.operators._stored._SMALL_STACK
     result = ltk.fit_mkl(grams, y, 1.0, loss=LOSSES[name])
     assert abs(reference.recomputed_gap(result, grams, y, 1.0, loss=LOSSES[name])) <= 1e-6
     assert np.count_nonzero(result.weights) < n / 2

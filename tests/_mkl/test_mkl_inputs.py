@@ -115,7 +115,7 @@ def test_float32_holds_separable_rows_clear_of_the_hinge():
 
 
 def test_losing_float64_warns_once():
-    ltk._inputs._warn_once_of_lost_float64.cache_clear()
+    ltk._base.inputs._warn_once_of_lost_float64.cache_clear()
     with jax.enable_x64(False), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         ltk.is_psd(GRAMS), ltk.is_psd(GRAMS)
