@@ -34,7 +34,7 @@ def _fetch(name: str) -> Path:
     import pooch
 
     folder = Path(os.environ.get("LTK_JAX_DATA") or pooch.os_cache("ltk_jax")).expanduser()
-    store = pooch.create(folder, base_url="")
+    store = pooch.create(folder, base_url="", retry_if_failed=2)
     store.load_registry(_REGISTRY)
     path, url = folder / name, store.get_url(name)
     if not path.exists():

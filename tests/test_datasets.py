@@ -5,6 +5,7 @@ import hashlib
 import http.server
 import os
 import threading
+import types
 from pathlib import Path
 
 import numpy as np
@@ -30,6 +31,7 @@ def folders(tmp_path, monkeypatch):
         monkeypatch.setattr(datasets, "_REGISTRY", registry)
         monkeypatch.setenv("LTK_JAX_DATA", str(local))
         monkeypatch.setenv("no_proxy", "127.0.0.1")
+        monkeypatch.setattr("pooch.core.time", types.SimpleNamespace(sleep=lambda seconds: None))
         yield served, local
         server.shutdown()
 
@@ -52,6 +54,13 @@ def test_a_failed_download_names_the_file_and_leaves_nothing(folders, spoil):
     with pytest.raises(FileNotFoundError, match=r"sonar\.csv is missing.*LTK_JAX_DATA"):
         datasets.load_sonar()
     assert not list(local.iterdir())
+
+
+def test_a_download_is_tried_again(folders, monkeypatch):
+    file = folders[0] / "sonar.csv"
+    file.write_bytes(SONAR[:5])
+    monkeypatch.setattr("pooch.core.time.sleep", lambda seconds: file.write_bytes(SONAR))
+    assert datasets.load_sonar()[1].tolist() == [1, -1]
 
 
 def test_a_damaged_file_is_named_and_kept(folders):
