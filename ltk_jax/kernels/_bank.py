@@ -14,18 +14,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ltk_jax._base.arrays import divide, map_rows, root
-from ltk_jax._base.compiling import compiled
-from ltk_jax._base.inputs import Faults, any_fault, raise_first
+from ltk_jax._base.arrays import divide, map_rows, namespace, nan_if, root
+from ltk_jax._base.compiling import on_host_if_known
+from ltk_jax._base.inputs import Faults, is_traced, private_copy, raise_first
 from ltk_jax._base.pytrees import pytree, static
 from ltk_jax.kernels._kinds import Kind
+from ltk_jax.kernels._measures import compiled_for_pairs, inverse_mean_distances, range_faults
 from ltk_jax.kernels._rows import (
     Views,
     as_matching_rows,
     as_rows,
     column_names,
+    padded_views,
+    refusal,
     resolve_views,
     row_faults,
+    sum_by_view,
+    without_rounding_noise,
 )
 
 
@@ -69,9 +74,8 @@ class Bank:
 
         New rows are centred and normalised to match the training stack, each by itself.
         """
-        stack, faults = _stack(self, None if X is None else self._matching(X))
-        raise_first(faults)
-        return stack
+        rows = None if X is None else self._matching(X)
+        return _stack(self, rows, refusal(_faults(self, rows)))
 
     def _matching(self, X: Any) -> jax.Array:
         return as_matching_rows(X, "X", self.X, self._column_names, "the training data")
@@ -117,15 +121,18 @@ def make_bank(
             f"kernels must be a list such as [Gaussian([0.1, 1]), Linear()], not {kernels!r}."
         )
     _check_normalize(normalize)
-    kinds = tuple(kind._cast(rows.dtype) for kind in listed)
+    kinds = private_copy(tuple(kind._cast(rows.dtype) for kind in listed))
     view_names, columns = resolve_views(views, rows.shape[1], names)
-    unlearned: Any = None
-    bank = Bank(
-        rows, view_names, columns, names, bool(center), normalize, kinds, unlearned, unlearned
-    )
-    units, training, faults = _learn(bank, bool(relative))
-    raise_first(faults)
-    return dataclasses.replace(bank, _units=units, _training=training)
+    device = rows.sharding if not is_traced(rows) and rows.committed else None
+    if relative or center:  # Both let a kernel be stretched, however little its rows differ.
+        rows = without_rounding_noise(rows, X)
+    unset: Any = None
+    bank = Bank(rows, view_names, columns, names, bool(center), normalize, kinds, unset, unset)
+    rows, units, training = _learn(bank, relative=bool(relative))
+    bank = dataclasses.replace(bank, X=jax.device_put(rows, device), _units=jax.device_put(units))
+    raise_first(_faults(bank))
+    training = _centring_statistics(bank) if center else jax.device_put(training)
+    return dataclasses.replace(bank, _training=training)
 
 
 def _check_normalize(normalize: Any) -> None:
@@ -133,38 +140,46 @@ def _check_normalize(normalize: Any) -> None:
         raise ValueError(f'normalize must be "trace", "cosine" or None, not {normalize!r}.')
 
 
-@compiled("relative")
-def _learn(bank: Bank, relative: bool) -> tuple[jax.Array, _RowStatistics, Faults]:
-    units = jnp.stack([_units(bank, kind, relative) for kind in bank._kinds], axis=1)
-    bank = dataclasses.replace(bank, _units=units)
+@on_host_if_known("relative")
+def _learn(bank: Bank, *, relative: bool) -> tuple[Any, Any, _RowStatistics]:
+    """What takes no pass over pairs of rows: a copy of them, `_units`, and uncentred statistics."""
+    xp, measures = namespace(bank), [kind._measure for kind in bank._kinds]
+    units = dict.fromkeys(measures, xp.ones(len(bank.views), bank.X.dtype))
+    for measure in units:
+        if relative and measure.column_means:
+            units[measure] = inverse_mean_distances(bank.X, measure=measure, views=bank.views)
+    norms = sum_by_view(bank.X.T**2, bank.views)
+    diagonal = xp.concatenate([kind._diagonals(norms).swapaxes(0, 1) for kind in bank._kinds], 1)
+    statistics = _RowStatistics(xp.zeros(diagonal.shape, diagonal.dtype), diagonal)
+    return xp.array(bank.X), xp.stack([units[measure] for measure in measures], 1), statistics
 
+
+@compiled_for_pairs
+def _centring_statistics(bank: Bank) -> _RowStatistics:
     def statistics(view: jax.Array) -> _RowStatistics:
-        diagonal = _raw(bank, view, bank.X)
-        if not bank._center:
-            return _RowStatistics(jnp.zeros_like(diagonal), diagonal)
         means = map_rows(lambda X: _raw(bank, view, X, bank.X).mean(axis=2), bank.X, _tile(bank), 1)
-        return _RowStatistics(means, _centered_diagonal(diagonal, means, means))
+        return _RowStatistics(means, _centered_diagonal(_raw(bank, view, bank.X), means, means))
 
-    return units, _map_views(bank, statistics), _faults(bank)
+    return _map_views(bank, statistics)
 
 
-@compiled()
-def _stack(bank: Bank, X: jax.Array | None) -> tuple[jax.Array, Faults]:
-    faults = _faults(bank, X)
-    refused = any_fault(faults)
-
+@compiled_for_pairs
+def _stack(bank: Bank, X: jax.Array | None, refused: jax.Array | None) -> jax.Array:
     def grams(view: jax.Array) -> jax.Array:
-        rows = training = _RowStatistics(*(array[view] for array in bank._training))
         block = _raw(bank, view, bank.X if X is None else X, bank.X)
-        if X is not None:
-            rows = _new_rows(bank, block, _raw(bank, view, X), training)
-        return jnp.where(refused, jnp.nan, _adjust(bank, block, rows, training, training))
+        if bank._center or bank._normalize:
+            rows = training = _RowStatistics(*(array[view] for array in bank._training))
+            if X is not None:
+                rows = _new_rows(bank, block, _raw(bank, view, X), training)
+            block = _adjust(bank, block, rows, training, training)
+        return block if refused is None else nan_if(refused, block, (bank.X, bank._kinds, X))
 
-    return jax.lax.collapse(_map_views(bank, grams), 0, 2), faults
+    return jax.lax.collapse(_map_views(bank, grams), 0, 2)
 
 
+@on_host_if_known()
 def _faults(bank: Bank, X: jax.Array | None = None) -> Faults:
-    faults = row_faults(bank.X, "X")
+    faults = row_faults(bank.X, "X") | range_faults(bank._units)
     for kind in bank._kinds:
         for message, applies in kind._faults().items():
             faults[message] = applies | faults.get(message, False)
@@ -176,28 +191,13 @@ def _map_views(bank: Bank, function: Callable[[jax.Array], Any]) -> Any:
     return jax.lax.map(jax.checkpoint(function, prevent_cse=False), jnp.arange(len(bank.views)))
 
 
-def _padded_views(bank: Bank) -> np.ndarray:
-    """(views, widest view) positions, padded with one that is out of range and reads as 0."""
-    table = np.full((len(bank.views), max(map(len, bank.views))), bank.X.shape[1], np.int32)
-    for row, view in zip(table, bank.views, strict=True):
-        row[: len(view)] = view
-    return table
-
-
 def _take_columns(array: jax.Array, positions: Any) -> jax.Array:
     return jnp.take(array, positions, axis=-1, mode="fill", fill_value=0)
 
 
-def _units(bank: Bank, kind: Kind, relative: bool) -> jax.Array:
-    if not relative or kind._measure.column_means is None:
-        return jnp.ones(len(bank.views), bank.X.dtype)
-    column_means = kind._measure.column_means(bank.X)
-    return divide(1, _take_columns(column_means, _padded_views(bank)).sum(axis=1))
-
-
 def _on_view(bank: Bank, view: jax.Array, function: Callable[[jax.Array], Any]) -> Any:
     """`function` of a view's positions, which may be padded with some that are out of range."""
-    positions = jnp.asarray(_padded_views(bank))[view]
+    positions = jnp.asarray(padded_views(bank.views, bank.X.shape[1]))[view]
     # Views within a factor of four in width share a branch: few programs, and bounded padding.
     widths = np.array([len(columns) for columns in bank.views])
     classes, branch = np.unique(np.ceil(np.log2(widths) / 2), return_inverse=True)

@@ -9,12 +9,28 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ltk_jax._base.arrays import divide
-from ltk_jax._base.inputs import Faults, cast, not_finite, raise_first
+from ltk_jax._base.arrays import namespace, nan_if
+from ltk_jax._base.compiling import on_host_if_known
+from ltk_jax._base.inputs import Faults, cast, not_finite
 from ltk_jax._base.pytrees import pytree, static
 from ltk_jax.kernels._family_grams import BlockGrams, ColumnGrams, FamilyGrams, PointwiseGrams
-from ltk_jax.kernels._measures import MANHATTAN_DISTANCE, SQUARED_DISTANCE, Measure
-from ltk_jax.kernels._rows import as_rows, row_faults
+from ltk_jax.kernels._measures import (
+    MANHATTAN_DISTANCE,
+    SQUARED_DISTANCE,
+    Measure,
+    inverse_mean_distances,
+    range_faults,
+)
+from ltk_jax.kernels._rows import (
+    Views,
+    as_rows,
+    is_narrowed,
+    padded_views,
+    refusal,
+    row_faults,
+    with_remainders,
+    without_rounding_noise,
+)
 
 # With more blocks than this, no block's distances are stored.
 _STORED_BLOCKS = 16
@@ -40,17 +56,36 @@ class KernelFamily(abc.ABC):
         """The family between X and Z, which by default is X."""
 
 
-def _box_faults(lower: jax.Array, upper: jax.Array, hint: str = "") -> Faults:
-    return Faults(
-        {
-            "lower and upper must be finite: the search needs a bounded box.": not_finite(
-                upper - lower
-            ),
-            f"lower exceeds upper: the bounds are reversed, so swap them.{hint}": jnp.any(
-                lower > upper
-            ),
-        }
-    )
+def _box_faults(lower: Any, upper: Any, hint: str = "") -> Faults:
+    unbounded = "lower and upper must be finite: the search needs a bounded box."
+    swapped = f"lower exceeds upper: the bounds are reversed, so swap them.{hint}"
+    return Faults({unbounded: not_finite(upper - lower), swapped: (lower > upper).any()})
+
+
+@on_host_if_known("shape")
+def _copy(value: Any, *, shape: tuple[int, ...]) -> Any:
+    xp = namespace(value)
+    return xp.array(xp.broadcast_to(value, shape))
+
+
+@on_host_if_known("power")
+def _rates_of_widths(narrowest: Any, widest: Any, *, power: int) -> tuple[Any, Faults]:
+    message = "Widths must be positive, with narrowest no greater than widest."
+    is_ordered = ((narrowest > 0) & (narrowest <= widest)).all()
+    return (widest**-power, narrowest**-power), Faults({message: ~is_ordered})
+
+
+@on_host_if_known("measure", "blocks", "factors")
+def _rates_of_rows(
+    rows: Any, *, measure: Measure, blocks: Views, factors: tuple[float, float]
+) -> tuple[Any, Faults]:
+    rates = inverse_mean_distances(rows, measure=measure, views=blocks)
+    return (factors[0] * rates, factors[1] * rates), row_faults(rows, "X") | range_faults(rates)
+
+
+def _checked(bounds: Any, faults: Faults, inputs: Any) -> tuple[jax.Array, jax.Array]:
+    refused = refusal(faults)
+    return jax.device_put(bounds) if refused is None else nan_if(refused, bounds, inputs)
 
 
 @pytree
@@ -87,12 +122,8 @@ class RateFamily(KernelFamily):
         (0.0625, 4.0)
         """
         dtype = jax.dtypes.canonicalize_dtype(np.float64)
-        narrowest = jnp.asarray(cast(narrowest, "narrowest", dtype))
-        widest = jnp.asarray(cast(widest, "widest", dtype))
-        message = "Widths must be positive, with narrowest no greater than widest."
-        bad = ~jnp.all((narrowest > 0) & (narrowest <= widest))
-        raise_first(Faults({message: bad}))
-        return cls(jnp.where(bad, jnp.nan, widest**-cls._power), narrowest**-cls._power, blocks)
+        widths = cast(narrowest, "narrowest", dtype), cast(widest, "widest", dtype)
+        return cls(*_checked(*_rates_of_widths(*widths, power=cls._power), widths), blocks)
 
     @classmethod
     def from_data(cls, X: Any, blocks: Any = None) -> Self:
@@ -106,13 +137,16 @@ class RateFamily(KernelFamily):
         >>> family.lower.round(6).tolist(), family.upper.round(6).tolist()
         ([0.0025, 0.0], [10.0, 0.0])
         """
-        X = _training_rows(X)
-        raise_first(row_faults(X, "X"))
-        (m, d), column_means = X.shape, cls._measure.column_means
-        assert column_means is not None
-        index = cls(0, 0, blocks)._block_of_column(d)
-        unit = divide(1, jax.ops.segment_sum(column_means(X), index, index.max() + 1))
-        return cls(0.01 / len(unit) * unit, 10 * m ** (cls._power / d) * unit, blocks)
+        rows = _training_rows(X)
+        (m, d), views = rows.shape, cls(0, 0, blocks)._columns_of_blocks(rows.shape[1])
+        rows = without_rounding_noise(with_remainders(X) if is_narrowed(X, rows.dtype) else rows, X)
+        factors = 0.01 / len(views), 10 * m ** (cls._power / d)
+        bounds, faults = _rates_of_rows(rows, measure=cls._measure, blocks=views, factors=factors)
+        return cls(*_checked(bounds, faults, rows), blocks)
+
+    def _columns_of_blocks(self, width: int) -> Views:
+        index = self._block_of_column(width)
+        return tuple(tuple(np.flatnonzero(index == b).tolist()) for b in range(index.max() + 1))
 
     def _block_of_column(self, width: int) -> np.ndarray:
         if self.blocks is None:
@@ -140,7 +174,7 @@ class RateFamily(KernelFamily):
                     f"{name} must be one number, or one for each of the {count} block(s), but has "
                     f'shape {value.shape}. For one rate per column, pass blocks="columns".'
                 )
-            return value * np.ones(count, X.dtype)
+            return _copy(value, shape=(count,))
 
         return dataclasses.replace(self, lower=bound("lower"), upper=bound("upper"))
 
@@ -149,7 +183,7 @@ class RateFamily(KernelFamily):
         hint = f" The widest kernel has the lowest rate; see {type(self).__name__}.from_widths."
         return Faults(
             {
-                negative: jnp.any((self.lower < 0) | (self.upper < 0)),
+                negative: ((self.lower < 0) | (self.upper < 0)).any(),
                 **_box_faults(self.lower, self.upper, hint),
             }
         )
@@ -159,10 +193,7 @@ class RateFamily(KernelFamily):
         if index.max() >= _STORED_BLOCKS:
             return ColumnGrams(X, Z, jnp.asarray(index), self._power)
         # Blocks are padded to one width with a column that reads as 0, so one loop serves them all.
-        sizes = np.bincount(index)
-        columns = np.full((len(sizes), sizes.max()), len(index), np.int32)
-        for block, size in enumerate(sizes):
-            columns[block, :size] = np.flatnonzero(index == block)
+        columns = padded_views(self._columns_of_blocks(len(index)), len(index))
 
         def distances(block: jax.Array) -> jax.Array:
             x, z = (
@@ -247,8 +278,8 @@ class Family(_UserFamily):
                 "lower and upper must each hold one bound per parameter, (P,), but have shapes "
                 f"{lower.shape} and {upper.shape}."
             )
-        ones = np.ones(count, X.dtype)
-        return dataclasses.replace(self, lower=lower * ones, upper=upper * ones)
+        lower, upper = _copy(lower, shape=(count,)), _copy(upper, shape=(count,))
+        return dataclasses.replace(self, lower=lower, upper=upper)
 
     def _faults(self) -> Faults:
         return _box_faults(self.lower, self.upper)
@@ -281,6 +312,7 @@ class FiniteFamily(_UserFamily):
             raise ValueError(
                 f"params must list at least one omega, (n,) or (n, P), not shape {params.shape}."
             )
+        params = _copy(params, shape=params.shape)
         return dataclasses.replace(self, params=params.reshape(len(params), -1))
 
     def _faults(self) -> Faults:

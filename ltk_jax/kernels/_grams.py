@@ -1,35 +1,50 @@
 """The Gram functions: one kernel between two sets of rows.
 
 Each takes X (m, d) and Z (m', d), and gives (m, m') in the dtype of X. The result is exactly
-symmetric when X is Z. Bad values raise `ValueError`, or give NaN under a trace.
+symmetric when X is Z. Bad values raise `ValueError`, or under a trace give NaN, in
+derivatives too.
 """
 
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from ltk_jax._base.compiling import compiled
-from ltk_jax._base.inputs import Faults, any_fault, cast_scalar, raise_first
+from ltk_jax._base.arrays import nan_if
+from ltk_jax._base.compiling import on_host_if_known
+from ltk_jax._base.inputs import Faults, cast_scalar
 from ltk_jax.kernels._kinds import Gaussian, Kind, Laplacian, Linear, Matern, Polynomial
-from ltk_jax.kernels._rows import as_matching_rows, as_rows, column_names, row_faults
+from ltk_jax.kernels._measures import compiled_for_pairs
+from ltk_jax.kernels._rows import (
+    as_matching_rows,
+    as_rows,
+    column_names,
+    is_narrowed,
+    refusal,
+    row_faults,
+    with_remainders,
+)
 
 
-@compiled()
-def _evaluate(kind: Kind, X: jax.Array, Z: jax.Array | None) -> tuple[jax.Array, Faults]:
-    Z = X if Z is None else Z
-    faults = row_faults(X, "X") | row_faults(Z, "Z") | kind._faults()
-    gram = kind._values(kind._measure.pairs(X, Z), False)[0]
-    return jnp.where(any_fault(faults), jnp.nan, gram), faults
+@on_host_if_known()
+def _faults(kind: Kind, X: Any, Z: Any) -> Faults:
+    return row_faults(X, "X") | row_faults(X if Z is None else Z, "Z") | kind._faults()
+
+
+@compiled_for_pairs
+def _evaluate(kind: Kind, X: Any, Z: Any, refused: jax.Array | None) -> jax.Array:
+    gram = kind._values(kind._measure.pairs(X, X if Z is None else Z), False)[0]
+    return gram if refused is None else nan_if(refused, gram, (kind, X, Z))
 
 
 def _gram(kind: Kind, X: Any, Z: Any) -> jax.Array:
     rows = as_rows(X, "X")
     others = None if Z is X else as_matching_rows(Z, "Z", rows, column_names(X), "X")
-    gram, faults = _evaluate(kind._cast(rows.dtype), rows, others)
-    raise_first(faults)
-    return gram
+    kind = kind._cast(rows.dtype)
+    refused = refusal(_faults(kind, rows, others))
+    if kind._measure.column_means and any(is_narrowed(table, rows.dtype) for table in (X, Z)):
+        rows, others = with_remainders(X), None if Z is X else with_remainders(Z)
+    return _evaluate(kind, rows, others, refused)
 
 
 def _one(value: Any, name: str) -> Any:

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ltk_jax._base.arrays import root
+from ltk_jax._base.arrays import namespace, root
 from ltk_jax._base.inputs import Faults, cast, cast_scalar, not_finite
 from ltk_jax._base.pytrees import pytree, static
 from ltk_jax.kernels._measures import INNER_PRODUCT, MANHATTAN_DISTANCE, SQUARED_DISTANCE, Measure
@@ -44,6 +44,10 @@ class Kind(abc.ABC):
     def _stretches(self, unit: jax.Array) -> jax.Array:
         """What each kernel multiplies those draws by, when its measure is multiplied by `unit`."""
         raise NotImplementedError
+
+    def _diagonals(self, squared_norms: Any) -> Any:
+        """Its kernels of each row with itself, along a new first axis, in NumPy or in JAX."""
+        return self._values(squared_norms, False)
 
     @abc.abstractmethod
     def _labels(self) -> list[str]:
@@ -110,7 +114,8 @@ class Polynomial(Kind):
         return [f"polynomial(degree={d}, offset={offset:g})" for d in np.ravel(self.degree)]
 
     def _values(self, measured: jax.Array, up_to_constant: bool) -> jax.Array:
-        return jnp.stack([(measured + self.offset) ** int(d) for d in np.ravel(self.degree)])
+        powers = [(measured + self.offset) ** int(d) for d in np.ravel(self.degree)]
+        return namespace(powers).stack(powers)
 
 
 @pytree
@@ -127,10 +132,14 @@ class _Decaying(Kind):
 
     def _faults(self) -> Faults:
         message = "omega must be finite and at least 0. It is a rate, as in exp(-omega * distance)."
-        return Faults({message: not_finite(self.omega) | jnp.any(self.omega < 0)})
+        return Faults({message: not_finite(self.omega) | (self.omega < 0).any()})
 
     def _in_turns(self) -> tuple[Self, int]:
         return dataclasses.replace(self, omega=self.omega[:, None]), len(self.omega)
+
+    def _diagonals(self, squared_norms: Any) -> Any:
+        shape = len(self.omega), *squared_norms.shape
+        return namespace(squared_norms).ones(shape, squared_norms.dtype)
 
     def _labels(self) -> list[str]:
         name = type(self).__name__.lower()

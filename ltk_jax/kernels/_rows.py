@@ -5,8 +5,23 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
-from ltk_jax._base.inputs import Faults, as_float, cast, not_finite
+from ltk_jax._base.arrays import constant, namespace
+from ltk_jax._base.compiling import on_host_if_known
+from ltk_jax._base.inputs import (
+    Faults,
+    _as_real,
+    any_fault,
+    as_float,
+    as_shifted,
+    cast,
+    constant_columns,
+    is_traced,
+    not_finite,
+    raise_first,
+)
 
 Views = tuple[tuple[int, ...], ...]
 
@@ -56,6 +71,64 @@ def _two_dimensional(rows: jax.Array, name: str) -> jax.Array:
 
 def row_faults(rows: jax.Array, name: str) -> Faults:
     return Faults({f"{name} holds NaN or infinity: drop or fill those entries.": not_finite(rows)})
+
+
+def refusal(faults: Faults) -> jax.Array | None:
+    """Whether any fault applies, if that is being traced. Otherwise the first is raised."""
+    raise_first(faults)
+    return any_fault(faults) if is_traced(faults) else None
+
+
+def is_narrowed(table: Any, dtype: Any) -> bool:
+    """Whether `dtype` may lose the digits in which the table's rows differ, as it does of times."""
+    source = _as_real(table, "X").dtype
+    return dtype == np.float32 and source.itemsize >= (4 if source.kind in "iu" else 8)
+
+
+def with_remainders(table: Any) -> Any:
+    """(m, 2, d): each row in float32, and what its rounding left out."""
+    source = _as_real(table, "X")
+    rounded = cast(source, "X", np.float32)
+    return _pair(rounded, as_shifted(source, "X", np.float32, constant(rounded))[0])
+
+
+@on_host_if_known()
+def _pair(rounded: Any, remainders: Any) -> Any:
+    return namespace(rounded).stack([rounded, constant(remainders)], axis=1)
+
+
+def without_rounding_noise(rows: Any, table: Any) -> Any:
+    """The `rows` of a table, exactly constant in each column that is so but for rounding."""
+    source = constant(_as_real(table, "X"))
+    if not jnp.issubdtype(source.dtype, jnp.floating):
+        return rows
+    wide = source if source.dtype == np.float64 else cast(source, "X", np.float32)
+    return _repeat_first(rows, _constant_columns(wide))
+
+
+_constant_columns = on_host_if_known()(constant_columns)
+
+
+@on_host_if_known()
+def _repeat_first(rows: Any, columns: Any) -> Any:
+    # The second term is 0, and carries each row's own derivative.
+    return namespace(rows).where(columns, constant(rows[0]) + (rows - constant(rows)), rows)
+
+
+def padded_views(views: Views, width: int) -> np.ndarray:
+    """(views, widest view) positions, padded with one that is out of range and reads as 0."""
+    table = np.full((len(views), max(map(len, views))), width, np.int32)
+    for row, view in zip(table, views, strict=True):
+        row[: len(view)] = view
+    return table
+
+
+def sum_by_view(values: Any, views: Views) -> Any:
+    """From a value for each column, (d, ...), the sum over each view, (views, ...)."""
+    if namespace(values) is np:
+        return np.stack([values[list(view)].sum(axis=0) for view in views])
+    index = np.repeat(np.arange(len(views)), list(map(len, views)))
+    return jax.ops.segment_sum(values[np.concatenate(views)], index, len(views))
 
 
 def resolve_views(
