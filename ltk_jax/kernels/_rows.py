@@ -89,11 +89,7 @@ def with_remainders(table: Any) -> Any:
     """(m, 2, d): each row in float32, and what its rounding left out."""
     source = _as_real(table, "X")
     rounded = cast(source, "X", np.float32)
-    return _pair(rounded, as_shifted(source, "X", np.float32, constant(rounded))[0])
-
-
-@on_host_if_known()
-def _pair(rounded: Any, remainders: Any) -> Any:
+    remainders, _ = as_shifted(source, "X", np.float32, constant(rounded))
     return namespace(rounded).stack([rounded, constant(remainders)], axis=1)
 
 
