@@ -157,10 +157,8 @@ _MIXTURE = ltk.fit_task_mixture, ltk.dual.task_mixture_lower_bound
 _FEATURES = ltk.fit_task_features, ltk.dual.task_features_lower_bound
 _CLUSTERS = ltk.fit_task_clusters, ltk.dual.task_clusters_lower_bound
 MODELS = {
-    "talk": Model(*_MIXTURE, {}, around_a_common_vector(T)),
-    "pair": Model(
-        *_MIXTURE, {"task_kernels": ltk.tasks.CommonAndIndependent()}, around_a_common_vector(1)
-    ),
+    "talk": Model(*_MIXTURE, {"task_kernels": "talk"}, around_a_common_vector(T)),
+    "pair": Model(*_MIXTURE, {}, around_a_common_vector(1)),
     "stack": Model(*_MIXTURE, {"task_kernels": stack()}, mixture(stack())),
     "full": Model(*_FEATURES, {}, trace_norm),
     "diagonal": Model(*_FEATURES, {"structure": "diagonal"}, group_lasso),

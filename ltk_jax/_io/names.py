@@ -75,7 +75,7 @@ _RESULT = (
     "coef intercept objective dual_coef lower_bound gap certified converged status n_iter",
     # Further fields of every result go here.
 )
-_TASK_RESULT = (*_RESULT,)
+_TASK_RESULT = (*_RESULT, Field("typical_task", "_typical", None))
 
 _ESTIMATOR = (
     "alpha loss fit_intercept tol max_iter",
@@ -138,6 +138,9 @@ SCHEMAS = {
         "feature_kernel n_clusters",
         Field("within", "_within"),
         Field("mean", "_mean"),
+    ),
+    "TypicalTask": Schema(
+        "_multitask.results.TypicalTask", "mean_row coef level coef_spread level_spread unit_spread"
     ),
     "Schatten": Schema("tasks.Schatten", "p"),
     "EigenvalueBounds": Schema("tasks.EigenvalueBounds", "lower upper"),

@@ -1,98 +1,36 @@
-"""From the arguments of the task fits to the `TaskProblem` that they describe."""
+"""From the arguments of a task fit to its `TaskProblem`, centred and in standard units."""
 
-import functools
-import operator
+import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ltk_jax._base.arrays import constant, namespace, power_of_two
+from ltk_jax._base.compiling import on_host_if_known
 from ltk_jax._base.inputs import (
     Faults,
     any_fault,
     as_float,
+    as_shifted,
     cast,
     cast_scalar,
-    is_traced,
     not_finite,
 )
-from ltk_jax._base.pytrees import pytree
-from ltk_jax._duality.arguments import gamma_faults
-from ltk_jax._duality.result import Status
-from ltk_jax._duality.risk import make_risk
-from ltk_jax._multitask.layout import Layout
+from ltk_jax._base.pytrees import pytree, static
+from ltk_jax._duality.bound import Status
+from ltk_jax._duality.risk import Risk, make_risk
+from ltk_jax._duality.units import Standard, Units, standardise, without_fill
+from ltk_jax._multitask.layout import TaskLayout, task_sums
 from ltk_jax._multitask.problem import TaskProblem
 from ltk_jax._multitask.rows import TaskRisk, TaskRows
-from ltk_jax._multitask.structures import Clusters
+from ltk_jax._multitask.structures import Refusals
+from ltk_jax.losses import Loss
+from ltk_jax.tasks._indices import count_tasks
 
-_RENUMBER = "Number the tasks 0 to T - 1 with np.unique(ids, return_inverse=True)[1]."
-# More tasks than this for each row are taken for identifiers, unless n_tasks vouches for them.
-_MOST_TASKS_PER_ROW = 100
-
-
-def as_count(value: Any, name: str) -> int:
-    """A positive integer that is known while tracing."""
-    try:
-        if operator.index(value) >= 1:
-            return operator.index(value)
-    except TypeError:
-        pass
-    raise ValueError(f"{name} must be a positive integer, and static under jit, not {value!r}.")
-
-
-def as_task(
-    task: Any, n_rows: int, n_tasks: int | None, hint: str, name: str = "task"
-) -> tuple[Any, int]:
-    """Task indices as int32, and their number. A traced index that is no task becomes -1."""
-    if is_traced(task):
-        values: Any = jnp.asarray(task)
-    else:
-        try:
-            values = cast(np.asarray(task), name, np.float64)
-        except ValueError as error:
-            raise ValueError(f"{error} {_RENUMBER}") from None
-    if values.shape != (n_rows,):
-        raise ValueError(
-            f"{name} must have shape ({n_rows},), an index for each row, but has {values.shape}."
-        )
-    if is_traced(values):
-        if n_tasks is None:
-            raise ValueError("task is being traced, so pass the number of tasks as n_tasks.")
-        valid = (values >= 0) & (values <= n_tasks - 1) & (values == jnp.floor(values))
-        return jnp.where(valid, values.astype(jnp.int32), -1), n_tasks
-
-    whole = np.isfinite(values) & (values == np.floor(values))
-    for cause, wrong in (("is not a whole number", ~whole), ("is negative", values < 0)):
-        if wrong.any():
-            raise ValueError(f"{name} holds {values[wrong][0]:g}, which {cause}. {_RENUMBER}")
-    largest = int(values.max(initial=0))
-    if n_tasks is None and largest >= _MOST_TASKS_PER_ROW * n_rows:
-        raise ValueError(
-            f"task holds {largest} but there are only {n_rows} rows, so it looks like identifiers. "
-            f"{_RENUMBER} If so many tasks are meant, pass n_tasks."
-        )
-    if n_tasks is not None and largest >= n_tasks:
-        raise ValueError(f"{name} holds {largest}, but the tasks are 0 to {n_tasks - 1}. {hint}")
-    return values.astype(np.int32), n_tasks or largest + 1
-
-
-def count_tasks(task: Any, n_rows: int, n_tasks: Any, task_kernels: Any) -> tuple[Any, int]:
-    """`as_task` for training rows. Task kernels, if there are any, set the number of tasks."""
-    n_tasks = None if n_tasks is None else as_count(n_tasks, "n_tasks")
-    if task_kernels is None:
-        return as_task(task, n_rows, n_tasks, "Raise n_tasks.")
-    size = task_kernels.shape[1]
-    hint = f"task_kernels covers {size} tasks: it needs a row and a column for each."
-    if n_tasks not in (None, size):
-        raise ValueError(f"n_tasks is {n_tasks}, but {hint}")
-    task = as_task(task, n_rows, size, hint)[0]
-    if n_tasks is None and not is_traced(task) and task.max() + 1 < size:
-        raise ValueError(
-            f"task names {task.max() + 1} tasks, but task_kernels covers {size}. "
-            f"If the last tasks have no rows, pass n_tasks={size}."
-        )
-    return task, size
+BAD_X = "X contains NaN or infinity. Drop those rows, or fill them."
 
 
 def as_table(X: Any, dtype: Any = None) -> jax.Array:
@@ -106,78 +44,111 @@ def as_table(X: Any, dtype: Any = None) -> jax.Array:
     return X
 
 
-def risk_faults(risk: TaskRisk, gamma: jax.Array) -> Faults:
-    message = f"task must hold whole numbers from 0 to {risk.n_tasks - 1}."
-    return Faults({**risk.faults(), **gamma_faults(gamma), message: jnp.any(risk.task < 0)})
-
-
-def refusal_of(*groups: dict[Status, Faults]) -> tuple[jax.Array, Faults]:
+def refusal_of(*groups: Refusals) -> tuple[jax.Array, Faults]:
     """The status of the first group of faults that applies, and all the faults together."""
     pairs = [pair for group in groups for pair in group.items()]
-    status = jnp.select(
-        [any_fault(faults) for _, faults in pairs], [code for code, _ in pairs], Status.CONVERGED
-    )
-    return status, functools.reduce(operator.or_, (faults for _, faults in pairs))
+    status = jnp.select([any_fault(f) for _, f in pairs], [s for s, _ in pairs], Status.CONVERGED)
+    return status, Faults(fault for _, faults in pairs for fault in faults.items())
+
+
+@on_host_if_known("n_tasks")
+def _standardise(risk: Risk, task: Any, origin: Any, gamma: Any, n_tasks: int) -> tuple:
+    """The risk as one column, with each task's y centred if it may be; and what y has lost."""
+    xp, dtype = namespace(risk, task), risk.y.dtype
+    y, weight = (x.ravel() for x in xp.broadcast_arrays(risk.y, risk.weight))
+    means = xp.zeros(n_tasks, dtype)
+    if risk.absorbs_offsets:
+        counts = xp.maximum(task_sums(task, (weight > 0).astype(dtype), n_tasks), 1)
+        shares = xp.where(weight > 0, constant(y), 0) / counts[task]
+        means = task_sums(task, shares, n_tasks).astype(dtype)
+    column = Risk(risk.loss, (y - means[task])[:, None], weight[:, None], False)
+    standard = standardise(column, np.zeros((), dtype), gamma, priced=False)
+    standard.faults[f"task must hold whole numbers from 0 to {n_tasks - 1}."] = xp.any(task < 0)
+    return standard, origin + means
 
 
 @pytree
-class Arguments:
-    """What defines a task fit, with shapes checked and values not yet."""
+class TaskArguments:
+    """What defines a task fit, with shapes checked and values not yet.
+
+    Attributes:
+        origin, levels: What has been taken from the rows of X, and from each task's y.
+        relatedness: One of `structures`.
+        shape: That of y.
+        refusals: What is known to be wrong with whatever X was made from.
+        offset, blur: As in `TaskRisk` and `TaskProblem`, but in the caller's units.
+    """
 
     X: jax.Array
-    layout: Layout
-    risk: TaskRisk
-    gamma: jax.Array
-    relatedness: Any  # anything with a `build`, as in `structures`
+    origin: Any
+    standard: Standard
+    levels: jax.Array
+    layout: TaskLayout
+    relatedness: Any
+    shape: tuple[int, ...] = static()
+    fit_intercept: bool = static()
+    refusals: Refusals = dataclasses.field(default_factory=dict)
+    offset: jax.Array | None = None
+    blur: jax.Array | None = None
 
     @classmethod
     def of(
         cls,
-        X: jax.Array,
-        y: Any,
-        task: Any,
-        gamma: Any,
-        n_tasks: Any,
-        relatedness: Any,
-        *risk_options: Any,
-    ) -> "Arguments":
-        """`risk_options` are the loss, the sample weights and whether there are intercepts."""
-        plain, outputs = make_risk(y, len(X), X.dtype, *risk_options)
-        if outputs:
+        data: tuple[Any, ...],
+        relate: Callable[[Any], Any],
+        loss: Loss,
+        sample_weight: Any,
+        fit_intercept: bool,
+        **more: Any,
+    ) -> "TaskArguments":
+        """`data` is X, y, task, gamma and n_tasks; `relate` gives the relatedness in a dtype."""
+        given_X, y, task, gamma, n_tasks = data
+        X = as_table(given_X)
+        (m, d), dtype, relatedness = X.shape, X.dtype, relate(X.dtype)
+        risk, outputs = make_risk(y, m, dtype, loss, sample_weight, fit_intercept)
+        if (task is None) != bool(outputs):
             raise ValueError(
-                f"y must have shape ({len(X)},), one target for each row, not {(len(X), *outputs)}."
-                " For a column per task, use X, y, task = ltk_jax.tasks.from_outputs(X, Y)."
+                f"y must have shape ({m},), with a task for each row; or ({m}, T), with task=None. "
+                "If entries are missing, use X, y, task = ltk_jax.tasks.from_outputs(X, Y)."
             )
-        task, n_tasks = count_tasks(task, len(X), n_tasks, getattr(relatedness, "kernels", None))
-        y, weight = plain.y.ravel(), plain.weight.ravel()
-        risk = TaskRisk(plain.loss, y, weight, plain.fit_intercept, task, n_tasks)
-        if isinstance(relatedness, Clusters) and relatedness.n_clusters > risk.n_tasks:
-            raise ValueError(
-                f"n_clusters is {relatedness.n_clusters}, but there are only {risk.n_tasks} tasks."
-            )
-        layout = Layout.of(task, n_tasks, X.shape[1])
-        return cls(X, layout, risk, cast_scalar(gamma, "gamma", X.dtype), relatedness)
+        task = np.tile(np.arange(outputs[0]), m) if outputs else task
+        kernels = getattr(relatedness, "kernels", None)
+        task, n_tasks = count_tasks(task, risk.y.size, n_tasks, kernels)
+        if outputs not in ((), (n_tasks,)):
+            raise ValueError(f"n_tasks is {n_tasks}, but y has {outputs[0]} columns.")
+        origin, level = np.zeros(d, dtype), np.zeros((), dtype)
+        if risk.fit_intercept and getattr(given_X, "dtype", None) != dtype:
+            X, origin = as_shifted(given_X, "X", dtype, counted=risk.weight > 0)
+        if risk.absorbs_offsets:
+            counted = risk.weight > 0 if outputs else risk.weight[:, 0] > 0
+            y, level = as_shifted(y, "y", dtype, counted=counted)
+            risk = dataclasses.replace(risk, y=y.reshape(m, -1))
+        gamma, layout = cast_scalar(gamma, "gamma", dtype), TaskLayout.of(task, n_tasks, d)
+        standard, levels = _standardise(risk, task, level, gamma, n_tasks=n_tasks)
+        described = layout, relatedness, (m, *outputs), risk.fit_intercept
+        return cls(X, origin, standard, levels, *described, **more)
 
-    def problem(self) -> tuple[TaskProblem, jax.Array, list[dict[Status, Faults]]]:
-        """The problem, the task means (T, d) that were taken out of X, and the faults.
+    def problem(self) -> tuple[TaskProblem, Units, jax.Array, list[Refusals]]:
+        """The problem, its units, the mean rows that intercepts have absorbed, and the faults."""
+        layout, column, (_, d) = self.layout, self.standard.risk, self.X.shape
+        weight = jnp.where(layout.source < len(column.y), layout.tile(column.weight[:, 0]), 0)
+        rows = TaskRows(self.X[None] if len(self.shape) == 2 else layout.tile(self.X), layout)
+        own, centres = weight[: len(rows.X)], self.origin[None]
+        for _ in range(2 * self.fit_intercept):  # The second pass removes the first's rounding.
+            means = constant(rows.centred(own)[1])
+            rows, centres = rows.holding(rows.X - layout.spread(means)), centres + means
+        X = without_fill(rows.X.reshape(-1, d), own.reshape(-1, 1)).reshape(rows.X.shape)
+        eps = jnp.finfo(X.dtype).eps
+        # Features too small to matter beside gamma stay small, so that gamma cannot overflow.
+        size = jnp.max(jnp.where(own[..., None] > 0, jnp.abs(X), 0))
+        unit = power_of_two(jnp.maximum(size, eps * jnp.sqrt(self.standard.gamma)))
+        _, gamma, units, faults = self.standard.with_features(unit)
 
-        Intercepts absorb each task's mean row, and the problem is better conditioned without it.
-        """
-        rows, d = TaskRows.of(self.X, self.layout), self.X.shape[1]
-        penalty, faults = self.relatedness.build(rows.n_tasks, d, jnp.ones_like(self.gamma))
-        own = risk_faults(self.risk, self.gamma)
-        own["X contains NaN or infinity. Drop those rows, or fill them."] = not_finite(rows.X)
-        means = jnp.zeros((rows.n_tasks, d), rows.X.dtype)
-        if self.risk.fit_intercept:
-            rows, means = rows.centred(self.risk.weight)
-        problem = TaskProblem(rows, self.risk, self.gamma, penalty)
-        return problem, means, [{Status.BAD_INPUT: own}, faults]
-
-
-def as_clusters(n_clusters: Any, within: Any, between: Any, mean: Any, dtype: Any) -> Clusters:
-    return Clusters(
-        cast_scalar(within, "within", dtype),
-        cast_scalar(between, "between", dtype),
-        cast_scalar(between if mean is None else mean, "mean", dtype),
-        as_count(n_clusters, "n_clusters"),
-    )
+        offset = None if self.offset is None else layout.tile(self.offset) / units.y
+        y, X = layout.tile(column.y[:, 0]), X / unit
+        risk = TaskRisk(column.loss, y, weight, self.fit_intercept, layout, offset)
+        penalty, refusals = self.relatedness.build(layout.n_tasks, d, X.dtype)
+        blur = None if self.blur is None else self.blur / unit / unit
+        problem = TaskProblem(rows.holding(X), jnp.sum(X**2, axis=2), risk, gamma, penalty, blur)
+        bad_X = {Status.BAD_INPUT: Faults({BAD_X: not_finite(self.X)})}
+        return problem, units, centres, [{Status.BAD_INPUT: faults}, self.refusals, bad_X, refusals]

@@ -16,14 +16,17 @@ import jax.numpy as jnp
 from jax import lax
 
 from ltk_jax._base.arrays import divide
-from ltk_jax._multitask.penalty import Frame
-from ltk_jax._multitask.problem import Candidate, TaskProblem
-from ltk_jax._multitask.system import Face, Sides, face_of, factor_system
+from ltk_jax._multitask.penalty import Eigenbasis
+from ltk_jax._multitask.problem import TaskCandidate, TaskProblem
+from ltk_jax._multitask.system import NewtonSides, SpectralFace, face_of, factor_system
 from ltk_jax._numerics import implicit, linalg
 
+# Each solve is right to this power of epsilon, so four refinements reach rounding.
+_ACCURACY = 0.3
 
-class Solved(NamedTuple):
-    """W, the intercepts, c (m,), the objective, and D: a vector if it is diagonal."""
+
+class TaskSolution(NamedTuple):
+    """W, the intercepts, c in tiles, the objective, and D: a vector if it is diagonal."""
 
     coef: jax.Array
     intercept: jax.Array
@@ -32,64 +35,69 @@ class Solved(NamedTuple):
     kernel: jax.Array
 
 
-class _Unknowns(NamedTuple):
+class _TaskUnknowns(NamedTuple):
     z: jax.Array
     dual: jax.Array
-    rest: Sides
+    rest: NewtonSides
 
 
-class _Frozen(NamedTuple):
-    """The problem and its active set. `on_kink` is (pieces, m), with at most one piece set."""
+class _TaskActiveSet(NamedTuple):
+    """The problem and its active set. `on_kink` sets at most one of a row's pieces."""
 
     problem: TaskProblem
-    frame: Frame
-    face: Face
+    eigen: Eigenbasis
+    face: SpectralFace
     at_upper: jax.Array
     on_kink: jax.Array
 
 
-def differentiable(problem: TaskProblem, best: Candidate) -> tuple[Solved, Frame]:
-    """The solution as a function of the problem, and its frame, which has no derivatives."""
+def differentiable(problem: TaskProblem, best: TaskCandidate) -> tuple[TaskSolution, Eigenbasis]:
+    """The solution as a function of the problem, and D's eigenbasis, which has no derivatives."""
     risk, penalty = lax.stop_gradient((problem.risk, problem.penalty))
-    frame = best.frame.completed(penalty.spectrum.lower)
-    face, inside = face_of(penalty.spectrum, frame), jnp.zeros(best.t.shape, bool)
+    eigen = best.eigen.completed(penalty.spectrum.lower)
+    face, inside = face_of(penalty.spectrum, eigen), jnp.zeros(best.t.shape, bool)
     if risk.has_kinks:
         inside = (best.t > risk.pieces.lower) & (best.t < risk.pieces.upper) & (risk.weight > 0)
     on_kink = inside & (jnp.cumsum(inside, axis=0) == 1)
-    frozen = _Frozen(problem, frame, face, frame.values > penalty.spectrum.lower, on_kink)
+    active = _TaskActiveSet(problem, eigen, face, eigen.values > penalty.spectrum.lower, on_kink)
 
     z = lax.stop_gradient(problem).predict(best.V, best.intercept)
-    rest = Sides(best.V, best.intercept, best.U, jnp.zeros_like(face.normal), face.level)
-    point = _Unknowns(z, best.dual, rest)
-    point = implicit.stationary_point(_lagrangian, _inverse_hessian, point, frozen)
-    kernel = frame.values if frame.basis is None else frame.outward(frame.basis * frame.values)
-    coef, kernel = implicit.known_value(_model, (penalty.lift(best.V), kernel), (point, frozen))
-    return Solved(
+    rest = NewtonSides(best.V, best.intercept, best.U, jnp.zeros_like(face.normal), face.level)
+    point = _TaskUnknowns(z, best.dual, rest)
+    point = implicit.stationary_point(_lagrangian, _inverse_hessian, point, active)
+    kernel, lower = eigen.values, penalty.spectrum.lower
+    if (basis := best.eigen.basis) is not None:
+        identity = jnp.eye(len(basis), dtype=basis.dtype)
+        kernel = basis * (best.eigen.values - lower) @ basis.T + lower * identity
+    coef, kernel = implicit.known_value(_model, (penalty.lift(best.V), kernel), (point, active))
+    return TaskSolution(
         coef,
         point.rest.intercept,
         point.dual / (2 * problem.gamma),
-        implicit.optimal_value(_lagrangian, best.objective, point, frozen),
+        implicit.optimal_value(_lagrangian, best.objective, point, active),
         (kernel + kernel.T) / 2,
-    ), frame
+    ), eigen
 
 
-def _moved(change: jax.Array, frozen: _Frozen) -> tuple[jax.Array, jax.Array, jax.Array | None]:
+def _moved(
+    change: jax.Array, active: _TaskActiveSet
+) -> tuple[jax.Array, jax.Array, jax.Array | None]:
     """D = basis (diag(values) + block) basis', after a `change` along the face."""
-    frame, face, spectrum = frozen.frame, frozen.face, frozen.problem.penalty.spectrum
-    bound = jnp.where(frozen.at_upper, spectrum.upper, spectrum.lower)
-    values, change = jnp.where(face.free, frame.values, bound), (change + change.T) / 2
+    eigen, face, spectrum = active.eigen, active.face, active.problem.penalty.spectrum
+    bound = jnp.where(active.at_upper, spectrum.upper, spectrum.lower)
+    values, change = jnp.where(face.free, eigen.values, bound), (change + change.T) / 2
     block = jnp.where(face.linked, change, 0)
-    if frame.basis is None:
+    if eigen.basis is None:
         return values, block, None
     # The Cayley transform of a skew matrix is a rotation.
-    apart = jnp.where(face.turning, frame.values - frame.values[:, None], 0)
+    apart = jnp.where(face.turning, eigen.values - eigen.values[:, None], 0)
     half, identity = divide(change, 2 * apart), jnp.eye(len(values), dtype=values.dtype)
-    return values, block, frame.basis @ linalg.solve(identity - half, identity + half)
+    return values, block, eigen.basis @ linalg.solve(identity - half, identity + half)
 
 
-def _model(arguments: tuple[_Unknowns, _Frozen]) -> tuple[jax.Array, jax.Array]:
-    point, frozen = arguments
-    problem, (values, block, basis) = frozen.problem, _moved(point.rest.matrix, frozen)
+def _model(arguments: tuple[_TaskUnknowns, _TaskActiveSet]) -> tuple[jax.Array, jax.Array]:
+    point, active = arguments
+    problem, (values, block, basis) = active.problem, _moved(point.rest.matrix, active)
     coef = problem.penalty.lift(point.rest.V)
     if basis is not None:
         return coef, basis @ (jnp.diag(values) + block) @ basis.T
@@ -97,15 +105,15 @@ def _model(arguments: tuple[_Unknowns, _Frozen]) -> tuple[jax.Array, jax.Array]:
     return coef + problem.penalty.unrooted(values + block, pull), values + block
 
 
-def _lagrangian(point: _Unknowns, frozen: _Frozen) -> jax.Array:
-    problem, (V, intercept, U, change, nu) = frozen.problem, point.rest
-    risk, penalty, kinked = problem.risk, problem.penalty, jnp.any(frozen.on_kink, axis=0)
-    position = jnp.sum(frozen.on_kink * risk.pieces.sign * risk.pieces.gain, axis=0)
-    value = jnp.sum(jnp.where(kinked, 0, risk.weight * risk.loss(risk.y, point.z)))
+def _lagrangian(point: _TaskUnknowns, active: _TaskActiveSet) -> jax.Array:
+    problem, (V, intercept, U, change, nu) = active.problem, point.rest
+    risk, penalty, kinked = problem.risk, problem.penalty, jnp.any(active.on_kink, axis=0)
+    position = jnp.sum(active.on_kink * risk.pieces.sign * risk.pieces.gain, axis=0)
+    value = jnp.sum(jnp.where(kinked, 0, risk.each(point.z)))
     value += jnp.vdot(point.dual, jnp.where(kinked, position, point.z))
     value -= jnp.vdot(point.dual, problem.predict(V, intercept))
 
-    (values, block, basis), moving = _moved(change, frozen), penalty.split(U)[0]
+    (values, block, basis), moving = _moved(change, active), penalty.split(U)[0]
     if basis is None:
         pull = problem.rows.collect(point.dual) / (2 * problem.gamma)
         form = (values + block) @ penalty.pool(moving**2)
@@ -113,27 +121,28 @@ def _lagrangian(point: _Unknowns, frozen: _Frozen) -> jax.Array:
     else:
         turned = moving @ basis
         form = jnp.vdot(turned, turned * values + turned @ block)
-    room = jnp.any(frozen.face.free) * penalty.spectrum.room(values, block)
+    room = jnp.any(active.face.free) * penalty.spectrum.room(values, block)
     return value + problem.gamma * (2 * jnp.vdot(U, V) - form - penalty.fixed_score(U) - nu * room)
 
 
-def _inverse_hessian(point: _Unknowns, frozen: _Frozen) -> Callable[[_Unknowns], _Unknowns]:
-    problem, kinked = frozen.problem, jnp.any(frozen.on_kink, axis=0)
+def _inverse_hessian(
+    point: _TaskUnknowns, active: _TaskActiveSet
+) -> Callable[[_TaskUnknowns], _TaskUnknowns]:
+    problem, kinked = active.problem, jnp.any(active.on_kink, axis=0)
     gamma, eps = problem.gamma, float(jnp.finfo(problem.gamma.dtype).eps)
-    # A stiff spring stands in for each kink and each zero eigenvalue; refinement removes them.
-    give = eps**0.5 * problem.largest_kernel() * jnp.mean(problem.rows.X**2) / (2 * gamma)
-    h = jnp.where(kinked, 1 / jnp.where(give > 0, give, 1), problem.risk.derivatives(point.z)[1])
+    # A large curvature stands in for each kink and each zero eigenvalue; refinement removes both.
+    width = eps**0.5 * problem.largest_kernel() * jnp.mean(problem.rows.X**2) / (2 * gamma)
+    h = jnp.where(kinked, 1 / jnp.where(width > 0, width, 1), problem.risk.derivatives(point.z)[1])
     shift = eps**0.5 * problem.penalty.largest(gamma.dtype)
-    jitter = 4 * eps * jnp.ones_like(gamma)
-    solve = factor_system(problem, h, point.rest.U, frozen.frame, shift, 0.0, jitter)
+    solve = factor_system(problem, h, point.rest.U, active.eigen, shift, 0.0)
 
-    def inverse(rhs: _Unknowns) -> _Unknowns:
+    def inverse(rhs: _TaskUnknowns) -> _TaskUnknowns:
         push, (V, intercept, U, matrix, level) = rhs.z - h * rhs.dual, rhs.rest
-        V, intercept = V + problem.collect(push), intercept + problem.rows.totals(push)
-        sides = Sides(V, intercept, U, 2 * matrix, 2 * level)
-        step = solve(jax.tree.map(lambda x: x / (2 * gamma), sides), eps**0.3)
-        dz = rhs.dual + problem.change(step.V, step.intercept)
-        return _Unknowns(jnp.where(kinked, 0, dz), rhs.z - h * dz, step)
+        V, intercept = V + problem.collect(push), intercept + problem.rows.layout.totals(push)
+        sides = NewtonSides(V, intercept, U, 2 * matrix, 2 * level)
+        step = solve(jax.tree.map(lambda x: x / (2 * gamma), sides), eps**_ACCURACY)
+        dz = rhs.dual + problem.predict(step.V, step.intercept)
+        return _TaskUnknowns(jnp.where(kinked, 0, dz), rhs.z - h * dz, step)
 
     return inverse
 

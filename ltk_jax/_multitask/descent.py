@@ -9,31 +9,32 @@ import jax.numpy as jnp
 from jax import lax
 
 from ltk_jax._base.arrays import divide
+from ltk_jax._base.compiling import compiled
 from ltk_jax._base.pytrees import select
-from ltk_jax._multitask.penalty import Frame, singular_axes
-from ltk_jax._multitask.problem import Candidate, TaskProblem
-from ltk_jax._multitask.spectra import Bounded
+from ltk_jax._multitask.penalty import Eigenbasis, singular_axes
+from ltk_jax._multitask.problem import TaskCandidate, TaskProblem
+from ltk_jax._multitask.spectra import BoundedSpectrum
 from ltk_jax._numerics import linalg
 from ltk_jax._numerics.momentum import Motion, Point, accelerate
 
 _STEPS_PER_CHECK = (3, 12)  # the fewest and the most; between them, as many as should reach tol
 _PATIENCE = 48  # steps within which the gap must halve, or Newton's method takes over
-_MOST_STEPS = 600
+_MOST_STEPS = 600  # which cost about as much as a whole solve by Newton's method
 _FEWEST_TRACKED = 8  # axes; they are tracked if they are at most half of all, and two are spare
 
 
-class _Run(NamedTuple):
+class _ProxMotion(NamedTuple):
     """The motion, with what the prox gave for its last point."""
 
     motion: Motion
     U: jax.Array
-    frame: Frame
+    eigen: Eigenbasis
     steps_left: jax.Array
 
 
-class _Search(NamedTuple):
-    run: _Run
-    best: Candidate
+class _TaskDescent(NamedTuple):
+    run: _ProxMotion
+    best: TaskCandidate
     n_iter: jax.Array
     last_gap: jax.Array
     mark: jax.Array  # the gap to halve
@@ -53,84 +54,92 @@ def _replace(wanted: jax.Array, compute: Callable[[], jax.Array], value: jax.Arr
     return lax.while_loop(lambda state: state[0], lambda _: (done, compute()), (wanted, value))[1]
 
 
-def _next_axes(problem: TaskProblem, run: _Run, matrix: jax.Array) -> jax.Array:
+def _next_axes(problem: TaskProblem, run: _ProxMotion, matrix: jax.Array) -> jax.Array:
     """The axes for a step. While the rank is low, only the leading ones follow the last step's.
 
     The rest are then zero, so the step before a check always finds them all.
     """
-    spectrum, frame, n_axes = problem.penalty.spectrum, run.frame, min(matrix.shape)
+    spectrum, eigen, n_axes = problem.penalty.spectrum, run.eigen, min(matrix.shape)
     k = max(_FEWEST_TRACKED, n_axes // 6)
-    if 2 * k > n_axes or not isinstance(spectrum, Bounded) or frame.basis is None:
+    if 2 * k > n_axes or not isinstance(spectrum, BoundedSpectrum) or eigen.basis is None:
         return _quick_axes(matrix)
-    leading = frame.basis[:, :k]
+    leading = eigen.basis[:, :k]
 
     def tracked() -> jax.Array:
         span = linalg.qr(matrix.T @ (matrix @ leading))[0]
         return jnp.pad(span @ _quick_axes(matrix @ span), ((0, 0), (0, n_axes - k)))
 
-    low_rank = (frame.values[0] > 0) & (frame.values[k - 2] == 0)
+    low_rank = (eigen.values[0] > 0) & (eigen.values[k - 2] == 0)
     tracking = low_rank & (run.steps_left > 1)
     return _replace(
-        ~tracking, lambda: _quick_axes(matrix), _replace(tracking, tracked, frame.basis)
+        ~tracking, lambda: _quick_axes(matrix), _replace(tracking, tracked, eigen.basis)
     )
 
 
+@compiled()
 def descend(
-    problem: TaskProblem, start: Candidate, tol: jax.Array, max_iter: jax.Array
-) -> tuple[Candidate, jax.Array]:
-    """The best candidate found while progress was fast, and the number of steps taken."""
-    rows, risk = problem.rows, problem.risk
+    problem: TaskProblem, start: TaskCandidate, tol: jax.Array, max_iter: jax.Array
+) -> tuple[TaskCandidate, jax.Array]:
+    """The best candidate found while progress was fast, and the number of steps taken.
+
+    `start` has no gap yet. The first check gives it one, so that one certificate is compiled.
+    """
+    risk, totals = problem.risk, problem.rows.layout.totals
+    if risk.has_kinks:
+        return problem.certify(
+            start.V, start.intercept, start.U, start.eigen, start.t
+        ), 0 * max_iter
     # A first guess at the curvature in V. Each step corrects it by the curvature that it meets.
-    energy = jnp.max(rows.totals(risk.weight * rows.squares)) / rows.X.shape[1]
-    energy *= problem.penalty.stretch()
-    energy = jnp.where(energy > 0, energy, 1)
-    heft = rows.totals(risk.weight) / (2 * energy)  # an intercept's curvature, relative to V's
+    curvature = jnp.max(totals(risk.weight * problem.squares)) / start.V.shape[1]
+    curvature = 2 * jnp.where(curvature > 0, curvature * problem.penalty.stretch(), 1)
+    metric = totals(risk.weight) / curvature  # an intercept's curvature, relative to V's
 
     def inner(a: Point, b: Point) -> jax.Array:
         product = jnp.vdot(a.coef, b.coef)
-        return product + heft @ (a.intercept * b.intercept) if risk.fit_intercept else product
+        return product + metric @ (a.intercept * b.intercept) if risk.fit_intercept else product
 
-    def advance(run: _Run) -> _Run:
+    def advance(run: _ProxMotion) -> _ProxMotion:
         def step(start: Point, slope: jax.Array, length: jax.Array) -> tuple[Point, tuple]:
             target, intercept = start.coef - length * problem.collect(slope), start.intercept
             axes = functools.partial(_next_axes, problem, run)
-            V, U, frame = problem.penalty.prox(target, 2 * problem.gamma * length, axes)
+            V, U, eigen = problem.penalty.prox(target, 2 * problem.gamma * length, axes)
             if risk.fit_intercept:
-                intercept -= length * divide(rows.totals(slope), heft)
-            return Point(V, intercept, problem.predict(V, intercept)), (U, frame)
+                intercept -= length * divide(totals(slope), metric)
+            return Point(V, intercept, problem.predict(V, intercept)), (U, eigen)
 
         trial = accelerate(run.motion, risk.value, step, inner)
         # Each refusal shortens the step by a factor, so there cannot be many in a row.
-        U, frame = select(trial.taken, trial.by_product, (run.U, run.frame))
-        return _Run(trial.motion, U, frame, run.steps_left - trial.taken)
+        U, eigen = select(trial.taken, trial.by_product, (run.U, run.eigen))
+        return _ProxMotion(trial.motion, U, eigen, run.steps_left - trial.taken)
 
-    def check(search: _Search) -> _Search:
+    def check(search: _TaskDescent) -> _TaskDescent:
         count = jnp.minimum(search.run.steps_left, max_iter - search.n_iter)
         run = search.run._replace(steps_left=count)
         run = lax.while_loop(lambda run: run.steps_left > 0, advance, run)
         (V, intercept, z), best, n_iter = run.motion.point, search.best, search.n_iter + count
-        found = problem.certify(
-            V, intercept, run.U, run.frame, risk.split(-jax.grad(risk.value)(z))
-        )
+        t = jnp.where(count == 0, start.t, risk.split(-jax.grad(risk.value)(z)))
+        found = problem.certify(V, intercept, run.U, run.eigen, t)
 
         needed = count * jnp.log(tol / found.gap) / jnp.log(found.gap / search.last_gap)
         needed = jnp.clip(jnp.where(needed > 0, needed + 2, jnp.inf), *_STEPS_PER_CHECK)
         halved = found.gap < search.mark / 2
-        return _Search(
+        return _TaskDescent(
             run._replace(steps_left=needed.astype(count.dtype)),
-            select((found.gap <= tol) | (found.objective < best.objective), found, best),
+            select(
+                (found.gap <= tol) | (found.objective < best.objective) | (count == 0), found, best
+            ),
             n_iter,
             found.gap,
             *select(halved, (found.gap, n_iter), (search.mark, search.marked_at)),
         )
 
-    def unfinished(search: _Search) -> jax.Array:
+    def unfinished(search: _TaskDescent) -> jax.Array:
         limit = jnp.minimum(jnp.minimum(max_iter, _MOST_STEPS), search.marked_at + _PATIENCE)
-        return (search.best.gap > tol) & (search.n_iter < limit)
+        return (search.run.steps_left == 0) | (search.best.gap > tol) & (search.n_iter < limit)
 
     point = Point(start.V, start.intercept, problem.predict(start.V, start.intercept))
-    zero, motion = jnp.zeros_like(max_iter), Motion.at_rest(point, 1 / (2 * energy))
-    run = _Run(motion, start.U, start.frame, zero + _STEPS_PER_CHECK[1])
-    first = _Search(run, start, zero, start.gap, start.gap, zero)
+    zero, motion = jnp.zeros_like(max_iter), Motion.at_rest(point, 1 / curvature)
+    run = _ProxMotion(motion, start.U, start.eigen, zero)
+    first = _TaskDescent(run, start, zero, start.gap, start.gap, zero)
     last = lax.while_loop(unfinished, check, first)
     return last.best, last.n_iter

@@ -1,31 +1,18 @@
 """The linear task fits: a mixture of task kernels, shared features, and clusters."""
 
+from functools import partial
 from typing import Any
 
-import jax
-import jax.numpy as jnp
-import numpy as np
-
-from ltk_jax._base.compiling import compiled
-from ltk_jax._base.inputs import Faults, cast
-from ltk_jax._duality.arguments import stopping_rule
-from ltk_jax._duality.result import blank_if_refused
-from ltk_jax._multitask.arguments import Arguments, as_clusters, as_table
-from ltk_jax._multitask.derivatives import eigenpairs
-from ltk_jax._multitask.mixture import PairPenalty, StackPenalty
-from ltk_jax._multitask.penalty import Frame
-from ltk_jax._multitask.problem import Candidate
+from ltk_jax._multitask.arguments import TaskArguments
 from ltk_jax._multitask.results import (
     TaskClustersResult,
     TaskFeaturesResult,
     TaskMixtureResult,
     TaskResult,
 )
-from ltk_jax._multitask.solve import Posed, Start, conclude, pose, run
-from ltk_jax._multitask.structures import Clusters, Features, Mixture
+from ltk_jax._multitask.solve import MAX_ITER, solve, warm_fields
+from ltk_jax._multitask.structures import SharedFeatures, TaskClusters, TaskMixture
 from ltk_jax.losses import Loss, Square
-
-MAX_ITER = 2000
 
 
 def fit_task_mixture(
@@ -49,18 +36,15 @@ def fit_task_mixture(
     gamma (||w_0||^2 / lambda_0 + sum_t ||w_t - w_0||^2 / (s lambda_1)), which takes time linear
     in T. With a stack of kernels, a step may factor a matrix of side min(m, T d).
 
-    The default is the talk's s = T. There the second kernel is at least the first in every
-    direction, so independent tasks are always optimal. For the data to decide, pass
-    `task_kernels=ltk_jax.tasks.CommonAndIndependent()`, which has s = 1.
-
     Args:
         X: The rows of all tasks, in any order, (m, d). Its dtype is the computation's.
-        y: The targets, (m,).
-        task: Each row's task, (m,), from 0 to T - 1.
+        y: The targets, (m,); or (m, T) if every task has the same rows.
+        task: Each row's task, (m,), from 0 to T - 1; or None if y has a column for each.
         gamma: The penalty's strength, positive.
         n_tasks: T. Needed if `task` is traced, or the last tasks have no rows.
         task_kernels: A, positive semidefinite, (n, T, T), of which `ltk_jax.tasks` builds some;
-            or a `CommonAndIndependent`.
+            or a `CommonAndIndependent`. By default the pair with s = 1, between which the data
+            decide. "talk" is the pair with s = T, where independent tasks are always optimal.
         loss: One of `ltk_jax.losses`.
         sample_weight: (m,), zero or more. By default all ones.
         fit_intercept: Whether each task has an intercept, which is not penalised.
@@ -73,14 +57,12 @@ def fit_task_mixture(
             values give a `status` instead.
 
     >>> import ltk_jax as ltk
-    >>> X, y, task, pair = [[1], [1], [1]], [2, 2, 2], [0, 1, 2], ltk.tasks.CommonAndIndependent()
-    >>> fit = ltk.fit_task_mixture(X, y, task, gamma=1.0, task_kernels=pair)
+    >>> fit = ltk.fit_task_mixture([[1], [1], [1]], [2, 2, 2], [0, 1, 2], gamma=1.0)
     >>> fit.weights.tolist(), [round(w, 2) for w in fit.coef[:, 0].tolist()]
     ([1.0, 0.0], [1.5, 1.5, 1.5])
     """
-    X = as_table(X)
-    mixture = Mixture.of(task_kernels, X.dtype)
-    given = Arguments.of(X, y, task, gamma, n_tasks, mixture, loss, sample_weight, fit_intercept)
+    data, relate = (X, y, task, gamma, n_tasks), partial(TaskMixture.of, task_kernels)
+    given = TaskArguments.of(data, relate, loss, sample_weight, fit_intercept)
     return _fit(given, tol, max_iter, init)
 
 
@@ -117,9 +99,8 @@ def fit_task_features(
     >>> fit.importances.round(2).tolist(), abs(np.round(fit.features[0].tolist(), 2)).tolist()
     ([1.0, 0.0, 0.0], [0.6, 0.8, 0.0])
     """
-    X = as_table(X)
-    features = Features.of(structure, X.dtype)
-    given = Arguments.of(X, y, task, gamma, n_tasks, features, loss, sample_weight, fit_intercept)
+    data, relate = (X, y, task, gamma, n_tasks), partial(SharedFeatures.of, structure)
+    given = TaskArguments.of(data, relate, loss, sample_weight, fit_intercept)
     return _fit(given, tol, max_iter, init)
 
 
@@ -165,72 +146,17 @@ def fit_task_clusters(
     >>> ltk.fit_task_clusters(X, y, task, gamma=0.1, n_clusters=2).clusters().tolist()
     [0, 0, 0, 0, 1, 1]
     """
-    X = as_table(X)
-    clusters = as_clusters(n_clusters, within, between, mean, X.dtype)
-    given = Arguments.of(X, y, task, gamma, n_tasks, clusters, loss, sample_weight, fit_intercept)
+    data, relate = (
+        (X, y, task, gamma, n_tasks),
+        partial(TaskClusters.of, n_clusters, within, between, mean),
+    )
+    given = TaskArguments.of(data, relate, loss, sample_weight, fit_intercept)
     return _fit(given, tol, max_iter, init)
 
 
-def warm_fields(init: Any, given: Arguments, **more: tuple[int, ...]) -> dict | None:
-    """The fields of an earlier result that a fit starts from, if there is one."""
-    if init is None:
-        return None
-    (m, d), T = given.X.shape, given.risk.n_tasks
-    shapes = {"coef": (T, d), "intercept": (T,), "dual_coef": (m,), **more}
-    if any(np.shape(getattr(init, name, ())) != shape for name, shape in shapes.items()):
-        wanted = ", ".join(f"{name} {shape}" for name, shape in shapes.items())
-        raise ValueError(
-            f"init must be the result of a fit of the same size, with {wanted}. "
-            "Leave it as None to start afresh."
-        )
-    return {name: cast(getattr(init, name), "init", given.gamma.dtype) for name in shapes}
-
-
-def _fit(given: Arguments, tol: Any, max_iter: Any, init: Any) -> Any:
-    more, model = {}, given.relatedness
-    if isinstance(model, Mixture):
-        more["weights"] = (2 if model.kernels is None else len(model.kernels),)
-    stopping = stopping_rule(tol, max_iter, given.gamma.dtype)
-    return run(*_pose(given, stopping, warm_fields(init, given, **more)), _finish)
-
-
-@compiled()
-def _pose(given: Arguments, stopping: tuple, warm: dict | None) -> tuple[Posed, Faults]:
-    (problem, means, faults), start = given.problem(), None
-    if warm is not None:
-        V = problem.penalty.parts(warm["coef"], warm.get("weights"))
-        start = Start(V, warm["intercept"], warm["dual_coef"])
-    clusters = given.relatedness if isinstance(given.relatedness, Clusters) else None
-    return pose(problem, means, faults, stopping, start, clusters)
-
-
-@compiled()
-def _finish(posed: Posed, best: Candidate, n_iter: jax.Array) -> TaskResult:
-    result, kernel, frame = conclude(posed, best, n_iter)
-    penalty, clusters = posed.problem.penalty, posed.notes
-    if isinstance(penalty, PairPenalty | StackPenalty):
-        scale = penalty.scale if isinstance(penalty, PairPenalty) else None
-        result = TaskMixtureResult(**vars(result), weights=kernel, _scale=scale)
-    elif clusters is not None:
-        result = TaskClustersResult(
-            **vars(result),
-            feature_kernel=kernel,
-            _within=clusters.within,
-            _mean=clusters.mean,
-            n_clusters=clusters.n_clusters,
-        )
-    else:
-        result = TaskFeaturesResult(**vars(result), **ranked(kernel, frame))
-    return blank_if_refused(result)
-
-
-def ranked(kernel: jax.Array, frame: Frame) -> dict[str, jax.Array]:
-    """D and its eigenpairs by importance. Ties go by how hard the data pull on each."""
-    order = jnp.lexsort((-frame.scores, -frame.values))
-    if frame.basis is None:
-        axes = jnp.eye(len(order), dtype=kernel.dtype)[order]
-        return {"feature_kernel": jnp.diag(kernel), "importances": kernel[order], "features": axes}
-    vectors = frame.basis[:, order]
-    peaks = jnp.take_along_axis(vectors, jnp.argmax(jnp.abs(vectors), axis=0)[None], axis=0)
-    values, vectors = eigenpairs(kernel, frame.values[order], vectors * jnp.sign(peaks))
-    return {"feature_kernel": kernel, "importances": values, "features": vectors.T}
+def _fit(given: TaskArguments, tol: Any, max_iter: Any, init: Any) -> Any:
+    T, d = given.layout.n_tasks, given.X.shape[1]
+    shapes = {"coef": (T, d), "intercept": (T,), "dual_coef": given.shape}
+    if isinstance(given.relatedness, TaskMixture):
+        shapes["weights"] = getattr(given.relatedness.kernels, "shape", (2,))[:1]
+    return solve(given, tol, max_iter, warm_fields(init, given.X.dtype, **shapes))

@@ -1,7 +1,8 @@
 """Where each task's rows lie: in tiles of equal height, each of which belongs to one task.
 
-Products with tiles are many times quicker than gathering and scattering rows. A large task spans
-many tiles, so padding at most doubles the rows.
+The solvers hold every row's numbers in that shape, since products with tiles are many times
+quicker than gathering and scattering rows. A large task spans many tiles, so padding, which has no
+weight, at most doubles the rows.
 """
 
 import math
@@ -11,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ltk_jax._base.arrays import namespace
 from ltk_jax._base.inputs import is_traced
 from ltk_jax._base.pytrees import pytree, static
 
@@ -42,12 +44,21 @@ def plan_tiers(sizes: np.ndarray | None, n_tasks: int, m: int, d: int) -> tuple[
     return min(plans, key=lambda plan: len(plan) * sum(n * min(h, d) for n, h in plan))
 
 
+def take(values: jax.Array, index: jax.Array) -> jax.Array:
+    return jnp.asarray(values).at[index].get(mode="clip", wrap_negative_indices=False)
+
+
+def task_sums(task: Any, values: Any, n_tasks: int) -> Any:
+    """The sum of `values` over each task's rows, or with None their number, in either namespace."""
+    xp = namespace(task, values)
+    return xp.bincount(task, values, **{"length" if xp is jnp else "minlength": n_tasks})
+
+
 @pytree
-class Layout:
+class TaskLayout:
     """The shapes depend on m, T and whether all tasks have one size, but not on the sizes.
 
     Attributes:
-        task: Each row's task, (m,).
         sizes: Each task's number of rows, (T,).
         first: Each task's first place in the flattened tiles, (T,). Its other rows follow.
         place: Each row's place there, (m,).
@@ -56,7 +67,6 @@ class Layout:
         tiers: From large tasks to small.
     """
 
-    task: jax.Array
     sizes: jax.Array
     first: jax.Array
     place: jax.Array
@@ -65,12 +75,12 @@ class Layout:
     tiers: tuple[Tier, ...] = static()
 
     @classmethod
-    def of(cls, task: Any, n_tasks: int, d: int) -> "Layout":
+    def of(cls, task: Any, n_tasks: int, d: int) -> "TaskLayout":
         """`task` is a NumPy array, which sorts much faster, or else is being traced."""
         m, traced = len(task), is_traced(task)
         xp: Any = jnp if traced else np
         task = xp.maximum(task, 0)
-        sizes = xp.bincount(task, **{"length" if traced else "minlength": n_tasks})
+        sizes = task_sums(task, None, n_tasks)
         even = not traced and sizes.min() == sizes.max()
         tiers: tuple[Tier, ...]
         if even:
@@ -88,5 +98,29 @@ class Layout:
         source = order[xp.minimum(starts[owner, None] + rank, m - 1)]
         source = xp.where(rank < sizes[owner, None], source, m)
         place = xp.argsort(order, stable=True) + (first - starts)[task]
-        layout = cls(task, sizes, first, place, source, None if even else owner, tiers)
+        layout = cls(sizes, first, place, source, None if even else owner, tiers)
         return jax.tree.map(lambda index: index.astype(np.int32), layout)
+
+    @property
+    def n_tasks(self) -> int:
+        return len(self.sizes)
+
+    def tile(self, values: jax.Array) -> jax.Array:
+        """From (m, ...) to (tiles, height, ...). The padding repeats the last row."""
+        return take(values, self.source)
+
+    def untile(self, values: jax.Array) -> jax.Array:
+        values = jnp.broadcast_to(values, self.source.shape + values.shape[2:])
+        return take(values.reshape(-1, *values.shape[2:]), self.place)
+
+    def spread(self, values: jax.Array) -> jax.Array:
+        """From an entry for each task, (T, ...), to one for each row, (tiles, 1, ...)."""
+        return (values if self.owner is None else take(values, self.owner))[:, None]
+
+    def by_task(self, sums: jax.Array) -> jax.Array:
+        """From a sum over each tile to a sum over each task."""
+        return sums if self.owner is None else jax.ops.segment_sum(sums, self.owner, self.n_tasks)
+
+    def totals(self, values: jax.Array) -> jax.Array:
+        """The transpose of `spread`."""
+        return self.by_task(jnp.sum(values, axis=1))

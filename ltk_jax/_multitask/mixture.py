@@ -3,17 +3,20 @@
 The parts V_j are stacked in one matrix, and D holds the weight of each.
 """
 
+from typing import ClassVar
+
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from ltk_jax._base.arrays import divide
 from ltk_jax._base.pytrees import pytree, static
-from ltk_jax._multitask.penalty import Penalty
+from ltk_jax._multitask.penalty import TaskPenalty
 from ltk_jax._multitask.ridge import Solver, factor_apart, factor_coupled, factor_shared
 from ltk_jax._multitask.rows import TaskRows
-from ltk_jax._multitask.spectra import Spectrum
+from ltk_jax._multitask.spectra import SimplexSpectrum
 from ltk_jax._numerics import linalg
+from ltk_jax.tasks._sets import spectra
 
 
 def common_part(coef: jax.Array, weights: jax.Array, scale: jax.Array) -> jax.Array:
@@ -22,11 +25,12 @@ def common_part(coef: jax.Array, weights: jax.Array, scale: jax.Array) -> jax.Ar
 
 
 @pytree
-class PairPenalty(Penalty):
+class PairPenalty(TaskPenalty):
     """All ones, and `scale` times the identity. V is (1 + T, d), with the common vector first."""
 
     scale: jax.Array
     n_tasks: int = static()
+    diagonal: ClassVar[bool] = True
 
     def lift(self, V: jax.Array) -> jax.Array:
         return V[0] + jnp.sqrt(self.scale) * V[1:]
@@ -48,17 +52,15 @@ class PairPenalty(Penalty):
     def pool(self, matrix: jax.Array) -> jax.Array:
         return jnp.stack([jnp.sum(matrix[0]), jnp.sum(matrix[1:])])
 
-    def factor(
-        self, rows: TaskRows, kernel: jax.Array, shift: jax.Array, jitter: jax.Array
-    ) -> tuple[Solver, float]:
-        scale, columns = jnp.sqrt(kernel), jnp.ones_like(rows.X[0])
+    def factor(self, rows: TaskRows, kernel: jax.Array, shift: jax.Array) -> tuple[Solver, float]:
+        scale, columns = jnp.sqrt(kernel), jnp.ones_like(rows.X[0, 0])
         shared, own = scale[0] * columns, scale[1] * jnp.sqrt(self.scale) * columns
-        ridge = factor_shared(rows, factor_apart(rows, own, jitter), own, shared, jitter)
+        ridge = factor_shared(rows, factor_apart(rows, own), own, shared)
         return lambda force: self.spread(scale) * ridge(self.spread(scale) * force), 1.0
 
 
 @pytree
-class StackPenalty(Penalty):
+class StackPenalty(TaskPenalty):
     """Any stack (n, T, T). `roots` is [R_1, ..., R_n], (T, n T), and V is (n T, d).
 
     A root has no derivative where its kernel is singular, so the roots are held constant. `drift`
@@ -67,15 +69,15 @@ class StackPenalty(Penalty):
 
     roots: jax.Array
     drift: jax.Array
+    diagonal: ClassVar[bool] = True
 
     @classmethod
-    def of(cls, spectrum: Spectrum, kernels: jax.Array) -> "StackPenalty":
-        kernels = (kernels + kernels.mT) / 2
-        held = lax.stop_gradient(kernels)
-        values, vectors = linalg.eigh(held)
-        noise = 4 * jnp.finfo(held.dtype).eps * values[:, -1:]
+    def of(cls, kernels: jax.Array) -> "StackPenalty":
+        values, vectors, _ = spectra(kernels)
+        noise = 4 * jnp.finfo(kernels.dtype).eps * values[:, -1:]
         roots = vectors * jnp.sqrt(jnp.where(values > noise, values, 0))[:, None]
-        return cls(spectrum, True, jnp.hstack(roots), kernels - held)
+        drift = kernels - lax.stop_gradient(kernels)
+        return cls(SimplexSpectrum.of(kernels.dtype), jnp.hstack(roots), (drift + drift.mT) / 2)
 
     def lift(self, V: jax.Array) -> jax.Array:
         return self.roots @ V
@@ -99,9 +101,7 @@ class StackPenalty(Penalty):
     def unrooted(self, values: jax.Array, matrix: jax.Array) -> jax.Array:
         return jnp.tensordot(values, self.drift, 1) @ matrix
 
-    def factor(
-        self, rows: TaskRows, kernel: jax.Array, shift: jax.Array, jitter: jax.Array
-    ) -> tuple[Solver, float]:
+    def factor(self, rows: TaskRows, kernel: jax.Array, shift: jax.Array) -> tuple[Solver, float]:
         scale = self.spread(jnp.sqrt(kernel))
-        ridge = factor_coupled(rows, self.roots * scale.T, jitter)
+        ridge = factor_coupled(rows, self.roots * scale.T)
         return lambda force: scale * ridge(scale * force), 1.0

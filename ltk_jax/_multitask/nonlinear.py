@@ -1,26 +1,25 @@
 """Shared features in the space of a kernel: the linear fit, on a root of the Gram matrix."""
 
 import dataclasses
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
-from ltk_jax._base.arrays import divide, root
+from ltk_jax._base.arrays import constant, divide, root
 from ltk_jax._base.compiling import compiled
 from ltk_jax._base.inputs import Faults, as_float, not_finite
-from ltk_jax._duality.arguments import stopping_rule
-from ltk_jax._duality.result import Status, blank_if_refused
-from ltk_jax._multitask.arguments import Arguments
-from ltk_jax._multitask.fit import MAX_ITER, ranked, warm_fields
-from ltk_jax._multitask.problem import Candidate, TaskProblem
-from ltk_jax._multitask.results import KernelTaskFeaturesResult, TaskResult
-from ltk_jax._multitask.solve import Posed, Start, conclude, pose, run
-from ltk_jax._multitask.structures import EigenvalueBounds, Features
+from ltk_jax._duality.bound import Status
+from ltk_jax._duality.risk import make_risk
+from ltk_jax._duality.units import without_fill
+from ltk_jax._multitask.arguments import TaskArguments
+from ltk_jax._multitask.results import KernelTaskFeaturesResult, TaskFeaturesResult, TaskResult
+from ltk_jax._multitask.solve import MAX_ITER, solve, warm_fields
+from ltk_jax._multitask.structures import SharedFeatures
 from ltk_jax._numerics import implicit, linalg
 from ltk_jax.losses import Loss, Square
-from ltk_jax.operators._psd import psd_tolerance
+from ltk_jax.tasks._sets import EigenvalueBounds, spectra
 
 
 def fit_kernel_task_features(
@@ -59,30 +58,36 @@ def fit_kernel_task_features(
     >>> fit.predict(peak, [0, 1, 2]).round(1).tolist(), round(float(fit.importances[0]), 1)
     ([1.0, 2.0, 3.0], 1.0)
     """
-    given = kernel_arguments(
-        gram, y, task, gamma, n_tasks, structure, loss, sample_weight, fit_intercept
-    )
-    stopping = stopping_rule(tol, max_iter, given.gamma.dtype)
-    return run(*_pose(given, stopping, warm_fields(init, given)), _finish)
+    data = gram, y, task, gamma, n_tasks
+    given, features, inverse = kernel_arguments(data, structure, loss, sample_weight, fit_intercept)
+    T, m = given.layout.n_tasks, len(features)
+    warm = warm_fields(init, features.dtype, coef=(T, m), intercept=(T,), dual_coef=given.shape)
+    if warm is not None:
+        warm["coef"] = jnp.matmul(warm["coef"], features, precision="highest")
+    # There are no more features than tasks, unless D is the identity.
+    count = m if given.relatedness.penalty.diagonal else min(T, m)
+    return _on_rows(solve(given, tol, max_iter, warm), features, inverse, count=count)
 
 
 def kernel_arguments(
-    gram: Any, y: Any, task: Any, gamma: Any, n_tasks: Any, structure: Any, *risk_options: Any
-) -> Arguments:
-    """The arguments, with the Gram matrix in the place of X."""
+    data: tuple, structure: Any, *risk_options: Any
+) -> tuple[TaskArguments, jax.Array, jax.Array]:
+    """The arguments with a root Z of K in the place of X; Z; and the B with K B = Z."""
     if isinstance(structure, str) and structure == "diagonal":
         raise ValueError(
             'structure="diagonal" selects columns, and a kernel has none. To select among kernels, '
             "give ltk_jax.tasks.product_kernels to fit_mkl."
         )
-    gram = as_float(gram, "gram")
+    gram = as_float(data[0], "gram")
     if gram.ndim != 2 or gram.shape[0] != gram.shape[1] or gram.size == 0:
         raise ValueError(
             f"gram must be the kernel between all training rows, (m, m), not {gram.shape}. If it "
             "holds features, use fit_task_features, or make a kernel with ltk_jax.kernels."
         )
-    features = Features.of(structure, gram.dtype)
-    return Arguments.of(gram, y, task, gamma, n_tasks, features, *risk_options)
+    weight = make_risk(data[1], len(gram), gram.dtype, *risk_options)[0].weight
+    relate = partial(SharedFeatures.of, structure)
+    features, inverse, more = _rooted(gram, weight, relate(gram.dtype).limits)
+    return TaskArguments.of((features, *data[1:]), relate, *risk_options, **more), features, inverse
 
 
 def _moved_roots(arguments: tuple[jax.Array, jax.Array, jax.Array]) -> tuple[jax.Array, ...]:
@@ -93,51 +98,39 @@ def _moved_roots(arguments: tuple[jax.Array, jax.Array, jax.Array]) -> tuple[jax
     return tuple(linalg.solve_triangular(lower, x.T).T for x in (features + image, inverse))
 
 
-def rooted(given: Arguments) -> tuple[TaskProblem, jax.Array, list, jax.Array, jax.Array]:
-    """What `Arguments.problem` gives for a root Z of K; then Z itself, and the B with K B = Z."""
-    gram, eps = given.X, jnp.finfo(given.gamma.dtype).eps
-    symmetric = (gram + gram.T) / 2
-    held = lax.stop_gradient(symmetric)
-    values, vectors = linalg.eigh(held, symmetrize_input=False)
-    noise = 4 * eps * values[-1]
-    lengths = root(jnp.where(values > noise, values, 0))
-    roots = vectors * lengths, vectors * divide(1, lengths)
-    features, inverse = implicit.known_value(_moved_roots, roots, (symmetric - held, *roots))
+@compiled()
+def _rooted(gram: jax.Array, weight: jax.Array, limits: Any) -> tuple[jax.Array, jax.Array, dict]:
+    """Z, B, and what `TaskArguments` must know of them. Only rows of some weight are factored."""
+    counted = weight > 0
+    columns = jnp.where(counted.T, gram, 0)
+    inner = jnp.where(counted, columns, 0)
+    values, vectors, indefinite = spectra(inner)
+    noise = 4 * jnp.finfo(gram.dtype).eps * values[-1]
+    lengths, drift = root(jnp.where(values > noise, values, 0)), inner - constant(inner)
+    roots = vectors * lengths, counted * vectors * divide(1, lengths)
+    features, inverse = implicit.known_value(_moved_roots, roots, ((drift + drift.T) / 2, *roots))
+    features = jnp.where(counted, features, without_fill(columns, weight) @ inverse)
 
-    problem, means, faults = dataclasses.replace(given, X=features).problem()
-    limits, tolerance = given.relatedness.limits, psd_tolerance(gram.dtype)
     bad = Faults({"gram contains NaN or infinity. Look for missing values.": not_finite(gram)})
     message = "gram is not symmetric and positive semidefinite. Make it with ltk_jax.kernels."
-    lopsided = jnp.max(jnp.abs(gram - gram.T)) > 10 * tolerance * jnp.max(jnp.abs(gram))
-    indefinite = Faults({message: lopsided | (values[0] < -tolerance * jnp.trace(held))})
-    own = {Status.BAD_INPUT: bad, Status.NOT_PSD: indefinite}
+    refusals = {Status.BAD_INPUT: bad, Status.NOT_PSD: Faults({message: indefinite})}
     if isinstance(limits, EigenvalueBounds):
         message = (
             "No D meets the eigenvalue bounds: a kernel's space may have any dimension, so with "
             "tr D <= 1 lower must be 0."
         )
-        own[Status.INFEASIBLE] = Faults({message: limits.lower > 0})
-    return dataclasses.replace(problem, blur=2 * noise), means, [own, *faults], features, inverse
+        refusals[Status.INFEASIBLE] = Faults({message: limits.lower > 0})
+    return features, inverse, {"refusals": refusals, "blur": 2 * noise}
 
 
-@compiled()
-def _pose(given: Arguments, stopping: tuple, warm: dict | None) -> tuple[Posed, Faults]:
-    (problem, means, faults, features, inverse), start = rooted(given), None
-    if warm is not None:
-        start = Start(warm["coef"] @ features, warm["intercept"], warm["dual_coef"])
-    return pose(problem, means, faults, stopping, start, inverse)
-
-
-@compiled()
-def _finish(posed: Posed, best: Candidate, n_iter: jax.Array) -> KernelTaskFeaturesResult:
-    (result, kernel, frame), inverse = conclude(posed, best, n_iter), posed.notes
-    # There are no more features than tasks, unless D is the identity.
-    count = len(inverse) if frame.basis is None else min(result.coef.shape)
-    shared = ranked(kernel, frame)
-    return blank_if_refused(
-        KernelTaskFeaturesResult(
-            **(vars(result) | {"coef": result.coef @ inverse.T}),
-            importances=shared["importances"][:count],
-            features=shared["features"][:count] @ inverse.T,
-        )
-    )
+@compiled("count")
+def _on_rows(
+    fit: TaskFeaturesResult, features: jax.Array, inverse: jax.Array, count: int
+) -> KernelTaskFeaturesResult:
+    """From coefficients on Z to coefficients on the training rows."""
+    fields: Any = {name: value for name, value in vars(fit).items() if name != "feature_kernel"}
+    if typical := fit._typical:
+        moved = {"mean_row": features @ typical.mean_row, "coef": inverse @ typical.coef}
+        fields["_typical"] = dataclasses.replace(typical, **moved)
+    fields |= {"importances": fit.importances[:count], "features": fit.features[:count] @ inverse.T}
+    return KernelTaskFeaturesResult(**fields | {"coef": fit.coef @ inverse.T})

@@ -4,7 +4,7 @@ V is W itself, or for a mixture the parts that W is the sum of. Throughout, V = 
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +21,7 @@ _BLOCK_ENTRIES = 8000
 
 
 @pytree
-class Frame:
+class Eigenbasis:
     """D's eigenvectors (d, k), or None if D is diagonal; its eigenvalues; and those of U'U.
 
     Directions outside the basis have the lowest eigenvalue allowed, and a score of zero.
@@ -37,13 +37,13 @@ class Frame:
     def outward(self, matrix: jax.Array) -> jax.Array:
         return matrix if self.basis is None else matrix @ self.basis.T
 
-    def completed(self, lower: jax.Array | float) -> "Frame":
-        """The same frame with a square basis."""
+    def completed(self, lower: jax.Array | float) -> "Eigenbasis":
+        """The same, with a square basis."""
         if self.basis is None or self.basis.shape[0] == self.basis.shape[1]:
             return self
         d, k = self.basis.shape
         others = linalg.qr(self.basis, mode="complete")[0][:, k:]
-        return Frame(
+        return Eigenbasis(
             jnp.hstack([self.basis, others]),
             jnp.pad(self.values, (0, d - k), constant_values=lower),
             jnp.pad(self.scores, (0, d - k)),
@@ -61,11 +61,11 @@ def singular_axes(matrix: jax.Array) -> jax.Array:
 
 
 @pytree
-class Penalty:
+class TaskPenalty:
     """A D that acts on the columns of W. Subclasses override what differs."""
 
     spectrum: Spectrum
-    diagonal: bool = static()
+    diagonal: ClassVar[bool] = False
 
     def lift(self, V: jax.Array) -> jax.Array:
         """W, (T, d)."""
@@ -102,12 +102,10 @@ class Penalty:
         """Zero, with the kernel's derivatives that `lift` does not carry, applied to (T, d)."""
         return 0.0
 
-    def factor(
-        self, rows: TaskRows, kernel: jax.Array, shift: jax.Array, jitter: jax.Array
-    ) -> tuple[Solver, jax.Array | float]:
+    def factor(self, rows: TaskRows, kernel: jax.Array, shift: jax.Array) -> tuple[Solver, Any]:
         """(X'X + (D + shift)^-1)^-1, and each entry's leverage. `kernel` holds D + shift."""
         own = jnp.sqrt(kernel)
-        blocks = factor_apart(rows, own, jitter)
+        blocks = factor_apart(rows, own)
         return lambda force: own * blocks.solve(own * force), blocks.leverage
 
     def prox(
@@ -115,8 +113,8 @@ class Penalty:
         point: jax.Array,
         shift: jax.Array,
         find_axes: Callable[[jax.Array], jax.Array] = singular_axes,
-    ) -> tuple[jax.Array, jax.Array, Frame]:
-        """The V that minimises Omega(V) + ||V - point||^2 / shift, with its U and its frame."""
+    ) -> tuple[jax.Array, jax.Array, Eigenbasis]:
+        """The V that minimises Omega(V) + ||V - point||^2 / shift, with its U and its D."""
         moving, rest = self.split(point)
         basis = None if self.diagonal else find_axes(moving)
         coordinates = moving if basis is None else moving @ basis
@@ -124,20 +122,26 @@ class Penalty:
         ratios = divide(norms, jnp.max(norms))
         ratios = jnp.where(ratios > 8 * jnp.finfo(point.dtype).eps, ratios, 0)
         values = self.spectrum.best(ratios, shift)
-        frame = Frame(basis, values, (norms / (values + shift)) ** 2)
+        eigen = Eigenbasis(basis, values, (norms / (values + shift)) ** 2)
         coordinates /= self.spread(values + shift)
         rest /= self.fixed() + shift
-        V = frame.outward(coordinates * self.spread(values)) + self.fixed() * rest
+        V = eigen.outward(coordinates * self.spread(values)) + self.fixed() * rest
         # Dividing by a small eigenvalue magnified what rounding had left of the rest.
-        return V, self.split(frame.outward(coordinates))[0] + rest, frame
+        return V, self.split(eigen.outward(coordinates))[0] + rest, eigen
+
+    def at_zero(self, V: jax.Array) -> Eigenbasis:
+        """What `prox` gives where V is zero, with no decomposition."""
+        basis = None if self.diagonal else jnp.eye(V.shape[1], min(V.shape), dtype=V.dtype)
+        scores = self.pool(V if basis is None else V @ basis)
+        return Eigenbasis(basis, scores + self.spectrum.lower, scores)
 
     def fixed_score(self, U: jax.Array) -> jax.Array | float:
         """What the part that `fixed` acts on adds to <U, D U>."""
         return 0.0
 
-    def value(self, U: jax.Array, frame: Frame) -> jax.Array:
+    def value(self, U: jax.Array, eigen: Eigenbasis) -> jax.Array:
         """Omega(V), from what `prox` returned."""
-        return frame.values @ frame.scores + self.fixed_score(U)
+        return eigen.values @ eigen.scores + self.fixed_score(U)
 
     def support(self, U: jax.Array) -> jax.Array:
         """The largest <U, D U> over the set."""
@@ -155,7 +159,24 @@ class Penalty:
 
 
 @pytree
-class ClusterPenalty(Penalty):
+class ColumnPenalty(TaskPenalty):
+    """A diagonal D. It is the only penalty that changes when the columns are rotated."""
+
+    diagonal: ClassVar[bool] = True
+
+
+@pytree
+class RidgePenalty(TaskPenalty):
+    """D is the identity, times its one eigenvalue."""
+
+    diagonal: ClassVar[bool] = True
+
+    def pool(self, matrix: jax.Array) -> jax.Array:
+        return jnp.sum(matrix)[None]
+
+
+@pytree
+class ClusterPenalty(TaskPenalty):
     """D acts on W less its mean over tasks, and the number `mean`, no smaller than D, on the rest.
 
     A matrix over tasks with bounded eigenvalues gives the same penalty as one over columns, since
@@ -163,6 +184,7 @@ class ClusterPenalty(Penalty):
     """
 
     mean: jax.Array
+    n_clusters: int = static()
 
     def split(self, matrix: jax.Array) -> tuple[jax.Array, jax.Array]:
         average = jnp.mean(matrix, axis=0)
@@ -174,13 +196,11 @@ class ClusterPenalty(Penalty):
     def fixed_score(self, U: jax.Array) -> jax.Array:
         return self.mean * len(U) * jnp.sum(self.split(U)[1] ** 2)
 
-    def factor(
-        self, rows: TaskRows, kernel: jax.Array, shift: jax.Array, jitter: jax.Array
-    ) -> tuple[Solver, jax.Array]:
+    def factor(self, rows: TaskRows, kernel: jax.Array, shift: jax.Array) -> tuple[Solver, Any]:
         own = jnp.sqrt(kernel)
-        shared = jnp.sqrt(jnp.maximum(self.mean + shift - kernel, 0) / rows.n_tasks)
-        blocks = factor_apart(rows, own, jitter)
-        ridge = factor_shared(rows, blocks, own, shared, jitter)
+        shared = jnp.sqrt(jnp.maximum(self.mean + shift - kernel, 0) / rows.layout.n_tasks)
+        blocks = factor_apart(rows, own)
+        ridge = factor_shared(rows, blocks, own, shared)
 
         def solve(force: jax.Array) -> jax.Array:
             parts = ridge(jnp.vstack([shared * jnp.sum(force, axis=0), own * force]))

@@ -1,5 +1,6 @@
 """The results of the linear task fits, and prediction from them."""
 
+import dataclasses
 from typing import Any, ClassVar
 
 import jax
@@ -10,8 +11,9 @@ from ltk_jax._base.compiling import compiled
 from ltk_jax._base.inputs import Faults, is_traced, not_finite, raise_first
 from ltk_jax._base.pytrees import pytree, static
 from ltk_jax._duality.result import Result
-from ltk_jax._multitask.arguments import as_table, as_task
+from ltk_jax._multitask.arguments import BAD_X, as_table
 from ltk_jax._numerics import linalg
+from ltk_jax.tasks._indices import as_task
 
 _UNSEEN = "The fit has not seen that task: fit it with ltk_jax.fit_new_tasks."
 
@@ -21,17 +23,26 @@ def require_single(result: Result) -> None:
         raise ValueError("This result is a batch of fits. Use it inside jax.vmap.")
 
 
-def known_tasks(result: Result, task: Any, n_rows: int) -> jax.Array:
-    """The task of each test row, from an index for each or one for all."""
-    if np.isscalar(task) or getattr(task, "ndim", 1) == 0:
-        task = (jnp if is_traced(task) else np).full(n_rows, task)
-    return as_task(task, n_rows, len(result.intercept), _UNSEEN)[0]
+@pytree
+class TypicalTask:
+    """The model level + <coef, x - mean_row>, and the root mean squares of the tasks about it.
+
+    `unit_spread` is what the objective and gamma imply for a coefficient under a kernel of 1.
+    """
+
+    mean_row: jax.Array
+    coef: jax.Array
+    level: jax.Array
+    coef_spread: jax.Array
+    level_spread: jax.Array
+    unit_spread: jax.Array
 
 
 @pytree
 class TaskResult(Result):
     """A `Result` with a linear model for each task: `coef` is W, (T, d), and `intercept` (T,)."""
 
+    _typical: TypicalTask | None = dataclasses.field(default=None, kw_only=True, repr=False)
     _columns: ClassVar[str] = "as in the fit"
 
     def predict(self, X: Any, task: Any) -> jax.Array:
@@ -46,8 +57,11 @@ class TaskResult(Result):
         """
         require_single(self)
         X = self._rows(as_table(X, self.coef.dtype))
-        values, broken = _predict(X, known_tasks(self, task, len(X)), self.coef, self.intercept)
-        raise_first(Faults({"X contains NaN or infinity. Drop those rows, or fill them.": broken}))
+        if np.isscalar(task) or getattr(task, "ndim", 1) == 0:
+            task = (jnp if is_traced(task) else np).full(len(X), task)
+        task = as_task(task, len(X), len(self.intercept), _UNSEEN)[0]
+        values, broken = _predict(X, task, self.coef, self.intercept)
+        raise_first(Faults({BAD_X: broken}))
         return values
 
     def _rows(self, X: jax.Array) -> jax.Array:
@@ -61,7 +75,7 @@ def _predict(
     X: jax.Array, task: jax.Array, coef: jax.Array, intercept: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     values = jnp.sum(X * coef[task], axis=1) + intercept[task]
-    return jnp.where(task < 0, jnp.nan, values), not_finite(X)
+    return values * jnp.where(task < 0, jnp.nan, 1), not_finite(X)
 
 
 @pytree

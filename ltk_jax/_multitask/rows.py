@@ -1,118 +1,101 @@
-"""Rows that belong to tasks, in any order and any number per task."""
+"""The features and the summed loss of rows that belong to tasks, both held in tiles."""
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from ltk_jax._base.arrays import divide
-from ltk_jax._base.pytrees import pytree, static
+from ltk_jax._base.pytrees import pytree
 from ltk_jax._duality.risk import Risk
-from ltk_jax._multitask.layout import Layout
-
-
-def _take(values: jax.Array, index: jax.Array) -> jax.Array:
-    return values.at[index].get(mode="clip", wrap_negative_indices=False)
+from ltk_jax._multitask.layout import TaskLayout, take
+from ltk_jax.losses import Pieces
 
 
 @pytree
 class TaskRows:
-    """The features X (m, d), the same rows in tiles padded with zeros, and their squared norms."""
+    """X is (tiles, height, d); or (1, m, d) if every task has the same rows, which broadcasts."""
 
     X: jax.Array
-    tiled: jax.Array
-    squares: jax.Array
-    layout: Layout
-
-    @classmethod
-    def of(cls, X: jax.Array, layout: Layout) -> "TaskRows":
-        tiled = jnp.where(layout.source[..., None] < len(X), _take(X, layout.source), 0)
-        return cls(X, tiled, jnp.einsum("md,md->m", X, X), layout)
-
-    @property
-    def n_tasks(self) -> int:
-        return len(self.layout.sizes)
+    layout: TaskLayout
 
     def holding(self, X: jax.Array) -> "TaskRows":
-        return self.of(X, self.layout)
-
-    def totals(self, values: jax.Array) -> jax.Array:
-        """The sum over each task's rows."""
-        return jax.ops.segment_sum(values, self.layout.task, self.n_tasks)
-
-    def spread(self, values: jax.Array) -> jax.Array:
-        """Each task's entry, repeated for its rows."""
-        return _take(values, self.layout.task)
-
-    def centred(self, weight: jax.Array) -> tuple["TaskRows", jax.Array]:
-        """The rows less their task's weighted mean, and those means: 0 where there is no weight."""
-        means = divide(self.collect(weight), self.totals(weight)[:, None])
-        return self.holding(self.X - self.spread(means)), means
+        return TaskRows(X, self.layout)
 
     def predict(self, coef: jax.Array) -> jax.Array:
         """<w_t, x_i> for each row i and its task t."""
-        owner = self.layout.owner
-        values = jnp.einsum("tnd,td->tn", self.tiled, coef if owner is None else _take(coef, owner))
-        return _take(values.ravel(), self.layout.place)
+        return jnp.einsum("tnd,td->tn", self.X, self.layout.spread(coef)[:, 0])
 
     def collect(self, values: jax.Array) -> jax.Array:
-        """The transpose of `predict`: (m,) to (T, d)."""
-        sums = jnp.einsum("tn,tnd->td", _take(values, self.layout.source), self.tiled)
-        owner = self.layout.owner
-        return sums if owner is None else jax.ops.segment_sum(sums, owner, self.n_tasks)
+        """The transpose of `predict`, (T, d)."""
+        return self.layout.by_task(jnp.einsum("tn,tnd->td", values, self.X))
+
+    def centred(self, weight: jax.Array) -> tuple["TaskRows", jax.Array]:
+        """The rows less their task's weighted mean, and those means: 0 where there is no weight."""
+        means = divide(self.collect(weight), self.layout.totals(weight)[:, None])
+        return self.holding(self.X - self.layout.spread(means)), means
 
     def blocks(self, tasks: jax.Array, skip: jax.Array | int, height: int) -> jax.Array:
         """For each of `tasks`, `height` of its rows after the first `skip`, padded with zeros."""
         rank = jnp.reshape(skip, (-1, 1)) + jnp.arange(height)
-        flat, layout = self.tiled.reshape(-1, self.X.shape[1]), self.layout
+        flat, layout = self.X.reshape(-1, self.X.shape[2]), self.layout
         real = rank < layout.sizes[tasks, None]
-        return jnp.where(real[..., None], _take(flat, layout.first[tasks, None] + rank), 0)
+        return jnp.where(real[..., None], take(flat, layout.first[tasks, None] + rank), 0)
 
     def grams(self, tasks: jax.Array | None = None) -> jax.Array:
         """X_t'X_t for every task, or for a few, whose rows are tiled anew to save memory."""
-        tiled, owner, count = self.tiled, self.layout.owner, self.n_tasks
-        if tasks is not None:
-            m, count = len(self.X), len(tasks)
-            height = -(-m // count)
-            needed = -(-self.layout.sizes[tasks] // height)
-            ends, index = jnp.cumsum(needed), jnp.arange(count + m // height)
-            owner = jnp.minimum(jnp.searchsorted(ends, index, side="right"), count - 1)
-            tiled = self.blocks(tasks[owner], (index - (ends - needed)[owner]) * height, height)
-        products = tiled.mT @ tiled
-        return products if owner is None else jax.ops.segment_sum(products, owner, count)
+        if tasks is None:
+            return self.layout.by_task(self.X.mT @ self.X)
+        m, count = len(self.layout.place), len(tasks)
+        height = -(-m // count)
+        needed = -(-self.layout.sizes[tasks] // height)
+        ends, index = jnp.cumsum(needed), jnp.arange(count + m // height)
+        owner = jnp.minimum(jnp.searchsorted(ends, index, side="right"), count - 1)
+        tiled = self.blocks(tasks[owner], (index - (ends - needed)[owner]) * height, height)
+        return jax.ops.segment_sum(tiled.mT @ tiled, owner, count)
 
 
 @pytree
 class TaskRisk(Risk):
-    """A `Risk` of one output, with an intercept for each task if it has any.
+    """Q(offset + z), with an intercept for each task or for none. `y` and `weight` are tiles."""
 
-    `y` and `weight` are (m,): on a CPU, XLA sums over (m, 1) one entry at a time.
-    """
+    layout: TaskLayout
+    offset: jax.Array | None
 
-    task: jax.Array
-    n_tasks: int = static()
+    @property
+    def pieces(self) -> Pieces:
+        pieces = self.loss.pieces(self.y)
+        if self.offset is None:
+            return pieces
+        return pieces._replace(gain=pieces.gain - pieces.sign * self.offset)
 
-    def totals(self, values: jax.Array) -> jax.Array:
-        return jax.ops.segment_sum(values, self.task, self.n_tasks)
+    def each(self, z: jax.Array) -> jax.Array:
+        """Every row's weighted loss."""
+        return self.weight * self.loss(self.y, z if self.offset is None else z + self.offset)
+
+    def value(self, z: jax.Array) -> jax.Array:
+        return jnp.sum(self.each(z))
+
+    def means(self, values: jax.Array | int) -> jax.Array:
+        """Each task's weighted mean, or 0 if it has no weight."""
+        return divide(self.layout.totals(self.weight * values), self.layout.totals(self.weight))
 
     def feasible(self, dual: jax.Array) -> jax.Array:
         """As for one intercept, but the sum is zero within every task."""
-        dual = self.join(self.split(dual))
+        dual, layout = self.join(self.split(dual)), self.layout
         if not self.fit_intercept:
             return dual
-        parts = jnp.maximum(jnp.stack([dual, -dual], axis=1), 0)
-        totals = self.totals(parts)
-        kept = parts * divide(jnp.min(totals, axis=1, keepdims=True), totals)[self.task]
-        return kept[:, 0] - kept[:, 1]
+        above, below = (layout.totals(jnp.maximum(x, 0)) for x in (dual, -dual))
+        up, down = (layout.spread(divide(jnp.minimum(above, below), x)) for x in (above, below))
+        return dual * jnp.where(dual > 0, up, down)
 
     def first_intercepts(self, earlier: jax.Array | None) -> jax.Array:
         """Where a solve starts, (T,). A task with one class starts where its loss has vanished."""
-        weight, y = self.weight, self.y
-        mass = self.totals(weight) * self.fit_intercept
-        guess = divide(self.totals(weight * y), mass)
-        if earlier is not None:
-            guess = jnp.where(mass > 0, earlier, 0)
-        if self.loss._curvature is not None:
-            return guess
-        positive, negative = (self.totals(weight * (y == label)) > 0 for label in (1, -1))
-        far = -2 * np.log(float(jnp.finfo(y.dtype).eps)).item() * self.fit_intercept
-        return jnp.where(positive == negative, guess, jnp.where(positive, far, -far))
+        loss, y = self.loss, self.y
+        guess = (
+            self.means(y) * (loss.of_residual or loss.classifies) if earlier is None else earlier
+        )
+        if loss.classifies:
+            positive, negative = (self.means(y == label) > 0 for label in (1, -1))
+            one, eps = jnp.ones((), y.dtype), jnp.finfo(y.dtype).eps
+            far = jnp.where(loss(one, one) > 0, -2 * jnp.log(eps), 1)
+            guess = jnp.where(positive == negative, guess, jnp.where(positive, far, -far))
+        return guess * self.fit_intercept

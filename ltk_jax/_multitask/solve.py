@@ -1,118 +1,171 @@
-"""Solve a `TaskProblem`: cheap steps while they pay, and Newton's method after that.
+"""Solve a task fit: cheap steps while they pay, and Newton's method after that.
 
-Posing a problem, each method, and concluding are compiled apart. So an eager call never compiles
+Posing the problem, each method, and concluding are compiled apart. So an eager call never compiles
 a method that it does not need, and fits that pose the same kind of problem share the methods.
 """
 
-from collections.abc import Callable
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+import numpy as np
 
+from ltk_jax._base.arrays import constant
 from ltk_jax._base.compiling import compiled
-from ltk_jax._base.inputs import Faults, is_traced, raise_first
-from ltk_jax._duality.arguments import stopping_faults
-from ltk_jax._duality.result import Status, deliver, verdict
-from ltk_jax._multitask.arguments import refusal_of
-from ltk_jax._multitask.derivatives import differentiable
+from ltk_jax._base.inputs import Faults, cast, is_traced, raise_first
+from ltk_jax._duality.arguments import stopping_faults, stopping_rule
+from ltk_jax._duality.bound import Status, verdict
+from ltk_jax._duality.result import blank_if_refused, deliver
+from ltk_jax._duality.units import Units
+from ltk_jax._multitask import results
+from ltk_jax._multitask.arguments import TaskArguments, refusal_of
+from ltk_jax._multitask.derivatives import differentiable, eigenpairs
 from ltk_jax._multitask.descent import descend
+from ltk_jax._multitask.mixture import PairPenalty, StackPenalty
 from ltk_jax._multitask.multipliers import refine
-from ltk_jax._multitask.penalty import Frame
-from ltk_jax._multitask.problem import Candidate, TaskProblem
-from ltk_jax._multitask.results import TaskResult
+from ltk_jax._multitask.penalty import ClusterPenalty, ColumnPenalty, Eigenbasis
+from ltk_jax._multitask.problem import TaskCandidate, TaskProblem
+from ltk_jax._multitask.typical import typical_task
+from ltk_jax._numerics import linalg
+
+MAX_ITER = 2000
 
 
-class Start(NamedTuple):
-    """V, the intercepts (T,) of the rows as they were given, and c (m,)."""
+class _PosedTasks(NamedTuple):
+    """A problem, with what leads back to the caller's units and origins.
 
-    V: jax.Array
-    intercept: jax.Array
-    dual_coef: jax.Array
-
-
-class Posed(NamedTuple):
-    """A problem that is ready to solve. `notes` is whatever else its fit needs to conclude."""
+    With more columns than rows, W lies in the `span` of the rows, (d, m), and the methods are given
+    the `narrow` problem in its coordinates.
+    """
 
     problem: TaskProblem
-    means: jax.Array
-    start: Start
-    tol: jax.Array
+    narrow: TaskProblem | None
+    span: jax.Array | None
+    units: Units
+    centres: jax.Array
+    levels: jax.Array
     max_iter: jax.Array
     refusal: jax.Array
-    notes: Any
 
 
-def pose(
-    problem: TaskProblem,
-    means: jax.Array,
-    faults: list[dict[Status, Faults]],
-    stopping: tuple[jax.Array, jax.Array],
-    warm: Start | None,
-    notes: Any,
-) -> tuple[Posed, Faults]:
-    """Check the values, and choose the start. A problem that is refused gets no steps."""
-    refusal, listed = refusal_of({Status.BAD_INPUT: stopping_faults(*stopping)}, *faults)
-    if warm is None:
-        c = jnp.zeros_like(problem.risk.y)
-        start = Start(problem.penalty.lower(0 * means), problem.risk.first_intercepts(None), c)
-    else:
-        V, intercept, c = (jnp.where(jnp.isfinite(x), x, 0) for x in warm)
-        intercept += jnp.sum(means * problem.penalty.lift(V), axis=1)
-        start = Start(V, problem.risk.first_intercepts(intercept), c)
-    max_iter = jnp.where(refusal == Status.CONVERGED, stopping[1], 0)
-    return Posed(problem, means, start, stopping[0], max_iter, refusal, notes), listed
+def warm_fields(init: Any, dtype: Any, **shapes: tuple[int, ...]) -> dict[str, Any] | None:
+    """The fields of an earlier result that a fit starts from, if there is one."""
+    if init is None:
+        return None
+    if any(np.shape(getattr(init, name, ())) != shape for name, shape in shapes.items()):
+        wanted = ", ".join(f"{name} {shape}" for name, shape in shapes.items())
+        raise ValueError(
+            f"init must be the result of a fit of the same size, with {wanted}. "
+            "Leave it as None to start afresh."
+        )
+    return {name: cast(getattr(init, name), "init", dtype) for name in shapes}
 
 
-def run(posed: Posed, faults: Faults, finish: Callable[[Posed, Candidate, jax.Array], Any]) -> Any:
-    """Solve, and hand over the result that `finish` makes of the best candidate and its steps."""
-    raise_first(faults)
-    given = posed.problem, posed.start, posed.tol, posed.max_iter
-    problem, start, tol, max_iter = lax.stop_gradient(given) if is_traced(given) else given
-    best, n_iter, unfinished = _begin(problem, start, tol, max_iter)
-    if is_traced(unfinished) or unfinished:
-        best, n_iter = _go_on(problem, best, tol, n_iter, max_iter)
-    return deliver(finish(posed, best, n_iter), Faults())
+def solve(given: TaskArguments, tol: Any, max_iter: Any, warm: Any, plain: bool = False) -> Any:
+    """The result that suits the relatedness, or if `plain` one without it."""
+    tol, max_iter = stopping_rule(tol, max_iter, given.X.dtype)
+    posed, start, faults = _pose(given, tol, max_iter, warm)
+    if not is_traced(posed.refusal) and posed.refusal:
+        raise_first(faults)
+    problem, start, tol = constant((posed.narrow or posed.problem, start, tol))
+    best, n_iter = descend(problem, start, tol, posed.max_iter)
+    if is_traced(best, n_iter) or np.asarray(best.gap) > np.asarray(tol):
+        best, n_iter = refine(problem, best, tol, n_iter, posed.max_iter)
+    return deliver(_conclude(posed, best, tol, n_iter, shape=given.shape, plain=plain), Faults())
 
 
 @compiled()
-def _begin(
-    problem: TaskProblem, start: Start, tol: jax.Array, max_iter: jax.Array
-) -> tuple[Candidate, jax.Array, jax.Array]:
-    best, n_iter = _first_candidate(problem, start), jnp.zeros_like(max_iter)
-    if not problem.risk.has_kinks:
-        best, n_iter = descend(problem, best, tol, max_iter)
-    return best, n_iter, (best.gap > tol) & (n_iter < max_iter)
+def _pose(given: TaskArguments, tol: jax.Array, max_iter: jax.Array, warm: dict | None) -> tuple:
+    """The problem, a start that has no gap yet, and the faults. A refused one gets no steps."""
+    problem, units, centres, refusals = given.problem()
+    refusal, faults = refusal_of({Status.BAD_INPUT: stopping_faults(tol, max_iter)}, *refusals)
+    rows, risk, penalty, narrow, span = problem.rows, problem.risk, problem.penalty, None, None
+    if len(given.X) < given.X.shape[1] and not isinstance(penalty, ColumnPenalty):
+        span = linalg.qr(constant(rows.X[0] if len(rows.X) == 1 else rows.layout.untile(rows.X)).T)[
+            0
+        ]
+        narrow = dataclasses.replace(problem, rows=rows.holding(rows.X @ span))
+
+    c, intercept = jnp.zeros_like(risk.y), None
+    V = U = jnp.zeros_like((narrow or problem).collect(c))
+    eigen = penalty.at_zero(V)
+    if warm is not None:
+        warm = {name: jnp.where(jnp.isfinite(x), x, 0) for name, x in warm.items()}
+        c = (risk.weight > 0) * rows.layout.tile(warm["dual_coef"].ravel()) / units.coef
+        V = U = (narrow or problem).collect(c)  # which is optimal if D is the identity
+        if "coef" in warm:
+            coef = warm["coef"] if span is None else warm["coef"] @ span
+            V = penalty.parts(coef / units.norm, warm.get("weights"))
+            intercept = warm["intercept"] + jnp.sum(centres * warm["coef"], axis=1)
+            intercept = (intercept - given.levels) / units.y * (risk.means(1) > 0)
+        # An optimal (V, U) is a fixed point of the prox at any shift. A small one trusts V.
+        eps = jnp.finfo(c.dtype).eps
+        shift = eps**0.5 * penalty.largest(c.dtype)
+        shift *= jnp.fmin(1, jnp.linalg.norm(V) / (shift * jnp.linalg.norm(U)) + eps)
+        V, U, eigen = penalty.prox(V + shift * U, shift)
+    t, unknown = risk.split(2 * problem.gamma * c), [jnp.full_like(tol, jnp.inf)] * 3
+    start = TaskCandidate(V, risk.first_intercepts(intercept), U, eigen, t, c, *unknown)
+    max_iter = jnp.where(refusal == Status.CONVERGED, max_iter, 0)
+    posed = _PosedTasks(problem, narrow, span, units, centres, given.levels, max_iter, refusal)
+    return posed, start, faults
 
 
-_go_on = compiled()(refine)
-
-
-def _first_candidate(problem: TaskProblem, start: Start) -> Candidate:
-    """An optimal (V, U) is a fixed point of the prox at any shift. A small one trusts V."""
-    dtype, c = problem.gamma.dtype, start.dual_coef
-    eps, U = jnp.finfo(dtype).eps, problem.collect(c)
-    shift = eps**0.5 * problem.penalty.largest(dtype)
-    shift *= jnp.fmin(1, jnp.linalg.norm(start.V) / (shift * jnp.linalg.norm(U)) + eps)
-    V, U, frame = problem.penalty.prox(start.V + shift * U, shift)
-    t = problem.risk.split(2 * problem.gamma * c)
-    return problem.certify(V, start.intercept, U, frame, t)
-
-
-def conclude(
-    posed: Posed, best: Candidate, n_iter: jax.Array
-) -> tuple[TaskResult, jax.Array, Frame]:
-    """The common fields and D, with their derivatives, and D's frame."""
-    solved, frame = differentiable(posed.problem, best)
-    shortfall = jnp.where(n_iter >= posed.max_iter, Status.MAX_ITER, Status.STALLED)
-    result = TaskResult(
-        coef=solved.coef,
-        intercept=solved.intercept - jnp.sum(posed.means * solved.coef, axis=1),
-        objective=solved.objective,
-        dual_coef=solved.dual_coef,
-        lower_bound=best.lower_bound + (solved.objective - best.objective),
+@compiled("shape", "plain")
+def _conclude(
+    posed: _PosedTasks, best: TaskCandidate, tol: Any, n_iter: Any, shape: tuple, plain: bool
+) -> results.TaskResult:
+    problem, _, span, units, centres, levels, max_iter, refusal = posed
+    if span is not None:
+        basis = None if best.eigen.basis is None else span @ best.eigen.basis
+        eigen = dataclasses.replace(best.eigen, basis=basis)
+        best = dataclasses.replace(best, V=best.V @ span.T, U=best.U @ span.T, eigen=eigen)
+    (solution, eigen), penalty = differentiable(problem, best), problem.penalty
+    coef, intercept, typical = solution.coef * units.norm, solution.intercept * units.y, None
+    if problem.risk.fit_intercept:
+        typical, has_rows = (
+            typical_task(problem, solution, units, centres, levels),
+            problem.risk.means(1) > 0,
+        )
+        centres = jnp.where(has_rows[:, None], centres, typical.mean_row)
+        intercept = jnp.where(has_rows, intercept + levels, typical.level) - jnp.sum(
+            centres * coef, 1
+        )
+    shortfall = jnp.where(n_iter >= max_iter, Status.MAX_ITER, Status.STALLED)
+    fields: dict[str, Any] = dict(
+        coef=coef,
+        intercept=intercept,
+        objective=units.objective(solution.objective),
+        dual_coef=problem.rows.layout.untile(solution.dual_coef).reshape(shape) * units.coef,
+        lower_bound=units.objective(best.lower_bound + (solution.objective - best.objective)),
         n_iter=n_iter,
-        **verdict(best.gap, posed.tol, shortfall, posed.refusal),
+        _typical=typical,
+        **verdict(best.gap, tol, shortfall, refusal),
     )
-    return result, solved.kernel, frame
+    if plain:
+        result = results.TaskResult(**fields)
+    elif isinstance(penalty, PairPenalty | StackPenalty):
+        scale = getattr(penalty, "scale", None)
+        result = results.TaskMixtureResult(**fields, weights=solution.kernel, _scale=scale)
+    elif isinstance(penalty, ClusterPenalty):
+        fields |= {"_within": penalty.spectrum.lower, "_mean": penalty.mean}
+        result = results.TaskClustersResult(
+            **fields, feature_kernel=solution.kernel, n_clusters=penalty.n_clusters
+        )
+    else:
+        result = results.TaskFeaturesResult(
+            **fields, **_ranked(solution.kernel, eigen, coef.shape[1])
+        )
+    return blank_if_refused(result, problem)
+
+
+def _ranked(kernel: jax.Array, eigen: Eigenbasis, d: int) -> dict[str, Any]:
+    """D and its eigenpairs by importance. Ties go by how hard the data pull on each."""
+    order = jnp.lexsort([jnp.broadcast_to(-x, d) for x in (eigen.scores, eigen.values)])
+    if eigen.basis is None:
+        kernel, axes = jnp.broadcast_to(kernel, d), jax.nn.one_hot(order, d, dtype=kernel.dtype)
+        return {"feature_kernel": jnp.diag(kernel), "importances": kernel[order], "features": axes}
+    vectors = eigen.basis[:, order]
+    peaks = jnp.take_along_axis(vectors, jnp.argmax(jnp.abs(vectors), axis=0)[None], axis=0)
+    values, vectors = eigenpairs(kernel, eigen.values[order], vectors * jnp.sign(peaks))
+    return {"feature_kernel": kernel, "importances": values, "features": vectors.T}

@@ -3,7 +3,6 @@
 Eigenvalues that a vector leaves out are at the lower bound.
 """
 
-import math
 from typing import ClassVar
 
 import jax
@@ -13,13 +12,12 @@ from jax import lax
 from ltk_jax._base.arrays import divide, p_norm
 from ltk_jax._base.pytrees import pytree
 
-_FAN_OUT = 64
-_MOST_STEPS = 100
+_MOST_STEPS = 100  # of Newton's method in one variable; bisection would take no more
 _SERIES_TERMS = 5  # enough for third derivatives of a solution
 
 
 @pytree
-class Bounded:
+class BoundedSpectrum:
     """lower <= lambda <= upper, with sum (lambda - lower) <= spare. All three are finite."""
 
     lower: jax.Array
@@ -42,20 +40,11 @@ class Bounded:
         lower, upper, live = self.lower, self.upper, ratios > 0
         offset = (1 - ratios) * shift
         leaves, meets = divide(lower + offset, ratios), divide(upper + offset, ratios)
-        corners = jnp.sort(jnp.concatenate([leaves, meets]))
-
-        def at(index: jax.Array) -> jax.Array:
-            x = corners.at[index].get(mode="clip", wrap_negative_indices=False)[:, None]
-            inside = jnp.where(x >= meets, upper, jnp.clip(ratios * x - offset, lower, upper))
-            return jnp.where(live & ((x > leaves) | (x >= meets)), inside, lower)
-
-        # The last corner that fits, by a search that tries many at once: loops are slow.
-        levels, index = math.ceil(math.log(len(corners), _FAN_OUT)), jnp.int32(0)
-        fan_out = math.ceil(len(corners) ** (1 / levels))
-        for level in reversed(range(levels)):
-            tried = at(index + fan_out**level * jnp.arange(1, fan_out))
-            index += fan_out**level * jnp.sum(jnp.sum(tried - lower, axis=1) <= self.spare)
-        before, after = at(jnp.minimum(index, len(corners) - 2) + jnp.arange(2))
+        x = jnp.sort(jnp.concatenate([leaves, meets]))[:, None]
+        inside = jnp.where(x >= meets, upper, jnp.clip(ratios * x - offset, lower, upper))
+        corners = jnp.where(live & ((x > leaves) | (x >= meets)), inside, lower)
+        last = jnp.sum(jnp.sum(corners[1:] - lower, axis=1) <= self.spare)
+        before, after = lax.dynamic_slice_in_dim(corners, last, 2)
         share = divide(self.spare - jnp.sum(before - lower), jnp.sum(after - before))
         values = before + jnp.clip(share, 0, 1) * (after - before)
         rounding = 4 * jnp.finfo(values.dtype).eps * jnp.maximum(self.spare, jnp.max(values))
@@ -64,11 +53,32 @@ class Bounded:
 
     def room(self, values: jax.Array, block: jax.Array) -> jax.Array:
         """What diag(values) + block leaves of the budget. A vector is a diagonal block."""
-        return self.spare - jnp.sum(values - self.lower + _diagonal(block))
+        return self.spare - jnp.sum(
+            values - self.lower + (jnp.diag(block) if block.ndim > 1 else block)
+        )
 
 
 @pytree
-class Power:
+class SimplexSpectrum(BoundedSpectrum):
+    """The commonest bounds, 0 and 1 with 1 to spare, which make a far smaller program."""
+
+    @classmethod
+    def of(cls, dtype: jnp.dtype) -> "SimplexSpectrum":
+        return cls(jnp.zeros((), dtype), jnp.ones((), dtype), jnp.ones((), dtype))
+
+    def support(self, scores: jax.Array) -> jax.Array:
+        return jnp.max(scores)
+
+    def best(self, ratios: jax.Array, shift: jax.Array) -> jax.Array:
+        """The sum is the largest of the partial sums, so x is the least of their roots."""
+        ordered = jnp.sort(ratios, descending=True)
+        kept, lost = jnp.cumsum(jnp.stack([ordered, 1 - ordered]), axis=1)
+        values = ratios * jnp.min(divide(1 + shift * lost, kept)) - (1 - ratios) * shift
+        return jnp.where(values > 4 * jnp.finfo(values.dtype).eps, values, 0)
+
+
+@pytree
+class PowerSpectrum:
     """lambda >= 0 with ||lambda||_p <= 1, for 1 < p < infinity."""
 
     p: jax.Array
@@ -134,13 +144,9 @@ class Power:
         return (1 - power(values, self.p) @ total) / self.p
 
 
-def _diagonal(block: jax.Array) -> jax.Array:
-    return block if block.ndim == 1 else jnp.diagonal(block)
-
-
 def power(values: jax.Array, exponent: jax.Array | float) -> jax.Array:
     """values^exponent where values > 0, and 0 with finite derivatives elsewhere."""
     return jnp.where(values > 0, jnp.where(values > 0, values, 1) ** exponent, 0)
 
 
-Spectrum = Bounded | Power
+Spectrum = BoundedSpectrum | PowerSpectrum

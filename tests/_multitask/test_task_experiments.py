@@ -5,6 +5,8 @@ import os
 import numpy as np
 import pytest
 import task_reference as reference
+from sklearn.linear_model import RidgeCV
+from sklearn.metrics import r2_score
 
 import ltk_jax as ltk
 from benchmarks import multitask
@@ -61,3 +63,20 @@ def test_shared_features_explain_37_percent_of_school():
         coef = np.asarray(ltk.fit_task_features(*train, gamma=1.0).coef)
         explained.append(1 - experiments.squared_errors(coef, test).mean() / test[1].var())
     assert np.mean(explained) >= 0.37
+
+
+@needs_data
+@pytest.mark.slow
+@pytest.mark.parametrize("gamma", [1.0, 10.0])
+def test_new_schools_do_as_well_as_pooled_ridge_with_no_rows_and_better_with_five(gamma):
+    (X, y, task), test = datasets.load_school("train"), datasets.load_school("test")
+    old, (test_X, test_y, test_task) = task < 120, (x[test[2] >= 120] for x in test)
+    fitted = ltk.fit_task_features(X[old], y[old], task[old], gamma, fit_intercept=True)
+    pooled = RidgeCV(np.geomspace(0.1, 1000, 9)).fit(X[old], y[old]).score(test_X, test_y)
+    order, scores = np.random.default_rng(0).permutation(len(y)), []
+    for n in (0, 5):
+        rows = np.concatenate([order[task[order] == t][:n] for t in range(120, 139)])
+        new = ltk.fit_new_tasks(fitted, X[rows], y[rows], task[rows] - 120, gamma, 19)
+        scores.append(r2_score(test_y, new.predict(test_X, test_task - 120)))
+    assert scores[0] >= pooled - 0.005
+    assert scores[1] > pooled

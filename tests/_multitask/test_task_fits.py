@@ -41,7 +41,6 @@ def test_every_formulation_matches_cvxpy(name, loss):
         assert_certifies(result, truth, slack=5e-8)
         own = model.objective(result, X, y, task, gamma, LOSSES[loss], OPTIONS["sample_weight"])
         np.testing.assert_allclose(result.objective, own, rtol=1e-7)
-        assert result.intercept[2] == 0, "task 2 has no rows"
         again = model.fit(X, y, task, gamma, **options, init=result, tol=2e-6)
         assert (again.converged, again.n_iter) == (True, 0)
 
@@ -103,7 +102,7 @@ def test_the_data_choose_between_common_and_independent_except_at_the_talks_scal
     assert pair.fit(X, common, task, 0.5, **OPTIONS).weights.tolist() == [1, 0]
     assert pair.fit(X, common * (-1) ** task, task, 0.5, **OPTIONS).weights.tolist() == [0, 1]
     assert 0 < pair.fit(X, common + y, task, 0.5, **OPTIONS).weights[0] < 1
-    assert ltk.fit_task_mixture(X, common, task, 0.5, **OPTIONS).weights.tolist() == [0, 1]
+    assert MODELS["talk"].fit(X, common, task, 0.5, **OPTIONS).weights.tolist() == [0, 1]
 
 
 def test_order_units_and_repeats_do_not_matter_and_compile_nothing(caplog):
@@ -143,6 +142,7 @@ def test_nothing_to_learn_gives_zeros(x_scale, y_scale):
     assert result.converged
     assert not result.coef.any()
     means = np.bincount(task, y_scale * y) / np.bincount(task).clip(1)
+    means[2] = y_scale * y.mean()  # That task has no rows.
     np.testing.assert_allclose(result.intercept, means, atol=1e-12)
 
 
@@ -183,6 +183,31 @@ def test_other_shapes_match_cvxpy(name, sizes, d, loss):
         assert_certifies(result, truth, slack=5e-8)
 
 
+@pytest.mark.parametrize(
+    ("name", "loss", "d"),
+    [
+        ("clusters", "square", 12),
+        pytest.param("pair", "square", 3, marks=slow),
+        pytest.param("stack", "hinge", 12, marks=slow),
+        pytest.param("diagonal", "huber", 12, marks=slow),
+    ],
+)
+def test_a_column_of_y_for_each_task_is_the_fit_on_repeated_rows(name, loss, d):
+    rng, model = np.random.default_rng(0), MODELS[name]
+    X, weight = rng.normal(size=(8, d)) + 5, np.arange(8.0)
+    Y = X[:, :2] @ rng.normal(size=(2, T)) + rng.normal(size=(8, T))
+    Y = np.sign(Y - Y.mean(axis=0)) if loss == "hinge" else Y
+    options = {"loss": LOSSES[loss], "fit_intercept": True}
+    result = model.fit(X, Y, None, 1e-3, sample_weight=weight, **options)
+    rows, weight = ltk.tasks.from_outputs(X, Y), np.tile(weight, T)
+    truth = reference.optimum(*rows, 1e-3, model.penalty, sample_weight=weight, **options)
+    assert_certifies(result, truth, slack=5e-8)
+    np.testing.assert_allclose(
+        model.objective(result, *rows, 1e-3, LOSSES[loss], weight), truth, 1e-5
+    )
+    assert result.dual_coef.shape == Y.shape
+
+
 def largest_array(function, *arguments):
     """The most entries of any array in the traced program."""
 
@@ -202,3 +227,11 @@ def test_memory_is_linear_in_the_rows_however_large_one_task_is(name, d):
     task = np.concatenate([np.zeros(3000, int), np.arange(6000) // 2])
     X, y = jax.ShapeDtypeStruct((len(task), d), float), np.ones(len(task))
     assert largest_array(lambda X: MODELS[name].fit(X, y, task, 1.0), X) <= 2 * len(task) * d
+
+
+@pytest.mark.parametrize("name", ["pair", "full"])
+def test_rows_that_the_tasks_share_are_never_repeated(name):
+    X, Y = jax.ShapeDtypeStruct((400, 50), float), np.ones((400, 30))
+    assert (
+        largest_array(lambda X: MODELS[name].fit(X, Y, None, 1.0, fit_intercept=True), X) <= X.size
+    )

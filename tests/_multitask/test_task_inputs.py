@@ -1,7 +1,5 @@
 """What the task fits refuse, and the pieces in `ltk_jax.tasks` and under the solver."""
 
-import re
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,10 +13,9 @@ from task_reference import D, M, T
 
 import ltk_jax as ltk
 from ltk_jax import tasks
-from ltk_jax._multitask.layout import Layout
-from ltk_jax._multitask.ridge import factor_apart
+from ltk_jax._multitask.layout import TaskLayout
 from ltk_jax._multitask.rows import TaskRows
-from ltk_jax._multitask.spectra import Bounded
+from ltk_jax._multitask.spectra import BoundedSpectrum, SimplexSpectrum
 
 X, Y, TASK = reference.problem()
 GOOD = {"X": X, "y": Y, "task": TASK, "gamma": 1.0}
@@ -161,16 +158,17 @@ def test_the_builders_name_what_is_wrong(call, message):
 
 @jax.jit
 def products(layout, coef):
-    rows = TaskRows.of(jnp.asarray(X), layout)
+    weight = layout.source < M
+    rows = TaskRows(layout.tile(X) * weight[..., None], layout)
     return (
-        rows.predict(coef),
-        rows.collect(jnp.asarray(Y)),
+        layout.untile(rows.predict(coef)),
+        rows.collect(layout.tile(Y)),
         rows.grams(),
         rows.grams(jnp.array([4, 0])),
     )
 
 
-traced_layout = jax.jit(lambda task: Layout.of(task, T, D))
+traced_layout = jax.jit(lambda task: TaskLayout.of(task, T, D))
 
 
 @given(st.lists(st.integers(0, T - 1), min_size=M, max_size=M))
@@ -179,42 +177,25 @@ def test_tiles_hold_any_assignment_of_rows(task):
     member = np.eye(T)[task].T
     grams = np.einsum("tm,mi,mj->tij", member, X, X)
     expected = np.sum(X * coef[task], axis=1), member * Y @ X, grams, grams[[4, 0]]
-    for layout in (Layout.of(task, T, D), traced_layout(task)):
+    for layout in (TaskLayout.of(task, T, D), traced_layout(task)):
         for ours, truth in zip(products(layout, coef), expected, strict=True):
             np.testing.assert_allclose(ours, truth, atol=1e-12)
 
 
-best_eigenvalues = jax.jit(Bounded.best)
+best_eigenvalues = jax.jit(lambda spectrum, *arguments: spectrum.best(*arguments))
 
 
-@pytest.mark.parametrize("n", [5, 70])
 @given(seed=st.integers(0, 10**6), log_shift=st.floats(-6, 1), share=st.floats(0.01, 0.7))
-def test_the_eigenvalue_step_fills_its_budget_from_the_top(n, seed, log_shift, share):
-    ratios, shift = np.random.default_rng(seed).integers(1, 9, n) / 8, 10**log_shift
-    ratios, spare = ratios / ratios.max(), share * n * 0.3
+def test_the_eigenvalue_step_fills_its_budget_from_the_top(seed, log_shift, share):
+    ratios, shift = np.random.default_rng(seed).integers(1, 9, 20) / 8, 10**log_shift
+    ratios /= ratios.max()
+    for spectrum in (BoundedSpectrum(0.1, 0.4, 6 * share), SimplexSpectrum(0.0, 1.0, 1.0)):
 
-    def at(level):
-        return np.clip(ratios * level - shift, 0.1, 0.4)
+        def at(level, spectrum=spectrum):
+            return np.clip(ratios * level - shift, spectrum.lower, spectrum.upper)
 
-    level = brentq(lambda level: np.sum(at(level) - 0.1) - spare, 0, 1e3, xtol=1e-14)
-    ours = best_eigenvalues(Bounded(0.1, 0.4, spare), ratios, shift)
-    np.testing.assert_allclose(ours, at(level), atol=1e-10)
+        def excess(level, spectrum=spectrum):
+            return np.sum(at(level) - spectrum.lower) - spectrum.spare * (1 - 1e-13)
 
-
-@pytest.mark.parametrize("sizes", [(200, 90, 80), (200, 3, 2, 1, 4)])
-def test_batched_factorisations_never_run_at_once(sizes):
-    """Two at once can block both threads of a two-core machine for ever."""
-    rows, _, task = reference.problem(sizes=sizes, d=70)
-
-    def factor(rows, layout, own):
-        return factor_apart(TaskRows.of(rows, layout), own, own[0])[1:]
-
-    lowered = jax.jit(factor).lower(rows, Layout.of(task, len(sizes), 70), rows[0])
-    waits_for, calls = {}, []
-    for line in lowered.compile().as_text().split("ENTRY")[1].splitlines()[1:]:
-        name, *inputs = re.findall(r"%[\w.-]+", line) or [None]
-        waits_for[name] = set(inputs).union(*(waits_for.get(x, ()) for x in inputs))
-        if "lapack_" in line:
-            assert set(calls) <= waits_for[name]
-            calls.append(name)
-    assert len(calls) >= 3 or jax.default_backend() != "cpu"
+        expected = at(brentq(excess, 0, 1e3, xtol=1e-14))
+        np.testing.assert_allclose(best_eigenvalues(spectrum, ratios, shift), expected, atol=1e-10)

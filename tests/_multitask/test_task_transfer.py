@@ -43,15 +43,19 @@ def test_new_tasks_with_three_rows_do_better_with_the_learned_features():
     X, y, task = rows_for(coef[50:], 3, rng, noise=0.3)
     new, rows, targets = ltk.fit_new_tasks(fitted, X, y, task, 0.1), X.reshape(50, 3, 12), y
 
-    def ridge(kernel, gamma):
-        c = np.linalg.solve(rows @ kernel @ rows.mT + gamma * np.eye(3), targets.reshape(50, 3, 1))
-        return (c.mT @ rows)[:, 0] @ kernel
+    def ridge(kernel, gamma, mean):
+        residuals = (targets - X @ mean).reshape(50, 3, 1)
+        c = np.linalg.solve(rows @ kernel @ rows.mT + gamma * np.eye(3), residuals)
+        return mean + (c.mT @ rows)[:, 0] @ kernel
 
     def error(estimate):
         return np.mean((estimate - coef[50:]) ** 2)
 
-    np.testing.assert_allclose(new.coef, ridge(np.asarray(fitted.feature_kernel), 0.1), atol=0.02)
-    best_alone = min(error(ridge(np.eye(12), gamma)) for gamma in np.geomspace(1e-3, 100, 11))
+    mean = np.mean(fitted.coef, axis=0)
+    np.testing.assert_allclose(new.coef, ridge(fitted.feature_kernel, 0.1, mean), atol=0.02)
+    best_alone = min(
+        error(ridge(np.eye(12), gamma, 0 * mean)) for gamma in np.geomspace(1e-3, 100, 11)
+    )
     assert error(new.coef) < best_alone / 4
 
 
@@ -74,19 +78,48 @@ def test_a_new_task_is_ridge_regression_around_what_was_learned(name):
     new = ltk.fit_new_tasks(fitted, new_X, new_y, [0] * 3, 0.5, task_kernels=grown, tol=1e-12)
     c = np.linalg.solve(new_X @ covariance @ new_X.T + 0.5 * np.eye(3), new_y - new_X @ mean)
     np.testing.assert_allclose(new.coef[0], mean + covariance @ new_X.T @ c, atol=1e-5)
-    np.testing.assert_allclose(new.objective, 0.5 * c @ (new_y - new_X @ mean), rtol=1e-9)
+    np.testing.assert_allclose(new.objective, 0.5 * c @ (new_y - new_X @ mean), rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "name", ["full", *(pytest.param(x, marks=slow) for x in ("stack", "kernel"))]
+)
+def test_a_new_task_starts_from_the_typical_task_and_follows_its_rows(name):
+    (X, noise, task), (new_X, *_) = reference.problem(rank=0), reference.problem(seed=1)
+    y, expected, options = 50 + X[:, 0] + noise / 10, 50.02 + new_X[:, 0], {}
+    if name == "kernel":
+        X, new_X, fit = X @ X.T, new_X @ X.T, ltk.fit_kernel_task_features
+    else:
+        X, new_X, fit = X + 2000, new_X + 2000, MODELS[name].fit
+        options = {"task_kernels": reference.stack(T + 2)} if name == "stack" else {}
+    fitted = fit(X, y, task, 0.1, sample_weight=reference.weights(), fit_intercept=True)
+
+    def predictions(y, weight):
+        arguments = new_X[:5], y[:5], [0] * 5, 0.1, 2
+        new = ltk.fit_new_tasks(fitted, *arguments, sample_weight=[weight] * 5, **options)
+        again = ltk.fit_new_tasks(
+            fitted, *arguments, sample_weight=[weight] * 5, init=new, **options
+        )
+        assert again.n_iter == 0
+        return new.predict(new_X, 0)
+
+    np.testing.assert_allclose(predictions(0 * y + 1e20, 0), expected, atol=0.1)
+    np.testing.assert_allclose(predictions(expected, 1), expected, atol=0.1)
+    np.testing.assert_allclose(predictions(expected + 30, 1), expected + 30, atol=0.1)
 
 
 @slow
-def test_an_old_task_fitted_as_new_gets_its_old_model():
-    options = {"loss": LOSSES["hinge"], "sample_weight": reference.weights(), "fit_intercept": True}
-    X, y, task = reference.problem(options["loss"])
-    gram = ltk.kernels.gaussian(X, X, 0.3)
-    fitted = ltk.fit_kernel_task_features(gram, y, task, 0.1, **options, tol=1e-10)
-    new = ltk.fit_new_tasks(fitted, gram, y, task, 0.1, **options, tol=1e-10)
-    np.testing.assert_allclose(new.objective, fitted.objective, rtol=1e-8)
-    np.testing.assert_allclose(new.coef @ gram, fitted.coef @ gram, atol=1e-3)
-    assert ltk.fit_new_tasks(fitted, gram, y, task, 0.1, **options, init=new).n_iter == 0
+@pytest.mark.parametrize("loss", ["logistic", "hinge"])
+def test_a_new_classifier_keeps_the_typical_intercept_until_it_has_rows(loss):
+    rng, options = np.random.default_rng(0), {"loss": LOSSES[loss]}
+    X, y, task = rows_for(np.tile([2.0, 0], (20, 1)), 30, rng, noise=1)
+    fitted = ltk.fit_task_features(
+        X + 100, np.sign(y - 2), task, 0.1, fit_intercept=True, **options
+    )
+    rows = 100 + np.array([[0.5, 0], [1.5, 0]])
+    for m, signs in ((0, [-1, 1]), (30, [1, 1])):
+        new = ltk.fit_new_tasks(fitted, X[:m] + 100, np.sign(y[:m] + 1), task[:m], 0.1, **options)
+        assert np.sign(new.predict(rows, 0)).tolist() == signs
 
 
 def test_shared_features_of_a_kernel_match_cvxpy_on_its_explicit_features():

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import task_reference as reference
+from jax.scipy.special import xlog1py
 from mkl_reference import CLASSIFIERS, LOSSES
 from task_reference import MODELS, M, T
 
@@ -14,6 +15,37 @@ slow = pytest.mark.slow
 N_STEPS = 6
 
 
+class LogCosh(ltk.losses.Loss):
+    of_residual = True
+
+    def __call__(self, y, z):
+        return jnp.logaddexp(y - z, z - y) - np.log(2)
+
+    def pieces(self, y):
+        return ltk.losses.Pieces(jnp.ones_like(y)[None], y[None], -1.0, 1.0)
+
+    def conjugate(self, t):
+        return (xlog1py(1 + t, t) + xlog1py(1 - t, -t)) / 2
+
+
+class Pinball(ltk.losses.Loss):
+    level: float
+
+    def __call__(self, y, z):
+        return jnp.maximum(self.level * (y - z), (self.level - 1) * (y - z))
+
+    def pieces(self, y):
+        return ltk.losses.Pieces(jnp.ones_like(y)[None], y[None], self.level - 1, self.level)
+
+
+LOSSES = LOSSES | {"log-cosh": LogCosh(), "pinball": Pinball(0.7)}
+
+
+def refit_as_new(X, y, task, gamma, **options):
+    fitted = ltk.fit_task_features(X, y, task, gamma, **options)
+    return ltk.fit_new_tasks(fitted, X, y[::-1], task, gamma, **options)
+
+
 def along_a_path(name, loss_name, gamma):
     """All that a fit returns, as a function of one step in each of its numeric arguments."""
     loss, (other_X, other_y, other_task) = LOSSES[loss_name], reference.problem(seed=1)
@@ -21,6 +53,8 @@ def along_a_path(name, loss_name, gamma):
     other_y *= not isinstance(loss, CLASSIFIERS)
     if name == "kernel":
         fit, options = ltk.fit_kernel_task_features, {}
+    elif name == "new":
+        fit, options = refit_as_new, {}
     else:
         fit, options = MODELS[name].fitter, MODELS[name].options
 
@@ -70,6 +104,11 @@ def assert_close(ours, expected, tolerance=3e-4):
         pytest.param("clusters", "logistic", 0.1, marks=slow),
         pytest.param("schatten", "huber", 1.0, marks=slow),
         pytest.param("kernel", "square", 1.0, marks=slow),
+        *(
+            pytest.param(name, loss, 0.3, marks=slow)
+            for name in ("pair", "full", "clusters", "kernel", "new")
+            for loss in ("log-cosh", "pinball")
+        ),
     ],
 )
 def test_derivatives_match_finite_differences(name, loss, gamma):
@@ -83,6 +122,8 @@ def test_derivatives_match_finite_differences(name, loss, gamma):
     ours, (_, gap) = jacobian(np.zeros(N_STEPS))
     assert gap < 1e-9
     assert_close(ours, differences(lambda step: jacobian(step)[1][0]))
+    refused = jacobian(-2 * np.eye(N_STEPS)[2])[0]
+    assert np.isnan(refused[:, :3]).all(), "gamma is negative"
 
 
 @slow

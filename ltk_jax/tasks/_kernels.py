@@ -1,8 +1,4 @@
-"""What the task fits take: task kernels, sets of D, and rows from a matrix of outputs.
-
-Every task kernel built here has a mean diagonal of 1, like all ones and the identity, so that
-they compete fairly in a mixture. Bad values raise `ValueError`, or give NaN under a trace.
-"""
+"""Task kernels from labels, graphs and descriptors, and their products with input kernels."""
 
 from typing import Any
 
@@ -11,80 +7,20 @@ import jax.numpy as jnp
 import numpy as np
 
 from ltk_jax import kernels
-from ltk_jax._base.arrays import divide
+from ltk_jax._base.arrays import divide, nan_if
 from ltk_jax._base.compiling import compiled
 from ltk_jax._base.inputs import (
     Faults,
     any_fault,
     as_float,
-    cast,
     cast_scalar,
     is_traced,
     not_finite,
     raise_first,
 )
-from ltk_jax._multitask.arguments import as_task, count_tasks, refusal_of
-from ltk_jax._multitask.mixture import PairPenalty
-from ltk_jax._multitask.structures import (
-    CommonAndIndependent,
-    EigenvalueBounds,
-    Mixture,
-    Schatten,
-)
 from ltk_jax._numerics import linalg
-
-__all__ = [
-    "CommonAndIndependent",
-    "EigenvalueBounds",
-    "Schatten",
-    "cluster_kernel",
-    "descriptor_kernel",
-    "from_outputs",
-    "graph_kernel",
-    "product_kernels",
-]
-
-_EVEN_PAIR = CommonAndIndependent()
-
-
-def _missing(values: Any) -> np.ndarray:
-    """Where an array is masked, or holds NaN, None or pandas' NA."""
-    if hasattr(values, "isna"):
-        return np.asarray(values.isna())
-    array: Any = np.ma.asarray(values, None if hasattr(values, "dtype") else object)
-    if array.dtype != object:
-        return np.ma.getmaskarray(array) | (array.data != array.data)
-    return np.ma.getmaskarray(array) | np.vectorize(_is_missing, [bool])(array.data)
-
-
-def _is_missing(value: Any) -> bool:
-    # NaN differs from itself, and pandas' NA answers with NA.
-    differs = value != value
-    return value is None or not isinstance(differs, bool | np.bool_) or bool(differs)
-
-
-def from_outputs(X: Any, Y: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The X, y and task of a task fit, with a row for each entry of Y that is present.
-
-    Args:
-        X: The inputs that the tasks share, (m, d).
-        Y: A column for each task, (m, T). NaN, None, pandas' NA and masked entries are missing.
-            If the last column may be wholly missing, give the fit `n_tasks=T`.
-
-    >>> X, y, task = from_outputs([[1], [2]], [[10, None], [20, 30]])
-    >>> X.tolist(), y.tolist(), task.tolist()
-    ([[1], [2], [2]], [10.0, 20.0, 30.0], [0, 0, 1])
-    """
-    if is_traced(X, Y):
-        raise ValueError("from_outputs cannot be traced, since Y sets the number of rows.")
-    if np.ndim(X) != 2 or np.ndim(Y) != 2 or np.shape(X)[0] != np.shape(Y)[0]:
-        raise ValueError(
-            f"X must have shape (m, d) and Y (m, T), but they have {np.shape(X)} and {np.shape(Y)}."
-        )
-    task, row = np.nonzero(~_missing(Y).T)
-    if len(row) == 0:
-        raise ValueError("Every entry of Y is missing, so there is nothing to fit.")
-    return np.asarray(X)[row], cast(np.asarray(Y)[row, task], "Y", np.float64), task
+from ltk_jax.tasks._indices import as_task, count_tasks, missing
+from ltk_jax.tasks._sets import CommonAndIndependent, as_task_kernels, stack_faults
 
 
 def cluster_kernel(labels: Any) -> jax.Array:
@@ -97,7 +33,7 @@ def cluster_kernel(labels: Any) -> jax.Array:
     values = (jnp if traced else np).asarray(labels)
     if values.ndim != 1 or values.size == 0:
         raise ValueError(f"labels must have shape (T,), one for each task, not {values.shape}.")
-    if not traced and _missing(labels).any():
+    if not traced and missing(labels).any():
         raise ValueError("labels has missing entries. Give such a task a label of its own.")
     return jnp.asarray(values[:, None] == values, float)
 
@@ -148,7 +84,7 @@ def _graph_kernel(adjacency: jax.Array, strength: jax.Array) -> tuple[jax.Array,
             ),
         }
     )
-    return jnp.where(any_fault(faults), jnp.nan, kernel), faults
+    return nan_if(any_fault(faults), kernel, (adjacency, strength)), faults
 
 
 def descriptor_kernel(descriptors: Any, omega: Any = None) -> jax.Array:
@@ -175,7 +111,7 @@ def descriptor_kernel(descriptors: Any, omega: Any = None) -> jax.Array:
 def product_kernels(
     grams: Any,
     task: Any,
-    task_kernels: Any = _EVEN_PAIR,
+    task_kernels: Any = None,
     *,
     test_task: Any = None,
     n_tasks: int | None = None,
@@ -185,7 +121,7 @@ def product_kernels(
     Args:
         grams: The input kernels K, (n_views, m, m), or with `test_task` (n_views, m_test, m).
         task: Each training row's task, (m,).
-        task_kernels: A, (n, T, T), or a `CommonAndIndependent`.
+        task_kernels: A, as in `fit_task_mixture`.
         test_task: Each test row's task, (m_test,).
         n_tasks: T. Needed if the last tasks have no training rows, or a pair's `task` is traced.
 
@@ -201,13 +137,13 @@ def product_kernels(
             f"grams must have shape (n, m, m), or (n, m_test, m) with test_task, not {grams.shape}."
             " For a single kernel, pass gram[None]."
         )
-    mixture = Mixture.of(task_kernels, grams.dtype)
-    task, n_tasks = count_tasks(task, grams.shape[2], n_tasks, mixture.kernels)
+    task_kernels = as_task_kernels(task_kernels, grams.dtype)
+    task, n_tasks = count_tasks(task, grams.shape[2], n_tasks, task_kernels)
     if test_task is not None:
         hint = "For a task with no training rows, pass n_tasks."
         test_task = as_task(test_task, grams.shape[1], n_tasks, hint, "test_task")[0]
     stack, faults = _products(
-        grams, task if test_task is None else test_task, task, mixture, n_tasks=n_tasks
+        grams, task if test_task is None else test_task, task, task_kernels, n_tasks=n_tasks
     )
     raise_first(faults)
     return stack
@@ -215,15 +151,15 @@ def product_kernels(
 
 @compiled("n_tasks")
 def _products(
-    grams: jax.Array, rows: jax.Array, columns: jax.Array, mixture: Mixture, n_tasks: int
+    grams: jax.Array, rows: jax.Array, columns: jax.Array, task_kernels: Any, n_tasks: int
 ) -> tuple[jax.Array, Faults]:
-    penalty, faults = mixture.build(n_tasks, 1, jnp.ones((), grams.dtype))
-    if isinstance(penalty, PairPenalty):
-        same = penalty.scale * (rows[:, None] == columns)
+    if isinstance(task_kernels, CommonAndIndependent):
+        pair = task_kernels._for_tasks(n_tasks, grams.dtype)
+        same, faults = pair.scale * (rows[:, None] == columns), pair._faults()
         factors = jnp.stack([jnp.ones_like(same), same])
     else:
-        factors = jnp.asarray(mixture.kernels)[:, rows[:, None], columns]
-    listed = refusal_of(faults)[1]
-    spoiled = any_fault(listed) | (rows[:, None] < 0) | (columns < 0)
-    stack = grams[:, None] * jnp.where(spoiled, jnp.nan, factors)
-    return stack.reshape(-1, *grams.shape[1:]), listed
+        bad, indefinite = stack_faults(task_kernels)
+        factors, faults = task_kernels[:, rows[:, None], columns], bad | indefinite
+    spoiled = any_fault(faults) | (rows[:, None] < 0) | (columns < 0)
+    stack = grams[:, None] * (factors * jnp.where(spoiled, jnp.nan, 1))
+    return stack.reshape(-1, *grams.shape[1:]), faults
