@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ltk_jax._base.arrays import constant, namespace
-from ltk_jax._base.compiling import on_host_if_known
+from ltk_jax._base.compiling import compiled, on_host_if_known
 from ltk_jax._base.inputs import (
     Faults,
     _as_real,
@@ -90,7 +90,11 @@ def with_remainders(table: Any) -> Any:
     source = _as_real(table, "X")
     rounded = cast(source, "X", np.float32)
     remainders, _ = as_shifted(source, "X", np.float32, constant(rounded))
-    return namespace(rounded).stack([rounded, constant(remainders)], axis=1)
+    stack = np.stack if namespace(source) is np else _stack_on_any_mesh
+    return stack([rounded, constant(remainders)], axis=1)
+
+
+_stack_on_any_mesh = compiled("axis")(jnp.stack)
 
 
 def without_rounding_noise(rows: Any, table: Any) -> Any:
