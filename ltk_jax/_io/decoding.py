@@ -2,6 +2,7 @@
 
 import dataclasses
 import datetime
+import decimal
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -58,6 +59,8 @@ _BUILDERS: dict[str, Callable[[Any], Any]] = {
     "bytes": np.ndarray.tobytes,
     "date": datetime.date.fromisoformat,
     "datetime": datetime.datetime.fromisoformat,
+    "timedelta": lambda parts: datetime.timedelta(*parts),
+    "decimal": decimal.Decimal,
     "slice": lambda bounds: slice(*bounds),
     "range": lambda bounds: range(*bounds),
     "status": lambda name: Status[name],

@@ -6,6 +6,7 @@ A value is stored whole or refused, so types are matched exactly: a subclass may
 import copyreg
 import dataclasses
 import datetime
+import decimal
 import inspect
 import math
 import sys
@@ -134,7 +135,7 @@ class Encoder:
             return {"type": name}
         if name := scikit_learn.name_of(code):
             return {"sklearn": name}
-        if self.needs.setdefault(code.__name__, code) is not code:
+        if self.needs.setdefault(code.__name__, code) != code:
             raise TypeError(
                 f"{where} and another part of the model hold different things named "
                 f"{code.__name__}, which loading could not tell apart. Rename one."
@@ -185,6 +186,10 @@ def _parts(value: Any) -> tuple[str, Any] | None:
         return "bytes", np.frombuffer(value, np.uint8)
     if cls in (datetime.date, datetime.datetime) and getattr(value, "tzinfo", None) is None:
         return cls.__name__, value.isoformat()
+    if cls is datetime.timedelta:
+        return "timedelta", [value.days, value.seconds, value.microseconds]
+    if cls is decimal.Decimal:
+        return "decimal", str(value)
     if cls is Frozen:
         return "frozen", list(value.values)
     if isinstance(value, np.dtype):

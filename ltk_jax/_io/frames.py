@@ -12,8 +12,12 @@ def pandas_as_data(value: Any) -> list[Any]:
 
     if value is pd.NA or value is pd.NaT:
         return ["NA" if value is pd.NA else "NaT"]
-    if type(value) is pd.Timestamp:
-        return ["Timestamp", pd.Index([value])]
+    if type(value) in (pd.Timestamp, pd.Timedelta, pd.Period):
+        return ["scalar", pd.Index([value])]
+    if type(value) is pd.Interval:
+        return ["Interval", value.left, value.right, value.closed]
+    if isinstance(value, pd.api.extensions.ExtensionArray):
+        return ["array", pd.Series(value)]
     if type(value) is pd.DataFrame:
         columns = [_column_as_data(column) for _, column in value.items()]
         return ["DataFrame", columns, value.columns, value.index, value.attrs]
@@ -25,7 +29,7 @@ def pandas_as_data(value: Any) -> list[Any]:
         return ["RangeIndex", range(value.start, value.stop, value.step), value.name]
     if isinstance(value, pd.Index):
         return ["Index", _column_as_data(value), value.name, getattr(value, "freqstr", None)]
-    raise TypeError("only a DataFrame, a Series or an Index can be")
+    raise TypeError("only tables, columns and their entries can be")
 
 
 def _column_as_data(column: Any) -> list[Any]:
@@ -67,8 +71,12 @@ def pandas_from_data(kind: str, *parts: Any) -> Any:
     match kind, *parts:
         case ["NA" | "NaT"]:
             return getattr(pd, kind)
-        case "Timestamp", index:
+        case "scalar", index:
             return index[0]
+        case "Interval", left, right, closed:
+            return pd.Interval(left, right, closed)
+        case "array", column:
+            return column.array
         case "DataFrame", columns, names, index, attrs:
             table = pd.DataFrame(dict(enumerate(map(series, columns))), pd.RangeIndex(len(index)))
             table.columns, table.index, table.attrs = names, index, attrs

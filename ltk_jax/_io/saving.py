@@ -125,7 +125,7 @@ def load(path: str | os.PathLike[str], needs: Iterable[Any] | Mapping[str, Any] 
             f"{path} is intact, but holds {error}, which is unknown here. It was written by a "
             "later release: upgrade ltk_jax, or the library that the name belongs to."
         ) from None
-    except (AttributeError, LookupError, TypeError, ValueError) as error:
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
         raise ValueError(
             f"{path} is intact, but its content could not be rebuilt ({type(error).__name__}: "
             f"{error}). Check that what you pass in needs is what was saved."

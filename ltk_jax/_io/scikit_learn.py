@@ -17,8 +17,11 @@ _MODULES = {
     "impute": (),
     "isotonic": (),
     "linear_model": (),
-    "metrics._scorer": ("_PassthroughScorer",),
+    "metrics._scorer": ("_MultimetricScorer", "_PassthroughScorer", "_Scorer"),
+    "metrics": (),
     "model_selection": (),
+    "multiclass": ("_ConstantPredictor",),
+    "multioutput": (),
     "pipeline": (),
     "preprocessing": (),
 }

@@ -228,6 +228,7 @@ class Matern(_Decaying):
     def _values(self, measured: jax.Array, up_to_constant: bool) -> jax.Array:
         first, second, curvature = _MATERN[self.nu]
         t = _outer(self.omega, root(2 * float(self.nu) * measured))
+        t = jnp.minimum(t, 1000)  # exp(-t) is 0 long before, and infinity times that is NaN.
         leading = jnp.expm1(-t) if up_to_constant else jnp.exp(-t)
         if self.nu == 0.5:
             return leading

@@ -37,7 +37,8 @@ def as_rows(table: Any, name: str) -> jax.Array:
         return _two_dimensional(as_float(table, name), name)
     except ValueError:
         for label in getattr(table, "columns", ()):
-            as_float(table[label], f"Column {label!r} of {name}")
+            where = f"Column {label!r} of {name}"
+            raise_first(row_faults(cast(table[label], where, float), where))
         raise
 
 
@@ -163,6 +164,8 @@ def resolve_views(
 
 def _positions(view: Any, width: int, names: tuple[str, ...] | None) -> tuple[int, ...]:
     if isinstance(view, slice):
+        if isinstance(view.start, str) or isinstance(view.stop, str):
+            raise ValueError(f"A slice in views takes positions, not names: list those of {view}.")
         view = range(width)[view]
     view = view.tolist() if hasattr(view, "tolist") else view
     columns = [view] if isinstance(view, str) or not isinstance(view, Iterable) else list(view)

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import datetime
+import decimal
 import enum
 import sys
 import types
@@ -40,6 +41,7 @@ MIXED = pd.DataFrame(
         "size": pd.Categorical(["s", None, "l"], ["s", "m", "l"], ordered=True),
         "when": DAYS.tz_localize("Europe/Paris"),
         "month": DAYS.to_period("M"),
+        "bin": pd.cut([1, 2, np.nan], 2),
         "wait": pd.to_timedelta([1, None, 3], unit="h"),
     }
 ).astype({"anything": object})
@@ -66,6 +68,13 @@ def again(tmp_path):
         np.array([datetime.date(2024, 2, 29), b"\0x\0", pd.NA, pd.NaT, DAYS[0]], object),
         [datetime.datetime(2024, 1, 2, 3, 4, 5, 6), {1}, frozenset("a"), np.dtype("<U3")],
         [float, bool, np.bool_, np.float32, object],
+        [
+            decimal.Decimal("1.10"),
+            datetime.timedelta(1, 2, 3),
+            pd.Timedelta(5),
+            pd.Period("2024Q1"),
+        ],
+        pd.Categorical(["b", None], ["b", "a"]),
         collections.OrderedDict(b=1, a=2),
         sklearn.utils.Bunch(a=1),
     ],
@@ -144,7 +153,7 @@ class Steps(list):
         Steps([1]),
         enum.IntEnum("Colour", "RED").RED,
         datetime.datetime(2024, 1, 1, tzinfo=datetime.UTC),
-        pd.Series(pd.interval_range(0, 2)),
+        pd.Series([1j, None], dtype=object),
         DecisionTreeRegressor().fit(X, Y),
         (loop := [], loop.append(loop))[0],
     ],
@@ -212,9 +221,12 @@ def test_common_steps_of_scikit_learn_load_without_needs(again):
         (preprocessing.OrdinalEncoder(encoded_missing_value=-1), ["word"]),
         (preprocessing.TargetEncoder(), ["word"]),
     )
-    search = GridSearchCV(make_pipeline(columns, Ridge()), {"ridge__alpha": [1, 2]}, cv=KFold(2))
+    grid, scores = {"ridge__alpha": [1, 2]}, ["r2", "neg_mean_squared_error"]
+    search = GridSearchCV(
+        make_pipeline(columns, Ridge()), grid, cv=KFold(2), scoring=scores, refit="r2"
+    )
     search.fit(table, Y)
-    assert np.array_equal(again(search).predict(table), search.predict(table))
+    assert again(search).score(table, Y) == search.score(table, Y)
     isotonic = IsotonicRegression().fit(X[:, 0], Y)
     assert np.array_equal(again(isotonic).predict(X[:, 0]), isotonic.predict(X[:, 0]))
     for method in ("sigmoid", "isotonic"):

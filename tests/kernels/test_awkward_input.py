@@ -74,6 +74,11 @@ def test_a_sum_of_shares_is_a_constant_column(dtype, transform):
     np.testing.assert_allclose(rates, [10 * len(X) / (2 * X[:, 0].var()), 0])
 
 
+def test_a_fill_value_is_far_from_everything():
+    rows = np.float32([[0], [1e20]])
+    np.testing.assert_array_equal(kernels.matern(rows, rows, 1, nu=2.5), np.eye(2))
+
+
 def test_a_constant_column_has_its_derivative():
     rows = np.c_[X[:, 0], np.ones(len(X))]
     slope = jax.jit(jax.grad(lambda x: make_bank(x, Linear(), relative=True).grams()[0, 1, 2]))

@@ -141,6 +141,8 @@ def test_building_holds_little_beside_the_stack():
         (lambda: make_bank(X, [Gaussian(-1), Gaussian(1)]), "omega must be finite"),
         (lambda: make_bank(X, Gaussian([])), "list of rates"),
         (lambda: make_bank(FRAME.assign(c="text"), Linear()), "Column 'c' of X"),
+        (lambda: make_bank(FRAME.assign(c=pd.array([None] * M, "Int8")), Linear()), "Column 'c'"),
+        (lambda: make_bank(FRAME, Linear(), views=[slice("c", "e")]), "positions, not names"),
         (lambda: make_bank(FRAME * np.nan, Linear()), "X holds NaN"),
         (lambda: make_bank(FRAME, Linear()).grams(X[:, :2]), "2 columns"),
         (lambda: make_bank(FRAME, Linear()).grams(FRAME.iloc[:, ::-1]), "same order"),
