@@ -148,12 +148,13 @@ def recomputed_gap(
     sample_weight=None,
     fit_intercept=False,
     highest_form=0,
+    eps=None,
 ):
     """The gap of a result's arrays, in extended precision. Fails if they are not feasible.
 
     `highest_form` is the largest c'K c among any kernels that the set has besides `grams`.
     """
-    rounding = 100 * np.finfo(result.coef.dtype).eps
+    rounding = 100 * (eps or np.finfo(result.coef.dtype).eps)
     w = np.ones(len(y)) if sample_weight is None else sample_weight
     grams, weights, b = (
         np.asarray(x, np.longdouble) for x in (grams, result.weights, result.intercept)

@@ -3,12 +3,13 @@
     python tests/stress.py [--programs 50] [--each 40] [--seed 0]
 
 A program is a choice of what needs compiling: the fit, loss, set, operator and precision. Each
-then meets `--each` problems, which differ in data, gamma, units and sample weights. The exit status
-is 1 if any fit is converged and certified but wrong.
+then meets `--each` problems, which differ in data, gamma, units, origins and weights. The exit
+status is 1 if any fit is converged and certified but wrong.
 """
 
 import argparse
 import collections
+import dataclasses
 import sys
 import warnings
 from functools import partial
@@ -24,6 +25,7 @@ import task_reference
 from constraint_cases import make_cases
 from mkl_hard_cases import KINDS, hard_problem
 from mkl_reference import CLASSIFIERS, LOSSES, M
+from scipy.optimize import minimize_scalar
 
 import ltk_jax as ltk
 
@@ -43,105 +45,165 @@ class Setting(NamedTuple):
 
 
 class Draw:
-    """One problem's numbers. The fit sees its inputs times `unit`; CVXPY sees them plain."""
+    """One problem. The judge sees plain numbers; the fit sees them in other units and origins.
+
+    Its features are times `unit` and its y times `y_unit`. Either may have an offset, a column may
+    be constant but for rounding, and rows of no weight may hold a fill value.
+    """
 
     def __init__(self, setting, rng):
         self.dtype, self.seed = setting.dtype, int(rng.integers(2**31))
         self.rng, self.loss = rng, LOSSES[setting.loss]
-        self.gamma, self.unit = 10 ** rng.uniform(-4, 3), 2.0 ** rng.integers(-20, 21)
+        self.gamma = self.rounded(10 ** rng.uniform(-4, 3))
         self.options = {"loss": self.loss, "fit_intercept": setting.fit_intercept}
-
-    def weighted(self, m):
-        weight = self.rng.uniform(0.2, 3, m) * (self.rng.random(m) > 0.1)
-        return self.options | {"sample_weight": self.rounded(weight if self.seed % 2 else [1] * m)}
+        reach = 45 if self.dtype == np.float32 else 300
+        extreme = rng.choice(["features", "y", "neither"])
+        spread = reach if extreme == "features" else 9
+        self.unit = 2.0 ** rng.integers(-spread, spread)
+        regresses = not isinstance(self.loss, CLASSIFIERS)
+        self.y_unit = 2.0 ** (rng.integers(-reach, reach) * (regresses and extreme == "y"))
+        sizes = [0, 2000, 2**18, 1e6 if self.dtype == np.float32 else 1.7e9]
+        self.offset, y_offset = rng.choice(sizes, 2) * setting.fit_intercept
+        self.y_offset, self.fill = y_offset * regresses, rng.choice([0, -999, 1e20])
 
     def rounded(self, array):
         return np.asarray(array, self.dtype).astype(float)
 
-    def cast(self, array):
-        return np.asarray(array, self.dtype)
+    def weights(self, m):
+        weight = self.rng.uniform(0.2, 3, m) * (self.rng.random(m) > 0.1)
+        return self.rounded(weight if self.seed % 2 else [1] * m)
 
+    def filled(self, array, absent):
+        return np.where(absent & (self.fill != 0), self.fill, array).astype(self.dtype)
 
-def against(result, optimum):
-    """The relative distance to CVXPY's optimum, which below 1e-3 is only absolutely accurate."""
-    return lambda: abs(float(result.objective) - optimum()) / max(float(result.objective), 1e-3)
+    def table(self, X, weight, offset=None):
+        """X for the judge, and for the fit."""
+        if self.seed % 3 == 0:
+            shares = self.rng.dirichlet(np.ones(7), len(X)).astype(self.dtype)
+            X = np.column_stack([X[:, :-1], shares.sum(axis=1)])
+        offset = self.offset if offset is None else offset
+        moved = self.rounded(X + offset)
+        return moved - offset, self.filled(self.unit * moved, (weight == 0)[:, None])
+
+    def stack(self, grams, weight):
+        grams, absent = self.rounded(grams), weight == 0
+        return grams, self.filled(self.unit**2 * grams, absent[:, None] | absent)
+
+    def targets(self, y, weight, priced=False):
+        """y and the options for the judge; then y, gamma and the options for the fit."""
+        moved, unit, loss = self.rounded(y + self.y_offset), self.y_unit, self.loss
+        self.factor = unit ** (1 if isinstance(loss, ltk.losses.EpsilonInsensitive) else 2)
+        gamma = self.gamma * self.factor * (self.unit / unit) ** (1 if priced else 2)
+        options = self.options | {"sample_weight": weight}
+        given = options | {"loss": jax.tree.map(lambda parameter: unit * parameter, loss)}
+        return moved - self.y_offset, options, self.filled(unit * moved, weight == 0), gamma, given
+
+    def against(self, result, optimum):
+        """The relative distance to CVXPY's optimum, whose error below 1e-3 is absolute."""
+        objective = float(result.objective) / self.factor
+        return lambda: abs(objective - optimum()) / max(objective, 1e-3)
+
+    def true_gap(self, result, grams, y, **options):
+        """That of the result's own arrays, with the intercept free within its rounding."""
+        unit = self.y_unit / self.unit**2
+        plain = {
+            name: np.asarray(getattr(result, name), float) / unit for name in ("coef", "dual_coef")
+        }
+        intercept = float(result.intercept) / self.y_unit - self.y_offset
+
+        def gap(step):
+            moved = intercept + step * np.finfo(self.dtype).eps * self.y_offset
+            moved = dataclasses.replace(result, **plain, intercept=moved)
+            eps = np.finfo(self.dtype).eps
+            return mkl_reference.recomputed_gap(moved, grams, y, self.gamma, eps=eps, **options)
+
+        if not self.y_offset:
+            return gap(0)
+        return min(gap(0), minimize_scalar(gap, bracket=(-1, 1), method="golden", tol=1e-12).fun)
 
 
 def stored(setting, draw):
     p, n = setting.choose([(1, 5), (1, 30), (1.5, 5), (np.inf, 5), (8, 30)])
     grams, y, weight = hard_problem(draw.rng.choice(KINDS), draw.loss, draw.seed, n=n)
-    grams, y, gamma = draw.rounded(grams), draw.rounded(y), draw.gamma ** draw.rng.choice([1, 2])
-    options = draw.options | {"p": p, "sample_weight": draw.rounded(weight)}
-    grams, gamma = draw.unit * grams, draw.rounded(draw.unit * gamma)
-    result = ltk.fit_mkl(draw.cast(grams), y, gamma, **options)
-    return result, partial(mkl_reference.recomputed_gap, result, grams, y, gamma, **options)
+    draw.gamma, weight = draw.rounded(draw.gamma ** draw.rng.choice([1, 2])), draw.rounded(weight)
+    grams, given = draw.stack(grams, weight)
+    y, options, *arguments, more = draw.targets(y, weight)
+    result = ltk.fit_mkl(given, *arguments, p=p, **more)
+    return result, partial(draw.true_gap, result, grams, y, p=p, **options)
 
 
 def operators(setting, draw):
-    X, y = map(draw.rounded, continuous_reference.problem(draw.seed, M))
+    X, y = continuous_reference.problem(draw.seed, M)
     y = np.sign(y) if isinstance(draw.loss, CLASSIFIERS) else y
+    weight, draw.unit = draw.weights(M), 1
+    X, given = draw.table(X, np.ones(M), offset=draw.rng.choice([0, 2000]))
     kind, views = ltk.kernels.Gaussian([0.25, 2]), {"views": "columns"}
     if setting.choose(["tiled", "low-rank"]) == "tiled":
-        kernels = ltk.operators.tiled(ltk.kernels.make_bank(draw.cast(X), kind, **views))
+        kernels = ltk.operators.tiled(ltk.kernels.make_bank(given, kind, **views))
         squares = (X.T[:, None, :, None] - X.T[:, None, None, :]) ** 2
         grams = np.exp(-np.array([0.25, 2])[:, None, None] * squares).reshape(-1, M, M)
     else:
-        kernels = ltk.operators.make_feature_map(draw.cast(X), kind, 3, **views).kernels(X)
-        grams = np.asarray(kernels.features, float).mT @ np.asarray(kernels.features, float)
-    options, gamma = draw.weighted(M), draw.rounded(draw.gamma)
-    result = ltk.fit_mkl(kernels, y, gamma, **options)
-    return result, partial(mkl_reference.recomputed_gap, result, grams, y, gamma, **options)
+        features = ltk.operators.make_feature_map(given, kind, 3, **views).kernels(given).features
+        grams = np.asarray(features, float).mT @ np.asarray(features, float)
+        kernels = ltk.operators.LowRankKernels(draw.filled(features, weight == 0))
+    y, options, *arguments, more = draw.targets(y, weight)
+    result = ltk.fit_mkl(kernels, *arguments, **more)
+    return result, partial(draw.true_gap, result, grams, y, **options)
 
 
 def constrained(setting, draw):
     cases = make_cases(8)
     case = cases[setting.choose(["wedge", "box", "dag", "line", "wedge3", "group_wedge", "cone"])]
     p = 1 if case.is_cone and setting.index % 2 else "structured"
-    grams, y = map(draw.rounded, mkl_reference.problem(draw.loss, draw.seed, n=8))
-    options = draw.weighted(M)
+    draw.y_unit = draw.y_unit if case.is_cone else 1
+    draw.unit = draw.unit if case.is_cone else 1
+    (grams, y), weight = mkl_reference.problem(draw.loss, draw.seed, n=8), draw.weights(M)
+    grams, given = draw.stack(grams, weight)
+    y, options, *arguments, more = draw.targets(y, weight, priced=p != 1)
     fit = partial(ltk.fit_mkl, p=1) if p == 1 else ltk.fit_structured_mkl
-    result = fit(draw.cast(grams), y, draw.gamma, constraint=case.constraint, **options)
+    result = fit(given, *arguments, constraint=case.constraint, **more)
     optimum = partial(mkl_reference.constrained_optimum, case, p, grams, y, draw.gamma, **options)
-    return result, against(result, optimum)
+    return result, draw.against(result, optimum)
 
 
 def sparse(setting, draw):
     names = ["orthant", "tree", "box", "group_lasso", "wedge2", "image", "wedge", "composite_wedge"]
     case = sparse_reference.CASES[setting.choose(names)]
+    squared = case.is_cone and setting.index % 3 == 0
+    draw.y_unit = draw.y_unit if case.is_cone else 1
+    draw.unit = draw.unit if case.is_cone else 1
     correlation = draw.rng.choice([0, 0.5, 0.99])
-    X, y = map(
-        draw.rounded, sparse_reference.problem(draw.loss, draw.seed, correlation=correlation)
-    )
-    options = draw.weighted(len(y)) | {"squared": case.is_cone and setting.index % 3 == 0}
-    unit = draw.unit if case.is_cone else 1
-    gamma = draw.gamma * unit ** (1 + options["squared"])
-    result = ltk.fit_sparse(draw.cast(unit * X), y, gamma, case.constraint, **options)
-    return result, against(
-        result, lambda: sparse_reference.optimum(X, y, draw.gamma, case, **options)[0]
-    )
+    X, y = sparse_reference.problem(draw.loss, draw.seed, correlation=correlation)
+    X, given = draw.table(X, weight := draw.weights(len(y)))
+    y, options, *arguments, more = draw.targets(y, weight, priced=not squared)
+    result = ltk.fit_sparse(given, *arguments, case.constraint, squared=squared, **more)
+    optimum = partial(sparse_reference.optimum, X, y, draw.gamma, case, squared, **options)
+    return result, draw.against(result, lambda: optimum()[0])
 
 
 def tasks(setting, draw):
     model = task_reference.MODELS[setting.choose(task_reference.MODELS)]
     X, y, task = task_reference.problem(draw.loss, draw.seed, rank=draw.rng.integers(1, 4))
-    X, y, options = draw.rounded(X), draw.rounded(y), draw.weighted(len(y))
-    result = model.fit(draw.cast(draw.unit * X), y, task, draw.gamma * draw.unit**2, **options)
+    X, given = draw.table(X, weight := draw.weights(len(y)))
+    y, options, given_y, gamma, more = draw.targets(y, weight)
+    result = model.fit(given, given_y, task, gamma, **more)
     optimum = partial(task_reference.optimum, X, y, task, draw.gamma, model.penalty, **options)
-    return result, against(result, optimum)
+    return result, draw.against(result, optimum)
 
 
 def continuous(setting, draw):
-    X, y = map(draw.rounded, continuous_reference.problem(draw.seed, M))
-    y = np.sign(y) if isinstance(draw.loss, CLASSIFIERS) else y
-    options, gamma = draw.weighted(M), draw.rounded(draw.gamma)
-    family = ltk.kernels.GaussianFamily(0.01 / draw.unit**2, 30 / draw.unit**2, (0, 1, 1))
-    result = ltk.fit_continuous(family, draw.cast(draw.unit * X), y, gamma, **options)
+    X, y = continuous_reference.problem(draw.seed, M)
+    y, weight = np.sign(y) if isinstance(draw.loss, CLASSIFIERS) else y, draw.weights(M)
+    (X, given), unit = draw.table(X, weight, offset=draw.rng.choice([0, 2000])), draw.unit
+    family, draw.unit = ltk.kernels.GaussianFamily(0.01 / unit**2, 30 / unit**2, (0, 1, 1)), 1
+    y, options, *arguments, more = draw.targets(y, weight)
+    result = ltk.fit_continuous(family, given, *arguments, **more)
 
     def gap():
-        apart = continuous_reference.distances(draw.unit * X)
-        grams = continuous_reference.grams(apart, result.params)
-        top = continuous_reference.highest_form(apart, result.dual_coef, family.lower, family.upper)
-        return mkl_reference.recomputed_gap(result, grams, y, gamma, highest_form=top, **options)
+        apart, c = continuous_reference.distances(X), np.asarray(result.dual_coef, float)
+        grams = continuous_reference.grams(apart, np.asarray(result.params, float) * unit**2)
+        top = continuous_reference.highest_form(apart, c / draw.y_unit, 0.01, 30)
+        return draw.true_gap(result, grams, y, highest_form=top, **options)
 
     return result, gap
 
@@ -154,7 +216,7 @@ def run(programs, each, seed):
     rng, tallies, notes = np.random.default_rng(seed), collections.defaultdict(list), []
     turns = collections.Counter()
     for number in range(programs):
-        fit, dtype = FITS[number % len(FITS)], np.float32 if number % 4 == 3 else np.float64
+        fit, dtype = FITS[number % len(FITS)], np.float32 if number % 2 else np.float64
         setting = Setting(
             seed + turns[fit], str(rng.choice(list(LOSSES))), rng.random() < 0.5, dtype
         )

@@ -19,7 +19,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ltk_jax._base.arrays import constant, namespace
-from ltk_jax._base.compiling import compiled
+from ltk_jax._base.compiling import compiled, is_eager
 
 T = TypeVar("T")
 
@@ -201,6 +201,14 @@ def raise_first(faults: Faults) -> None:
         for message, applies in faults.items():
             if np.asarray(applies):
                 raise ValueError(message)
+
+
+def screened(faults: Faults) -> Faults:
+    """An eager call raises here, so that its program need not check. Others get `faults` back."""
+    if not is_eager():
+        return faults
+    raise_first(faults)
+    return Faults()
 
 
 def constant_columns(X: Any) -> Any:

@@ -20,8 +20,9 @@ from ltk_jax._continuous import slide
 from ltk_jax._continuous.domain import Domain
 from ltk_jax._continuous.mixture import Mixture, apply_mixture
 from ltk_jax._continuous.rounds import Fitted
-from ltk_jax._continuous.rows import RowModel, RowSystem, row_model
+from ltk_jax._continuous.rows import RowModel, row_model
 from ltk_jax._duality.risk import Risk
+from ltk_jax._duality.rows import RowSystem
 from ltk_jax._numerics import implicit, linalg
 
 _MOST_CG_STEPS = 500
@@ -33,7 +34,7 @@ class _Unknowns(NamedTuple):
     point: jax.Array
 
 
-class _Frozen(NamedTuple):
+class _Conditions(NamedTuple):
     """The problem, and its solution with the active set: `free` marks the point's coordinates."""
 
     domain: Domain
@@ -50,48 +51,48 @@ def differentiable(domain: Domain, risk: Risk, gamma: jax.Array, best: Fitted) -
     diagonal = mixture.weights @ mixture.kernels(fixed[0], len(best.coef)).diagonals()
     rows = row_model(*fixed[1:], best.coef, best.fitted + best.intercept, diagonal)
     interior = slide.as_point(mixture.in_use, (mixture.positions > 0) & (mixture.positions < 1))
-    frozen = _Frozen(
+    conditions = _Conditions(
         domain, risk, gamma, rows, mixture, slide.movable(fixed[0], mixture) & interior
     )
     unknowns = _Unknowns(rows.t, best.intercept, slide.as_point(mixture.weights, mixture.positions))
-    unknowns = implicit.stationary_point(_lagrangian, _inverse_hessian, unknowns, frozen)
+    unknowns = implicit.stationary_point(_lagrangian, _inverse_hessian, unknowns, conditions)
     coef, weights, positions = implicit.known_value(
-        _model, (best.coef, mixture.weights, mixture.positions), (unknowns, frozen)
+        _model, (best.coef, mixture.weights, mixture.positions), (unknowns, conditions)
     )
     return best._replace(
         mixture=Mixture(positions, weights, mixture.in_use),
         coef=coef,
         intercept=unknowns.intercept,
-        objective=implicit.optimal_value(_lagrangian, best.objective, unknowns, frozen),
+        objective=implicit.optimal_value(_lagrangian, best.objective, unknowns, conditions),
     )
 
 
-def _pieces(unknowns: _Unknowns, frozen: _Frozen) -> jax.Array:
-    rows, (_, _, lower, upper) = frozen.rows, frozen.risk.pieces
+def _pieces(unknowns: _Unknowns, conditions: _Conditions) -> jax.Array:
+    rows, (_, _, lower, upper) = conditions.rows, conditions.risk.pieces
     if lower is None:
         return unknowns.t
     bound = jnp.where(rows.at_upper, lower if upper is None else upper, lower)
     return jnp.where(rows.inside, unknowns.t, bound)
 
 
-def _mixture(point: jax.Array, frozen: _Frozen) -> Mixture:
-    positions, weights, in_use = frozen.mixture
-    point = jnp.where(frozen.free, point, slide.as_point(weights, positions))
+def _mixture(point: jax.Array, conditions: _Conditions) -> Mixture:
+    positions, weights, in_use = conditions.mixture
+    point = jnp.where(conditions.free, point, slide.as_point(weights, positions))
     return slide.as_mixture(point, in_use)
 
 
-def _model(both: tuple[_Unknowns, _Frozen]) -> tuple[jax.Array, jax.Array, jax.Array]:
-    unknowns, frozen = both
-    positions, weights, _ = _mixture(unknowns.point, frozen)
-    return frozen.risk.join(_pieces(*both)) / (2 * frozen.gamma), weights, positions
+def _model(both: tuple[_Unknowns, _Conditions]) -> tuple[jax.Array, jax.Array, jax.Array]:
+    unknowns, conditions = both
+    positions, weights, _ = _mixture(unknowns.point, conditions)
+    return conditions.risk.join(_pieces(*both)) / (2 * conditions.gamma), weights, positions
 
 
-def _lagrangian(unknowns: _Unknowns, frozen: _Frozen) -> jax.Array:
-    risk, t = frozen.risk, _pieces(unknowns, frozen)
-    coef, weights, positions = _model((unknowns, frozen))
-    fitted = apply_mixture(frozen.domain.gram, positions, weights, coef)
+def _lagrangian(unknowns: _Unknowns, conditions: _Conditions) -> jax.Array:
+    risk, t = conditions.risk, _pieces(unknowns, conditions)
+    coef, weights, positions = _model((unknowns, conditions))
+    fitted = apply_mixture(conditions.domain.gram, positions, weights, coef)
     value = jnp.sum(risk.weight * (t * risk.pieces.gain - risk.loss.conjugate(t)))
-    return value - frozen.gamma * jnp.vdot(
+    return value - conditions.gamma * jnp.vdot(
         coef, fitted + 2 * risk.fit_intercept * unknowns.intercept
     )
 
@@ -104,8 +105,8 @@ class _Reduced(NamedTuple):
     solve: Callable[[jax.Array], jax.Array]
 
 
-def _dense(frozen: _Frozen, system: RowSystem, units: jax.Array) -> _Reduced:
-    domain, _, gamma, rows, mixture, free = frozen
+def _dense(conditions: _Conditions, system: RowSystem, units: jax.Array) -> _Reduced:
+    domain, _, gamma, rows, mixture, free = conditions
     images, _, hessian = slide.expand(domain, mixture, gamma, rows.coef, system)
     # A plateau makes the Hessian singular, and a fit that stopped early may leave it indefinite.
     scale = free.ravel() * divide(1, jnp.sqrt(jnp.abs(jnp.diagonal(hessian)) + units.ravel()))
@@ -117,12 +118,12 @@ def _dense(frozen: _Frozen, system: RowSystem, units: jax.Array) -> _Reduced:
     )
 
 
-def _matrix_free(frozen: _Frozen, system: RowSystem, units: jax.Array) -> _Reduced:
-    domain, _, gamma, rows, mixture, free = frozen
+def _matrix_free(conditions: _Conditions, system: RowSystem, units: jax.Array) -> _Reduced:
+    domain, _, gamma, rows, mixture, free = conditions
     point = slide.as_point(mixture.weights, mixture.positions)
 
     def fitted(point: jax.Array) -> jax.Array:
-        positions, weights, _ = _mixture(point, frozen)
+        positions, weights, _ = _mixture(point, conditions)
         return apply_mixture(domain.gram, positions, weights, rows.coef)
 
     def pull(vector: jax.Array, point: jax.Array = point) -> jax.Array:
@@ -132,7 +133,7 @@ def _matrix_free(frozen: _Frozen, system: RowSystem, units: jax.Array) -> _Reduc
         return jax.jvp(fitted, (point,), (move,))[1]
 
     def hessian(move: jax.Array) -> jax.Array:
-        response = -2 * system.solve(push(move))[0]
+        response = -system.solve(system.whiten(push(move)))[0] / gamma
         return -gamma * jax.jvp(pull, (rows.coef, point), (response, move))[1]
 
     def solve(rhs: jax.Array) -> jax.Array:
@@ -146,23 +147,23 @@ def _matrix_free(frozen: _Frozen, system: RowSystem, units: jax.Array) -> _Reduc
     return _Reduced(push, pull, solve)
 
 
-def _inverse_hessian(_: _Unknowns, frozen: _Frozen) -> Callable[[_Unknowns], _Unknowns]:
-    domain, risk, gamma, rows, mixture, _free = frozen
+def _inverse_hessian(_: _Unknowns, conditions: _Conditions) -> Callable[[_Unknowns], _Unknowns]:
+    domain, risk, gamma, rows, mixture, _free = conditions
     gram = mixture.kernels(domain, len(rows.coef)).combine(mixture.weights)
-    system = RowSystem(rows, gram, risk.fit_intercept)
+    system = rows.system(gram, gamma, risk.fit_intercept)
     # The least curvature that is told apart from none.
     least = jnp.finfo(gamma.dtype).eps ** 0.6 * gamma * jnp.vdot(rows.coef, gram.apply(rows.coef))
     few = mixture.positions.shape[1] <= slide.NEWTON_PARAMETERS
     reduced = (_dense if few else _matrix_free)(
-        frozen, system, least * slide.metric(domain, mixture.weights)
+        conditions, system, least * slide.metric(domain, mixture.weights)
     )
     per_dual = divide(rows.inside * risk.pieces.sign, risk.weight)
 
     def inverse(rhs: _Unknowns) -> _Unknowns:
-        residual, total = -jnp.sum(per_dual * rhs.t, axis=0), -rhs.intercept / (2 * gamma)
-        held, _ = system.solve(residual, total)
-        move = reduced.solve(rhs.point + 2 * gamma * reduced.pull(held))
-        change, shift = system.solve(residual - reduced.push(move), total)
-        return _Unknowns(2 * gamma * per_dual * change, shift, move)
+        residual, total = -jnp.sum(per_dual * rhs.t, axis=0), -rhs.intercept
+        held, _ = system.solve(system.whiten(residual), total)
+        move = reduced.solve(rhs.point + reduced.pull(held))
+        change, shift = system.solve(system.whiten(residual - reduced.push(move)), total)
+        return _Unknowns(per_dual * change, shift, move)
 
     return inverse

@@ -7,20 +7,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ltk_jax._base.compiling import compiled
-from ltk_jax._base.inputs import Faults, any_fault, cast, cast_scalar, raise_first
+from ltk_jax._base.compiling import compiled, is_eager
+from ltk_jax._base.inputs import Faults, any_fault, cast, raise_first, screened
 from ltk_jax._base.pytrees import select
 from ltk_jax._continuous import checks
+from ltk_jax._continuous.arguments import ContinuousArguments, continuous_arguments
 from ltk_jax._continuous.derivatives import differentiable
 from ltk_jax._continuous.domain import Domain, make_domain
 from ltk_jax._continuous.mixture import Mixture
 from ltk_jax._continuous.results import ContinuousResult
 from ltk_jax._continuous.rounds import Rounds
-from ltk_jax._duality.arguments import gamma_faults, stopping_faults, stopping_rule
-from ltk_jax._duality.result import Status, blank_if_refused, deliver, relative_gap, verdict
-from ltk_jax._duality.risk import Risk, make_risk
-from ltk_jax.kernels._families import FiniteFamily, KernelFamily, RateFamily, cast_family
-from ltk_jax.kernels._rows import column_names
+from ltk_jax._duality.arguments import stopping_faults, stopping_rule
+from ltk_jax._duality.bound import Status, refusal_of, relative_gap, verdict
+from ltk_jax._duality.result import blank_if_refused, deliver
+from ltk_jax._duality.units import Standard
+from ltk_jax.kernels._families import FiniteFamily, KernelFamily, RateFamily
 from ltk_jax.losses import Loss, Square
 from ltk_jax.operators._psd import is_psd
 
@@ -76,10 +77,9 @@ def fit_continuous(
     >>> result.predict([[1]]).round(2).tolist()
     [2.0]
     """
-    columns = column_names(X)
-    family, X = cast_family(family, X)
-    risk, outputs = make_risk(y, len(X), X.dtype, loss, sample_weight, fit_intercept)
-    max_iter = checks.count(max_iter, "max_iter", 0)
+    given = continuous_arguments(family, X, y, gamma, loss, sample_weight, fit_intercept)
+    family, max_iter = given.family, checks.count(max_iter, "max_iter", 0)
+    tol, limit = stopping_rule(tol, max_iter, given.X.dtype)
     size = family._size
     if max_kernels is None:
         max_kernels = 16 if isinstance(family, RateFamily) and size <= 2 else 32
@@ -88,29 +88,26 @@ def fit_continuous(
         if line_search:
             max_kernels = min(max_iter + 1, _MOST_KERNELS)
     result, faults, warnings = _checked_fit(
-        family,
-        X,
-        risk,
-        cast_scalar(gamma, "gamma", X.dtype),
-        stopping_rule(tol, max_iter, X.dtype)[0],
+        given,
+        tol,
+        screened(stopping_faults(tol, limit)),
         checks.as_key(key),
-        _warm_start(init, size, risk, outputs),
+        _warm_start(init, given),
         n_starts=checks.count(n_starts, "n_starts", 1),
         slots=checks.count(max_kernels, "max_kernels", 1, _MOST_KERNELS),
         line_search=bool(line_search),
         max_iter=max_iter,
-        outputs=outputs,
-        columns=columns,
+        eager=is_eager(),
     )
     raise_first(faults)
     checks.warn_of(warnings)
     return deliver(result, faults)
 
 
-def _warm_start(init: Any, size: int, risk: Risk, outputs: tuple[int, ...]) -> _Warm | None:
+def _warm_start(init: Any, given: ContinuousArguments) -> _Warm | None:
     if init is None:
         return None
-    shape = (len(risk.y), *outputs)
+    size, shape = given.family._size, (len(given.X), *given.outputs)
     if not isinstance(init, ContinuousResult) or (
         (init.params.shape[1:], init.dual_coef.shape) != ((size,), shape)
     ):
@@ -118,11 +115,9 @@ def _warm_start(init: Any, size: int, risk: Risk, outputs: tuple[int, ...]) -> _
             f"init must be a result of fit_continuous with {size} parameter(s) and a dual_coef of "
             f"shape {shape}. Leave it as None to start afresh."
         )
-    params, weights, coef, intercept = (
-        cast(x, "init", risk.y.dtype)
-        for x in (init.params, init.weights, init.dual_coef, init.intercept)
-    )
-    return params, weights, coef.reshape(risk.y.shape), intercept.reshape(-1)
+    parts = init.params, init.weights, init.dual_coef, init.intercept
+    params, weights, coef, intercept = (cast(x, "init", given.X.dtype) for x in parts)
+    return params, weights, coef, intercept
 
 
 def _filling(slots: int, positions: jax.Array, weights: jax.Array) -> Mixture:
@@ -134,73 +129,71 @@ def _filling(slots: int, positions: jax.Array, weights: jax.Array) -> Mixture:
 
 
 def _start(
-    domain: Domain, risk: Risk, slots: int, line_search: bool, warm: _Warm | None
+    domain: Domain, standard: Standard, slots: int, line_search: bool, warm: _Warm | None
 ) -> tuple[Mixture, jax.Array, jax.Array]:
+    risk, units = standard.risk, standard.units
     positions = domain.chart.spread(1 if line_search else slots)
     mixture = _filling(slots, positions, jnp.ones_like(positions[:, 0]))
     cold = mixture, jnp.zeros_like(risk.y), jnp.zeros_like(risk.y[0])
     if warm is None:
         return cold
     params, weights, coef, intercept = warm
+    coef, intercept = coef.reshape(risk.y.shape) / units.coef, units.standard_intercept(intercept)
     start = _filling(slots, domain.chart.position(params), weights), coef, intercept
     return select(jnp.isfinite(sum(jnp.sum(part) for part in warm)), start, cold)
 
 
-@compiled("n_starts", "slots", "line_search", "max_iter", "outputs", "columns")
+@compiled("n_starts", "slots", "line_search", "max_iter", "eager")
 def _checked_fit(
-    family: KernelFamily,
-    X: jax.Array,
-    risk: Risk,
-    gamma: jax.Array,
+    given: ContinuousArguments,
     tol: jax.Array,
+    faults: Faults,
     key: jax.Array,
     warm: _Warm | None,
     n_starts: int,
     slots: int,
     line_search: bool,
     max_iter: int,
-    outputs: tuple[int, ...],
-    columns: tuple[str, ...] | None,
+    eager: bool,
 ) -> tuple[ContinuousResult, Faults, Faults]:
-    moving = make_domain(family, X), risk, gamma
+    """An `eager` call needs no derivatives, and raises where a traced one needs NaN."""
+    family, X, standard, units = given.family, given.rows(), given.standard, given.standard.units
+    moving = make_domain(family, X), standard.risk, standard.gamma
     domain, risk, gamma, tol, warm = lax.stop_gradient((*moving, tol, warm))
-    faults = checks.family_faults(*lax.stop_gradient((family, X)), domain) | risk.faults()
-    faults |= gamma_faults(gamma) | stopping_faults(tol, jnp.int32(max_iter))
+    faults = (
+        checks.family_faults(*lax.stop_gradient((family, X)), domain) | standard.faults | faults
+    )
 
     key = jax.random.wrap_key_data(key, impl="threefry2x32")
     rounds = Rounds(domain, risk, gamma, tol, key, X.shape[1], n_starts, max_iter, line_search)
-    state = rounds.run(*_start(domain, risk, slots, line_search, warm), any_fault(faults))
-    best, mixture = differentiable(*moving, state.best), state.best.mixture
+    state = rounds.run(*_start(domain, standard, slots, line_search, warm), any_fault(faults))
+    best = state.best if eager else differentiable(*moving, state.best)
 
-    broken = faults.get(checks.NOT_FINITE, False) | (state.shortfall == Status.BAD_INPUT)
-    faults[checks.NOT_FINITE] = broken
-    indefinite = state.shortfall == Status.NOT_PSD
+    mixture, indefinite = state.best.mixture, state.shortfall == Status.NOT_PSD
     if not isinstance(family, RateFamily):
-        indefinite |= ~is_psd(mixture.kernels(domain, len(X)).combine(mixture.weights).dense())
-    refusal = jnp.select(
-        [any_fault(faults), indefinite], [Status.BAD_INPUT, Status.NOT_PSD], Status.CONVERGED
-    )
-    faults[checks.NOT_PSD] = indefinite
+        indefinite |= ~is_psd(mixture.kernels(domain, len(X)).combine(mixture.weights).matrix)
+    not_psd = Faults({checks.NOT_PSD: indefinite})
+    broken = state.shortfall == Status.BAD_INPUT
+    faults[checks.NOT_FINITE] = faults.get(checks.NOT_FINITE, False) | broken
 
     order = jnp.argsort(-mixture.weights)
     params = moving[0].chart.params(best.mixture.positions)
     gap = relative_gap(state.best.objective, state.lower_bound, risk.null_value())
-    coef = best.coef.reshape(-1, *outputs)
+    bound = state.lower_bound + (best.objective - state.best.objective)
+    fields = units.fields(given.outputs, best.intercept, best.coef, best.objective, bound)
     result = ContinuousResult(
-        coef=coef,
-        dual_coef=coef,
-        intercept=best.intercept.reshape(outputs),
-        objective=best.objective,
-        lower_bound=state.lower_bound + (best.objective - state.best.objective),
+        **fields,
+        **verdict(gap, tol, state.shortfall, refusal_of(faults, None, not_psd), state.certified),
+        coef=fields["dual_coef"],
         n_iter=state.n_iter,
-        **verdict(gap, tol, state.shortfall, refusal, state.certified),
         params=params[jnp.where(mixture.in_use[order], order, order[0])],
         weights=best.mixture.weights[order],
-        objective_history=state.history[:, 0],
+        objective_history=units.objective(state.history[:, 0]),
         gap_history=state.history[:, 1],
         family=family,
-        X=X,
-        columns=columns,
+        X=X if given.origin is None else X + given.origin,
+        columns=given.columns,
+        _shifted=None if given.origin is None else (X, given.origin),
     )
     warnings = checks.range_warnings(lax.stop_gradient(family), domain)
-    return blank_if_refused(result), faults, warnings
+    return result if eager else blank_if_refused(result, given), faults | not_psd, warnings

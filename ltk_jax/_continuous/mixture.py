@@ -13,8 +13,8 @@ from ltk_jax._base.compiling import product
 from ltk_jax._base.pytrees import pytree, static
 from ltk_jax._continuous.domain import Domain
 from ltk_jax._continuous.search import Peaks
+from ltk_jax._duality.gram import DenseGram
 from ltk_jax._numerics import linalg
-from ltk_jax.operators._stored import DenseGram
 
 T = TypeVar("T")
 

@@ -1,13 +1,13 @@
 """The results of `search_kernel` and `fit_continuous`, and prediction from the latter."""
 
+import dataclasses
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
-from ltk_jax._base.arrays import map_rows
+from ltk_jax._base.arrays import map_rows, nan_if
 from ltk_jax._base.compiling import compiled
-from ltk_jax._base.inputs import Faults, any_fault, not_finite, raise_first
+from ltk_jax._base.inputs import Faults, any_fault, as_shifted, not_finite, raise_first
 from ltk_jax._base.pytrees import pytree, static
 from ltk_jax._continuous.mixture import apply_mixture
 from ltk_jax._duality.result import Result
@@ -40,7 +40,8 @@ class ContinuousResult(Result):
         weights: lambda, (max_kernels,), which sums to 1 and is exactly zero where unused.
         objective_history, gap_history: Their values at the start and after each round,
             (max_iter + 1,). Entries past `n_iter` repeat the last. Only the last gap is certified.
-        family, X: The family and the training rows, which `predict` needs.
+        family, X: The family and the training rows, which `predict` needs. Fill values in rows of
+            no weight have been replaced.
         columns: The column names of X, if it had any.
     """
 
@@ -51,26 +52,29 @@ class ContinuousResult(Result):
     family: KernelFamily
     X: jax.Array
     columns: tuple[str, ...] | None = static()
+    # X less an origin, and that origin, where float32 would lose the rows' distances otherwise.
+    _shifted: tuple[jax.Array, jax.Array] | None = dataclasses.field(default=None, repr=False)
+
+    @property
+    def _rows(self) -> jax.Array:
+        return self.X if self._shifted is None else self._shifted[0]
 
     def predict(self, X: Any) -> jax.Array:
         """f + b, (m_test,) or (m_test, k), at the rows X (m_test, d); see `fit_continuous`."""
         if self.objective.ndim:
             raise ValueError("This result is a batch of fits. Call predict inside jax.vmap.")
         rows = as_matching_rows(X, "X", self.X, self.columns, "the training X")
-        values, faults = _predict(self.family, self.X, self.params, self.weights, self.coef, rows)
+        if self._shifted is not None:
+            rows = as_shifted(X, "X", rows.dtype, self._shifted[1])[0]
+        values, faults = _predict(self, rows)
         raise_first(faults)
-        return values + self.intercept
+        return values
 
 
 @compiled()
-def _predict(
-    family: KernelFamily,
-    X: jax.Array,
-    params: jax.Array,
-    weights: jax.Array,
-    coef: jax.Array,
-    rows: jax.Array,
-) -> tuple[jax.Array, Faults]:
+def _predict(fit: ContinuousResult, rows: jax.Array) -> tuple[jax.Array, Faults]:
+    family, X, params, weights, coef = fit.family, fit._rows, fit.params, fit.weights, fit.coef
+
     def predict(chunk: jax.Array) -> jax.Array:
         return apply_mixture(family._grams(chunk, X), params, weights, coef.reshape(len(X), -1))
 
@@ -79,4 +83,4 @@ def _predict(
     faults = row_faults(rows, "X")
     message = "The family's kernel is NaN or infinite between a row of X and a training row."
     faults[message] = not_finite(values) & ~not_finite(coef)
-    return jnp.where(any_fault(faults), jnp.nan, values), faults
+    return nan_if(any_fault(faults), values + fit.intercept, (fit, rows)), faults

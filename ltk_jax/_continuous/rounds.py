@@ -14,10 +14,9 @@ from ltk_jax._continuous.mixture import Mixture
 from ltk_jax._continuous.rows import row_model
 from ltk_jax._continuous.search import Goal, Peaks
 from ltk_jax._continuous.slide import Slide
-from ltk_jax._duality.bound import image_rounding
-from ltk_jax._duality.result import Status, relative_gap
+from ltk_jax._duality.bound import Status, image_rounding, lower_bound, relative_gap
 from ltk_jax._duality.risk import Risk
-from ltk_jax._mkl.problem import Model, Problem
+from ltk_jax._mkl.problem import MKLProblem, Model
 from ltk_jax._mkl.solve import solve
 from ltk_jax._mkl.weight_set import Ball, WeightSet
 from ltk_jax.operators._protocol import KernelOperator
@@ -57,12 +56,6 @@ class State(NamedTuple):
     done: jax.Array
 
 
-def dual_bound(risk: Risk, gamma: jax.Array, coef: jax.Array, top: jax.Array) -> jax.Array:
-    """The bound that a feasible c gives, if no kernel has c'G c above `top`."""
-    dual = 2 * gamma * coef
-    return risk.dual_value(dual) - risk.dual_rounding(dual) - gamma * top
-
-
 @dataclasses.dataclass(frozen=True)
 class Rounds:
     """What stays constant during a fit, and the parts of one round."""
@@ -80,12 +73,11 @@ class Rounds:
     def run(self, start: Mixture, coef: jax.Array, intercept: jax.Array, skip: jax.Array) -> State:
         """Fit from `start`. A family that is not finite ends with the shortfall BAD_INPUT."""
         zero, count = jnp.zeros_like(self.tol), jnp.zeros((), jnp.int32)
-        exact = self.risk.pieces.lower is None
         first = State(
             best=Fitted(start, coef, intercept, 0 * coef, zero + jnp.inf, zero),
             candidate=start,
             newcomer=jnp.argmax(start.weights),
-            radius=zero + (_LARGEST_RADIUS if exact else _FIRST_RADIUS),
+            radius=zero + (_LARGEST_RADIUS if self.risk.is_square else _FIRST_RADIUS),
             lower_bound=zero,
             certified=jnp.asarray(False),
             least_gap=zero + jnp.inf,
@@ -114,11 +106,11 @@ class Rounds:
         radius = jnp.where(accepted, jnp.clip(2 * moved, state.radius, _LARGEST_RADIUS), moved / 4)
 
         slack = tol * best.objective / self.gamma  # the tolerance, in units of c'G c
-        level = jnp.vdot(best.coef, best.fitted)
+        level, dual = jnp.vdot(best.coef, best.fitted), 2 * self.gamma * best.coef
 
         def found_bound(peaks: Peaks) -> jax.Array:
             top = jnp.max(peaks.values)
-            return jnp.minimum(dual_bound(self.risk, self.gamma, best.coef, top), best.floor)
+            return jnp.minimum(lower_bound(self.risk, dual, self.gamma * top), best.floor)
 
         goal = Goal(level, slack, jnp.minimum(state.least_gap, 1) * level)
         peaks, ceiling = self._explore(best, goal, state.n_iter)
@@ -141,7 +133,7 @@ class Rounds:
                 lambda: unproven,
             )
             peaks = peaks.plus(proven)
-        found, proved = found_bound(peaks), dual_bound(self.risk, self.gamma, best.coef, ceiling)
+        found, proved = found_bound(peaks), lower_bound(self.risk, dual, self.gamma * ceiling)
         error = image_rounding(best.coef, self._diagonal(best.mixture))
         proved -= self.risk.kink_rounding(best.fitted + best.intercept, error)
         gap, proved_gap = self._gap(best.objective, found), self._gap(best.objective, proved)
@@ -176,13 +168,13 @@ class Rounds:
         kernels: KernelOperator
         if self.line_search:
             newcomer = self.domain.gram(mixture.positions[state.newcomer])
-            kernels = StoredKernels(jnp.stack([slots.combine(mixture.weights).dense(), newcomer]))
+            kernels = StoredKernels(jnp.stack([slots.combine(mixture.weights).matrix, newcomer]))
             weights = jnp.asarray([0.9, 0.1], slots.dtype)
         else:
             kernels = slots = slots.stored()
             weights = mixture.weights
         one = jnp.ones((), slots.dtype)
-        problem = Problem(
+        problem = MKLProblem(
             kernels, self.risk, self.gamma, WeightSet(one, 0 * one, len(weights), Ball.SUM)
         )
         warm = Model(weights, best.coef, best.intercept)
@@ -201,7 +193,7 @@ class Rounds:
         result = Fitted(
             mixture, model.coef, model.intercept, fitted, objective, solution.lower_bound
         )
-        return result, solution.shortfall == Status.NOT_PSD
+        return result, problem.reveals_indefinite(model.coef, solution.scores)
 
     def _explore(self, best: Fitted, goal: Goal, turn: jax.Array) -> tuple[Peaks, jax.Array]:
         """Step 2: some peaks, and a bound over the whole family, or infinity."""

@@ -11,7 +11,7 @@ from ltk_jax._base.pytrees import select
 from ltk_jax._continuous.certificate import bound_form, survey_form
 from ltk_jax._continuous.domain import Box, Catalogue, Domain
 from ltk_jax._continuous.forms import Form, make_form
-from ltk_jax._continuous.starts import scattered, screened
+from ltk_jax._continuous.starts import best_samples, scattered
 from ltk_jax._numerics.ascent import Ascent
 from ltk_jax.kernels._family_grams import BlockGrams
 
@@ -132,7 +132,7 @@ def climb_past(
 
         keys = jax.random.split(jax.random.fold_in(key, turn))
         starts = (
-            screened(form, keys[0], n_starts, kept[0]),
+            best_samples(form, keys[0], n_starts, kept[0]),
             kept,
             scattered(keys[1], n_scattered, kept, in_use),
         )

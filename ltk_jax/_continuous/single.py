@@ -6,16 +6,17 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ltk_jax._base.arrays import divide
+from ltk_jax._base.arrays import nan_if, power_of_two
 from ltk_jax._base.compiling import compiled
 from ltk_jax._base.inputs import Faults, any_fault, cast, not_finite, raise_first
 from ltk_jax._continuous import checks, search
+from ltk_jax._continuous.arguments import family_rows
 from ltk_jax._continuous.domain import Catalogue, Domain, make_domain
 from ltk_jax._continuous.forms import make_form
 from ltk_jax._continuous.results import SearchResult
 from ltk_jax._continuous.search import Peaks
-from ltk_jax._continuous.starts import screened
-from ltk_jax.kernels._families import KernelFamily, cast_family
+from ltk_jax._continuous.starts import best_samples
+from ltk_jax.kernels._families import KernelFamily
 
 BAD_COEF = "c contains NaN or infinity. Pass finite coefficients, such as a result's coef."
 
@@ -42,7 +43,7 @@ def search_kernel(
     >>> bool(found.value <= found.upper_bound <= found.value + 1e-6)
     True
     """
-    family, X = cast_family(family, X)
+    family, X, _ = family_rows(family, X)
     coef = cast(c, "c", X.dtype)
     if coef.ndim not in (1, 2) or len(coef) != len(X) or coef.size == 0:
         raise ValueError(
@@ -70,15 +71,15 @@ def whole_family(domain: Domain, coef: jax.Array, width: int) -> tuple[Peaks, ja
 
 def normalised(coef: jax.Array) -> tuple[jax.Array, jax.Array]:
     """c at a size whose forms neither overflow nor vanish, and the exact factor that undoes it."""
-    unit = jnp.ldexp(jnp.ones((), coef.dtype), jnp.frexp(jnp.max(jnp.abs(coef)))[1])
-    return divide(coef, unit), unit
+    unit = power_of_two(jnp.max(jnp.abs(coef)))
+    return coef / unit, unit
 
 
 @compiled("n_starts")
 def _search(
     family: KernelFamily, X: jax.Array, coef: jax.Array, key: jax.Array, n_starts: int
 ) -> tuple[SearchResult, Faults, Faults]:
-    moving = make_domain(family, X)
+    moving, inputs = make_domain(family, X), (family, X, coef)
     family, X, domain, fixed = lax.stop_gradient((family, X, moving, coef))
     fixed, unit = normalised(fixed)
     peaks, ceiling = whole_family(domain, fixed, X.shape[1]) or (None, jnp.inf)
@@ -88,7 +89,7 @@ def _search(
         precision = jnp.finfo(X.dtype).eps ** 0.8
         key = jax.random.wrap_key_data(key, impl="threefry2x32")
         form = make_form(domain, fixed)
-        starts = jnp.concatenate([screened(form, key, n_starts, kept[0]), kept])
+        starts = jnp.concatenate([best_samples(form, key, n_starts, kept[0]), kept])
         wanted = jnp.ones(len(starts), bool)
         peaks = search.climb(domain, form, starts, wanted, lambda top: precision * abs(top))
     assert peaks is not None
@@ -101,5 +102,4 @@ def _search(
         jnp.isnan(peaks.values)
     )
     result = SearchResult(moving.chart.params(position), value, bound)
-    result = jax.tree.map(lambda x: jnp.where(any_fault(faults), jnp.nan, x), result)
-    return result, faults, checks.range_warnings(family, domain)
+    return nan_if(any_fault(faults), result, inputs), faults, checks.range_warnings(family, domain)

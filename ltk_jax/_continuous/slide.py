@@ -13,7 +13,8 @@ from jax import lax
 from ltk_jax._base.pytrees import select
 from ltk_jax._continuous.domain import Domain
 from ltk_jax._continuous.mixture import Mixture, map_in_use
-from ltk_jax._continuous.rows import RowModel, RowSystem
+from ltk_jax._continuous.rows import RowModel
+from ltk_jax._duality.rows import RowSystem
 from ltk_jax._numerics import linalg
 from ltk_jax._numerics.ascent import Ascent
 
@@ -64,8 +65,8 @@ def expand(
     images = jnp.nan_to_num(images.reshape(-1, *coef.shape), posinf=0, neginf=0)
     bends = jnp.pad(jnp.nan_to_num(bends, posinf=0, neginf=0), ((0, 0), (1, 0), (1, 0)))
     own = jnp.diag(weights)[:, None, :, None] * bends[:, :, None, :]
-    white = system.whiten(images)
-    hessian = gamma * (2 * white @ white.T - own.reshape(len(images), -1))
+    white = system.whiten(images).white.reshape(len(images), -1)
+    hessian = white @ white.T - gamma * own.reshape(len(images), -1)
     return Expansion(images, -gamma * jnp.sum(images * coef, axis=(1, 2)), hessian)
 
 
@@ -104,9 +105,9 @@ class Slide(NamedTuple):
         """E, less a constant, with its c."""
         coef = self.model.coef
         gram = mixture.kernels(self.domain, len(coef)).combine(mixture.weights)
-        system, fitted = RowSystem(self.model, gram, self.fit_intercept), gram.apply(coef)
+        system, fitted = self.model.system(gram, self.gamma, self.fit_intercept), gram.apply(coef)
         residual = self.model.target - fitted
-        change, _ = system.solve(residual)
+        change = system.solve(system.whiten(residual))[0] / (2 * self.gamma)
         value = self.gamma * (jnp.vdot(change, residual) - jnp.vdot(coef, fitted))
         return value, coef + change, system
 

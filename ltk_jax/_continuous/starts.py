@@ -11,7 +11,7 @@ _SCREENED_PER_START = 16
 _FEW_DIMENSIONS = 8
 
 
-def screened(form: Form, key: jax.Array, count: int, like: jax.Array) -> jax.Array:
+def best_samples(form: Form, key: jax.Array, count: int, like: jax.Array) -> jax.Array:
     """The best of each of `count` groups of points; NaN if a kernel there is not finite.
 
     The best overall would all lie on one hill. `like` is any position.

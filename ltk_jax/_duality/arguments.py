@@ -6,7 +6,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from ltk_jax._base.inputs import Faults, cast_scalar, is_traced
+from ltk_jax._base.compiling import on_host_if_known
+from ltk_jax._base.inputs import Faults, cast, cast_scalar, is_traced
 
 
 def gamma_faults(gamma: jax.Array) -> Faults:
@@ -28,6 +29,7 @@ def stopping_rule(tol: Any, max_iter: Any, dtype: Any) -> tuple[jax.Array, jax.A
     return cast_scalar(tol, "tol", dtype), cast_scalar(max_iter, "max_iter", np.int32)
 
 
+@on_host_if_known()
 def stopping_faults(tol: jax.Array, max_iter: jax.Array) -> Faults:
     return Faults(
         {
@@ -35,3 +37,11 @@ def stopping_faults(tol: jax.Array, max_iter: jax.Array) -> Faults:
             "max_iter must be zero or more.": max_iter < 0,
         }
     )
+
+
+def as_dual_coef(c: Any, n_rows: int, outputs: tuple[int, ...], dtype: Any) -> jax.Array:
+    """The argument c of a lower bound, as (m, k)."""
+    c, shape = cast(c, "c", dtype), (n_rows, *outputs)
+    if c.shape != shape:
+        raise ValueError(f"c must have the shape of y, {shape}, but has {c.shape}.")
+    return c.reshape(n_rows, -1)

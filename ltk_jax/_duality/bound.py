@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from ltk_jax._base.arrays import divide, root
+from ltk_jax._base.inputs import Faults, any_fault
 from ltk_jax._duality.risk import Risk
 
 
@@ -39,6 +40,23 @@ def relative_gap(objective: jax.Array, bound: jax.Array, null_loss: jax.Array) -
     return divide(objective - bound, jnp.maximum(objective, floor))
 
 
+def shortfall_of(n_iter: jax.Array, max_iter: Any) -> jax.Array:
+    """The status of a fit that ended above its tolerance."""
+    return jnp.where(n_iter >= max_iter, Status.MAX_ITER, Status.STALLED)
+
+
+def refusal_of(bad: Faults, empty: Faults | None = None, not_psd: Faults | None = None) -> Any:
+    """The status that overrules the gap, or CONVERGED if there is none."""
+    refusal: Any = Status.CONVERGED
+    for status, faults in (
+        (Status.NOT_PSD, not_psd),
+        (Status.INFEASIBLE, empty),
+        (Status.BAD_INPUT, bad),
+    ):
+        refusal = jnp.where(any_fault(faults), status, refusal) if faults else refusal
+    return refusal
+
+
 def verdict(
     gap: jax.Array, tol: jax.Array, shortfall: Any, refusal: Any, certified: Any = True
 ) -> dict[str, jax.Array]:
@@ -47,7 +65,7 @@ def verdict(
     `shortfall` is the status to give if the gap is above `tol`; `refusal` is a status that
     overrules both, or CONVERGED if the input was accepted.
     """
-    refused = refusal != Status.CONVERGED
+    refused = jnp.asarray(refusal != Status.CONVERGED)
     status = jnp.where(refused, refusal, jnp.where(gap <= tol, Status.CONVERGED, shortfall))
     return {
         "gap": jnp.where(refused, jnp.nan, gap),

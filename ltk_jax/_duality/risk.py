@@ -13,7 +13,7 @@ import numpy as np
 from ltk_jax._base.arrays import divide, namespace
 from ltk_jax._base.inputs import Faults, cast, cast_leaves, not_finite
 from ltk_jax._base.pytrees import pytree, static
-from ltk_jax.losses import Loss, Pieces
+from ltk_jax.losses import Loss, Pieces, Square
 
 
 @pytree
@@ -32,6 +32,11 @@ class Risk:
     @property
     def has_kinks(self) -> bool:
         return self.loss.has_kinks
+
+    @property
+    def is_square(self) -> bool:
+        """Whether the best c for a given kernel has a closed form."""
+        return isinstance(self.loss, Square)
 
     @property
     def absorbs_offsets(self) -> bool:

@@ -44,11 +44,31 @@ class Units:
         """The unit of c."""
         return (1 if self.priced else self.norm) / self.features
 
+    @property
+    def weights(self) -> jax.Array:
+        return self.norm if self.priced else namespace(self.y).ones_like(self.y)
+
     def objective(self, value: jax.Array) -> jax.Array:
         return value * self.slope * self.y
 
     def intercept(self, value: jax.Array) -> jax.Array:
         return value * self.y + self.origin
+
+    def fields(
+        self,
+        outputs: tuple[int, ...],
+        intercept: jax.Array,
+        dual_coef: jax.Array,
+        objective: jax.Array,
+        lower_bound: jax.Array,
+    ) -> dict[str, Any]:
+        """Those fields of a `Result`, for outputs of shape () or (k,)."""
+        return {
+            "intercept": self.intercept(intercept).reshape(outputs),
+            "dual_coef": (dual_coef * self.coef).reshape(-1, *outputs),
+            "objective": self.objective(objective),
+            "lower_bound": self.objective(lower_bound),
+        }
 
     def standard_intercept(self, value: jax.Array) -> jax.Array:
         return (value - self.origin) / self.y

@@ -76,7 +76,7 @@ def pandas_from_data(kind: str, *parts: Any) -> Any:
         case "Interval", left, right, closed:
             return pd.Interval(left, right, closed)
         case "array", column:
-            return column.array
+            return pd.Series(column).array
         case "DataFrame", columns, names, index, attrs:
             table = pd.DataFrame(dict(enumerate(map(series, columns))), pd.RangeIndex(len(index)))
             table.columns, table.index, table.attrs = names, index, attrs

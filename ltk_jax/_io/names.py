@@ -111,12 +111,13 @@ SCHEMAS = {
     "Result": Schema("Result", *_RESULT),
     "KernelResult": Schema("KernelResult", *_RESULT, "norm"),
     "MKLResult": Schema("MKLResult", *_RESULT, "weights norms", Field("groups", "_groups")),
-    "SparseResult": Schema("SparseResult", *_RESULT, "weights"),
+    "SparseResult": Schema("SparseResult", *_RESULT, "weights", Field("centred", "_centred")),
     "SearchResult": Schema("SearchResult", "params value upper_bound"),
     "ContinuousResult": Schema(
         "ContinuousResult",
         *_RESULT,
         "params weights objective_history gap_history family X columns",
+        Field("shifted", "_shifted"),
     ),
     # Task results and structures
     "TaskResult": Schema("TaskResult", *_TASK_RESULT),

@@ -1,21 +1,24 @@
-"""From the arguments of the kernel fits to the `Problem` that they describe."""
+"""From the arguments of the kernel fits to the problem that they describe."""
 
 import math
 from typing import Any
 
 import numpy as np
 
-from ltk_jax._base.inputs import Faults, as_float, cast, cast_scalar, is_traced
-from ltk_jax._duality.arguments import gamma_faults
-from ltk_jax._duality.risk import make_risk
-from ltk_jax._mkl.constrained import UNBOUNDED
-from ltk_jax._mkl.problem import Model, Problem
+from ltk_jax._base.inputs import Faults, as_float, cast, cast_scalar, is_traced, screened
+from ltk_jax._base.pytrees import pytree, static
+from ltk_jax._duality.units import Standard, Units, standard_form
+from ltk_jax._mkl.constrained import UNBOUNDED, constrained, set_faults
+from ltk_jax._mkl.problem import MKLProblem, Model
 from ltk_jax._mkl.weight_set import Ball, WeightSet
 from ltk_jax.constraints._base import Constraint, as_constraint
 from ltk_jax.losses import Loss
 from ltk_jax.operators import LowRankKernels
 from ltk_jax.operators._protocol import KernelOperator
+from ltk_jax.operators._standard import StandardKernels
 from ltk_jax.operators._stored import StoredKernels
+
+_BAD_P = "p must be at least 1, since below that the problem is not convex. p=1 is the sparsest."
 
 
 def as_kernels(grams: Any, name: str = "grams") -> KernelOperator:
@@ -50,67 +53,73 @@ def as_single_kernel(gram: Any) -> KernelOperator:
             f"gram must be one square kernel, (m, m), not {gram.shape}. If it holds features, make "
             "a kernel from them with ltk_jax.kernels; for a stack of kernels, use fit_mkl."
         )
-    return StoredKernels(gram[None])
+    return StoredKernels(gram)
 
 
-def make_problem(
+@pytree
+class KernelArguments:
+    """A call's arguments, with y in standard units. `outputs` is () or (k,)."""
+
+    kernels: KernelOperator
+    standard: Standard
+    weight_set: WeightSet
+    constraint: Constraint | None
+    outputs: tuple[int, ...] = static()
+
+    def problem(self) -> tuple[MKLProblem, Units, Faults, Faults]:
+        """Inside `jit`: the problem in standard units, its bad values, and if its set is empty."""
+        members, risk = self.kernels, self.standard.risk
+        if isinstance(members, LowRankKernels) and risk.is_square:
+            members = members._for_row_weights(risk.weight[:, 0])
+        kernels = StandardKernels.of(members, risk.weight)
+        _, gamma, units, faults = self.standard.with_features(kernels.unit)
+        problem = MKLProblem(kernels, risk, gamma, self.weight_set)
+        if self.constraint is None:
+            return problem, units, Faults(faults), Faults()
+        problem = constrained(problem, self.constraint, units.priced, units.norm)
+        bad, empty = set_faults(problem, self.constraint, self.weight_set.n)
+        return problem, units, faults | bad, empty
+
+    def warm_start(self, init: Any) -> Model | None:
+        """The model in an earlier result, if there is one."""
+        if init is None:
+            return None
+        (n, m), dtype = self.kernels.shape, self.kernels.dtype
+        n = n if self.constraint is None else self.constraint._n_weights(n)
+        weights, coef = getattr(init, "weights", np.ones(1)), getattr(init, "dual_coef", ())
+        if np.shape(weights) != (n,) or np.shape(coef) != (m, *self.outputs):
+            raise ValueError(
+                f"init must be the result of a fit of the same size: {n} weights, and a dual_coef "
+                f"of shape {(m, *self.outputs)}. Leave it as None to start afresh."
+            )
+        return Model(*(cast(x, "init", dtype) for x in (weights, coef, init.intercept)))
+
+
+def kernel_arguments(
     kernels: KernelOperator,
     y: Any,
     gamma: Any,
     p: Any,
+    constraint: Any,
     loss: Loss,
     sample_weight: Any,
     fit_intercept: bool,
-) -> tuple[Problem, tuple[int, ...]]:
-    """The problem, and the shape of y's outputs: () or (k,)."""
+    priced: bool = False,
+) -> KernelArguments:
+    """Only a fit in a ball, which is not `priced`, may have no constraint."""
     (n, m), dtype = kernels.shape, kernels.dtype
-    risk, outputs = make_risk(y, m, dtype, loss, sample_weight, fit_intercept)
+    standard, outputs = standard_form(
+        y, m, dtype, gamma, loss, sample_weight, fit_intercept, priced
+    )
     ball, p = Ball.NONE if p is None else Ball.POWER, cast_scalar(1 if p is None else p, "p", dtype)
-    if ball is Ball.POWER and not is_traced(p):
-        ball = {1: Ball.SUM, math.inf: Ball.MAX}.get(float(p), ball)
-    weight_set = WeightSet(p, cast_scalar(0, "price", dtype), n, ball)
-    return Problem(kernels, risk, cast_scalar(gamma, "gamma", dtype), weight_set), outputs
-
-
-def checked_constraint(constraint: Any, problem: Problem, is_priced: bool) -> Constraint | None:
-    """The argument `constraint`, if it suits the problem. Only a fit in a ball may have none."""
-    n = problem.weight_set.n
-    if constraint is not None or is_priced:
-        constraint = as_constraint(constraint, problem.kernels.dtype)
+    if not is_traced(p):
+        p = np.asarray(p)
+        ball = {1: Ball.SUM, math.inf: Ball.MAX}.get(float(p), ball) if ball is Ball.POWER else ball
+    if constraint is not None or priced:
+        constraint = as_constraint(constraint, dtype)
         constraint._check_size(n)
-    if problem.weight_set.ball is Ball.NONE and (constraint is None or constraint._is_cone(n)):
+    if ball is Ball.NONE and (constraint is None or constraint._is_cone(n)):
         raise ValueError(UNBOUNDED)
-    return constraint
-
-
-def problem_faults(problem: Problem) -> Faults:
-    """What is wrong with everything but the kernels."""
-    message = (
-        "p must be at least 1, since below that the problem is not convex. p=1 is the sparsest."
-    )
-    return Faults(
-        {
-            **problem.risk.faults(),
-            **gamma_faults(problem.gamma),
-            message: ~(problem.weight_set.p >= 1),
-        }
-    )
-
-
-def warm_model(
-    init: Any, problem: Problem, outputs: tuple[int, ...], constraint: Constraint | None = None
-) -> Model | None:
-    """The starting point in an earlier result, if there is one."""
-    if init is None:
-        return None
-    (n, m), dtype = problem.kernels.shape, problem.kernels.dtype
-    n = n if constraint is None else constraint._n_weights(n)
-    weights = getattr(init, "weights", np.ones(1))
-    coef = getattr(init, "dual_coef", ())
-    if np.shape(weights) != (n,) or np.shape(coef) != (m, *outputs):
-        raise ValueError(
-            f"init must be the result of a fit of the same size: {n} weights, and a dual_coef of "
-            f"shape {(m, *outputs)}. Leave it as None to start afresh."
-        )
-    weights, coef, intercept = (cast(x, "init", dtype) for x in (weights, coef, init.intercept))
-    return Model(weights, coef.reshape(m, -1), intercept.reshape(-1))
+    standard = standard._replace(faults=screened(standard.faults | {_BAD_P: ~(p >= 1)}))
+    weight_set = WeightSet(p, cast_scalar(0, "price", dtype), n, ball)
+    return KernelArguments(kernels, standard, weight_set, constraint, outputs)

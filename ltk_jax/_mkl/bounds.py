@@ -5,12 +5,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from ltk_jax._base.arrays import nan_if
 from ltk_jax._base.compiling import compiled
-from ltk_jax._base.inputs import Faults, any_fault, cast, not_finite, raise_first
-from ltk_jax._duality.bound import form_rounding
-from ltk_jax._mkl import arguments
-from ltk_jax._mkl.constrained import best_multipliers, constrained, priced, set_faults
-from ltk_jax._mkl.problem import Problem
+from ltk_jax._base.inputs import Faults, any_fault, not_finite, raise_first
+from ltk_jax._duality import bound
+from ltk_jax._duality.arguments import as_dual_coef
+from ltk_jax._mkl.arguments import KernelArguments, as_kernels, kernel_arguments
+from ltk_jax._mkl.constrained import best_multipliers
+from ltk_jax._mkl.derivatives import scores_of
 from ltk_jax.constraints import Constraint
 from ltk_jax.losses import Loss, Square
 
@@ -42,10 +44,10 @@ def lower_bound(
     >>> [round(float(ltk.dual.lower_bound(grams, y, 1.0, c)), 6) for c in ([1, 0], [1, 1])]
     [2.0, 6.0]
     """
-    problem, outputs = arguments.make_problem(
-        arguments.as_kernels(grams), y, gamma, p, loss, sample_weight, fit_intercept
+    given = kernel_arguments(
+        as_kernels(grams), y, gamma, p, constraint, loss, sample_weight, fit_intercept
     )
-    return _bound(problem, constraint, outputs, c, is_priced=False)
+    return _bound(given, c)
 
 
 def structured_lower_bound(
@@ -76,48 +78,37 @@ def structured_lower_bound(
     >>> round(float(ltk.dual.structured_lower_bound(grams, [1, 7], 5.0, wedge, [1, 7])), 6)
     37.5
     """
-    problem, outputs = arguments.make_problem(
-        arguments.as_kernels(grams), y, gamma, 1, loss, sample_weight, fit_intercept
+    given = kernel_arguments(
+        as_kernels(grams), y, gamma, 1, constraint, loss, sample_weight, fit_intercept, priced=True
     )
-    return _bound(problem, constraint, outputs, c, is_priced=True)
+    return _bound(given, c)
 
 
-def _bound(
-    problem: Problem, constraint: Any, outputs: tuple[int, ...], c: Any, is_priced: bool
-) -> jax.Array:
-    constraint = arguments.checked_constraint(constraint, problem, is_priced)
-    c, shape = cast(c, "c", problem.kernels.dtype), (len(problem.risk.y), *outputs)
-    if c.shape != shape:
-        raise ValueError(f"c must have the shape of y, {shape}, but has {c.shape}.")
-    c = c.reshape(problem.risk.y.shape)
-    bound, faults = _checked_bound(problem, constraint, c, is_priced=is_priced)
+def _bound(given: KernelArguments, c: Any) -> jax.Array:
+    c = as_dual_coef(c, given.kernels.shape[1], given.outputs, given.kernels.dtype)
+    value, faults = _checked_bound(given, c)
     raise_first(faults)
-    return bound
+    return value
 
 
-@compiled("is_priced")
-def _checked_bound(
-    problem: Problem, constraint: Constraint | None, c: jax.Array, is_priced: bool
-) -> tuple[jax.Array, Faults]:
-    faults, n = arguments.problem_faults(problem), problem.weight_set.n
-    if constraint is not None:
-        problem = constrained(priced(problem) if is_priced else problem, constraint, is_priced)
-        for more in set_faults(problem, constraint, n):
-            faults.update(more)
-    risk, gamma = problem.risk, problem.gamma
-    coef = risk.feasible(2 * gamma * c) / (2 * gamma)
-    scores = problem.scores(coef, problem.kernels.apply(coef))
-    diagonals = problem.kernels.diagonals()
+@compiled()
+def _checked_bound(given: KernelArguments, c: jax.Array) -> tuple[jax.Array, Faults]:
+    problem, units, faults, empty = given.problem()
+    risk, gamma, diagonals = problem.risk, problem.gamma, problem.kernels.diagonals()
+    coef = risk.feasible(2 * gamma * c / units.coef) / (2 * gamma)
+    scores = scores_of(problem, coef)
+    faults |= empty
     faults["c contains NaN or infinity. Any finite c gives a bound."] = not_finite(c)
     faults["The kernels contain NaN or infinity. Look for missing values."] = not_finite(scores)
     faults["A kernel is not positive semidefinite. Find it with ltk_jax.is_psd."] = (
-        problem.reveals_indefinite(coef, scores, diagonals)
+        problem.reveals_indefinite(coef, scores)
     )
-    if constraint is not None and is_priced:
-        share, surplus = constraint._surplus(scores / gamma + form_rounding(coef, diagonals), n)
+    if given.constraint is not None and units.priced:
+        forms = problem.rounded_up(coef, scores, diagonals) / gamma
+        share, surplus = given.constraint._surplus(forms, given.weight_set.n)
         dual = 2 * gamma * jnp.sqrt(share) * coef
-        bound = risk.dual_value(dual) - risk.dual_rounding(dual) - gamma * surplus
+        value = bound.lower_bound(risk, dual, gamma * surplus / units.weights)
     else:
         multipliers = best_multipliers(problem.weight_set, scores)
-        bound = problem.bound(coef, scores, diagonals, multipliers).value
-    return jnp.where(any_fault(faults), jnp.nan, bound), faults
+        value = problem.bound(coef, scores, diagonals, multipliers).value
+    return nan_if(any_fault(faults), units.objective(value), (given, c)), faults

@@ -1,9 +1,4 @@
-"""From a `Constraint` to the core's `Problem`. These functions are for use inside `jit`.
-
-Start from a problem with one weight for each kernel, whose `WeightSet` has only a ball. Then
-`constrained(problem, constraint, False)` gives gamma Omega^2 if p = 1 and the set is a cone, and
-`constrained(priced(problem), constraint, True)` gives gamma Omega. `_core.fit.fit` solves either.
-"""
+"""From a `Constraint` to an `MKLProblem`. These functions are for use inside `jit`."""
 
 import dataclasses
 
@@ -16,10 +11,10 @@ from ltk_jax._base.arrays import divide
 from ltk_jax._base.frozen import Frozen
 from ltk_jax._base.inputs import Faults
 from ltk_jax._duality.risk import Risk
-from ltk_jax._mkl.problem import Problem
+from ltk_jax._mkl.problem import MKLProblem
 from ltk_jax._mkl.solve import solve
-from ltk_jax._mkl.start import starting_weights
 from ltk_jax._mkl.weight_set import Ball, WeightSet
+from ltk_jax._mkl.working_set import starting_weights
 from ltk_jax._numerics.inequalities import Inequalities
 from ltk_jax.constraints import Constraint
 from ltk_jax.constraints._base import EMPTY
@@ -37,21 +32,25 @@ UNBOUNDED = (
 )
 
 
-def priced(problem: Problem) -> Problem:
-    """loss + gamma Omega, which is E at gamma / 2 with each unit of weight costing gamma / 2."""
-    half = problem.gamma / 2
-    weight_set = dataclasses.replace(problem.weight_set, price=half, ball=Ball.NONE)
-    return dataclasses.replace(problem, gamma=half, weight_set=weight_set)
+def constrained(
+    problem: MKLProblem, constraint: Constraint, is_priced: bool, unit: jax.Array
+) -> MKLProblem:
+    """A problem whose set has only a ball, with the weights in `constraint` too.
 
-
-def constrained(problem: Problem, constraint: Constraint, is_priced: bool) -> Problem:
-    """With the weights in `constraint` too. Kernels that share a weight are pooled."""
+    If `is_priced`, the penalty is gamma Omega: that is E at gamma / 2, with each `unit` of weight
+    costing gamma / 2. Kernels that share a weight are pooled.
+    """
+    if is_priced:
+        half = problem.gamma / 2
+        priced = dataclasses.replace(problem.weight_set, price=half, ball=Ball.NONE)
+        problem = dataclasses.replace(problem, gamma=half, weight_set=priced)
     kernels, weight_set = problem.kernels, problem.weight_set
     n, ball = kernels.shape[0], weight_set.ball
     if (index := constraint._weight_index(n)) is not None:
         kernels = PooledKernels(kernels, Frozen(index))
     n_weights, is_cone = kernels.shape[0], constraint._is_cone(n)
     region = constraint._inequalities(n, kernels.dtype).equilibrated()[0]
+    region = region.in_units_of(unit) if is_priced else region
     if ball is Ball.MAX and region.n_rows:
         region, ball, is_cone = _capped(region), Ball.NONE, False
     elif ball is Ball.NONE and not is_priced:
@@ -79,7 +78,7 @@ def _capped(region: Inequalities) -> Inequalities:
     )
 
 
-def set_faults(problem: Problem, constraint: Constraint, n: int) -> tuple[Faults, Faults]:
+def set_faults(problem: MKLProblem, constraint: Constraint, n: int) -> tuple[Faults, Faults]:
     """For a `constrained` problem on n kernels: its bad values, and whether its set is empty.
 
     That a set misses a ball of p > 1 shows only in the solve, as the status INFEASIBLE.
@@ -103,7 +102,7 @@ def best_multipliers(weight_set: WeightSet, scores: jax.Array) -> jax.Array:
         return scores[:0]
     scores, one = jnp.maximum(lax.stop_gradient(scores), 0), jnp.ones((1, 1), scores.dtype)
     kernels, risk = StoredKernels(scores[:, None, None]), Risk(Square(), one, one, False)
-    problem = Problem(kernels, risk, one[0, 0], lax.stop_gradient(weight_set))
+    problem = MKLProblem(kernels, risk, one[0, 0], lax.stop_gradient(weight_set))
     typical = starting_weights(problem, None)[: weight_set.n] @ scores
     problem = dataclasses.replace(problem, gamma=jnp.where(typical > 0, typical, 1))
     tol = jnp.finfo(scores.dtype).eps ** 0.75 * one[0, 0]

@@ -1,26 +1,25 @@
 """Fits with one kernel, and with the best combination of finitely many."""
 
-import dataclasses
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from ltk_jax._base.arrays import root
-from ltk_jax._base.compiling import compiled
-from ltk_jax._base.inputs import Faults, any_fault, not_finite
+from ltk_jax._base.compiling import compiled, is_eager
+from ltk_jax._base.inputs import Faults, any_fault, not_finite, screened
 from ltk_jax._duality.arguments import stopping_faults, stopping_rule
-from ltk_jax._duality.result import Result, Status, blank_if_refused, deliver, verdict
-from ltk_jax._mkl import arguments
-from ltk_jax._mkl.constrained import MISSES_BALL, constrained, priced, set_faults
-from ltk_jax._mkl.derivatives import scores_of
-from ltk_jax._mkl.problem import Model, Problem
+from ltk_jax._duality.bound import refusal_of, shortfall_of, verdict
+from ltk_jax._duality.result import Result, blank_if_refused, deliver
+from ltk_jax._mkl.arguments import KernelArguments, as_kernels, as_single_kernel, kernel_arguments
+from ltk_jax._mkl.constrained import MISSES_BALL
+from ltk_jax._mkl.derivatives import differentiable, scores_of
+from ltk_jax._mkl.problem import MKLProblem, Model, Solution
 from ltk_jax._mkl.results import KernelResult, MKLResult
-from ltk_jax._mkl.solution import fit
+from ltk_jax._mkl.solve import solve
 from ltk_jax.constraints import Constraint
 from ltk_jax.losses import Loss, Square
-from ltk_jax.operators import LowRankKernels
 from ltk_jax.operators._pooled import PooledKernels
 from ltk_jax.operators._psd import stack_faults
 from ltk_jax.operators._stored import StoredKernels
@@ -51,13 +50,10 @@ def fit_kernel(
     >>> result.coef.round(6).tolist(), bool(result.converged)
     ([1.0, 1.0], True)
     """
-    kernels = arguments.as_single_kernel(gram)
-    problem, outputs = arguments.make_problem(
-        kernels, y, gamma, jnp.inf, loss, sample_weight, fit_intercept
+    given = kernel_arguments(
+        as_single_kernel(gram), y, gamma, jnp.inf, None, loss, sample_weight, fit_intercept
     )
-    result = _fit(problem, None, tol, max_iter, init, _Form(outputs, "gram"))
-    shared = {name: getattr(result, name) for name in Result.__annotations__}
-    return KernelResult(**shared, norm=result.norms[0])
+    return _fit(given, tol, max_iter, init, "gram")
 
 
 def fit_mkl(
@@ -107,11 +103,10 @@ def fit_mkl(
     >>> np.round(result.weights.tolist(), 2).tolist(), bool(result.gap <= 1e-6)
     ([0.75, 0.0, 0.25], True)
     """
-    problem, outputs = arguments.make_problem(
-        arguments.as_kernels(grams), y, gamma, p, loss, sample_weight, fit_intercept
+    given = kernel_arguments(
+        as_kernels(grams), y, gamma, p, constraint, loss, sample_weight, fit_intercept
     )
-    constraint = arguments.checked_constraint(constraint, problem, is_priced=False)
-    return _fit(problem, constraint, tol, max_iter, init, _Form(outputs))
+    return _fit(given, tol, max_iter, init, "grams")
 
 
 def fit_structured_mkl(
@@ -143,78 +138,78 @@ def fit_structured_mkl(
     >>> result.weights.round(3).tolist(), result.norms.round(3).tolist()
     ([2.5, 2.5], [0.5, 3.5])
     """
-    problem, outputs = arguments.make_problem(
-        arguments.as_kernels(grams), y, gamma, 1, loss, sample_weight, fit_intercept
+    given = kernel_arguments(
+        as_kernels(grams), y, gamma, 1, constraint, loss, sample_weight, fit_intercept, priced=True
     )
-    checked = arguments.checked_constraint(constraint, problem, is_priced=True)
-    return _fit(problem, checked, tol, max_iter, init, _Form(outputs, is_priced=True))
+    return _fit(given, tol, max_iter, init, "grams")
 
 
-class _Form(NamedTuple):
-    """The shape of y's outputs, the kernels' name in messages, and whether the penalty is Omega."""
-
-    outputs: tuple[int, ...]
-    name: str = "grams"
-    is_priced: bool = False
-
-
-def _fit(
-    problem: Problem, constraint: Constraint | None, tol: Any, max_iter: Any, init: Any, form: _Form
-) -> MKLResult:
-    tol, max_iter = stopping_rule(tol, max_iter, problem.kernels.dtype)
-    warm = arguments.warm_model(init, problem, form.outputs, constraint)
-    return deliver(*_checked_fit(problem, constraint, tol, max_iter, warm, form=form))
+def _fit(given: KernelArguments, tol: Any, max_iter: Any, init: Any, name: str) -> Any:
+    """`name` is the kernels' in messages: "gram" for one, which gives a `KernelResult`."""
+    tol, max_iter = stopping_rule(tol, max_iter, given.kernels.dtype)
+    faults, warm = screened(stopping_faults(tol, max_iter)), given.warm_start(init)
+    return deliver(*_program(given, tol, max_iter, warm, faults, name=name, eager=is_eager()))
 
 
-@compiled("form")
-def _checked_fit(
-    stated: Problem,
-    constraint: Constraint | None,
+@compiled("name", "eager")
+def _program(
+    given: KernelArguments,
     tol: jax.Array,
     max_iter: jax.Array,
     warm: Model | None,
-    form: _Form,
-) -> tuple[MKLResult, Faults]:
-    if isinstance(stated.kernels, LowRankKernels) and isinstance(stated.risk.loss, Square):
-        kernels = stated.kernels._for_row_weights(stated.risk.weight[:, 0])
-        stated = dataclasses.replace(stated, kernels=kernels)
-    bad = Faults({**arguments.problem_faults(stated), **stopping_faults(tol, max_iter)})
-    problem, empty, not_psd = priced(stated) if form.is_priced else stated, Faults(), Faults()
-    if constraint is not None:
-        problem = constrained(problem, constraint, form.is_priced)
-        bad_set, empty = set_faults(problem, constraint, stated.weight_set.n)
-        bad.update(bad_set)
-    fitted = fit(problem, tol, jnp.where(any_fault(bad) | any_fault(empty), 0, max_iter), warm)
-    if constraint is not None:
-        empty[MISSES_BALL] = fitted.shortfall == Status.INFEASIBLE
+    faults: Faults,
+    name: str,
+    eager: bool,
+) -> tuple[Result, Faults]:
+    """An `eager` call needs no derivatives, and raises where a traced one needs NaN."""
+    problem, units, bad, empty = given.problem()
+    bad |= faults
+    if warm is not None:
+        coef, intercept = warm.coef.reshape(problem.risk.y.shape), warm.intercept.reshape(-1)
+        intercept = units.standard_intercept(intercept)
+        warm = Model(warm.weights / units.weights, coef / units.coef, intercept)
+    solution, n_iter = solve(problem, tol, jnp.where(any_fault(bad | empty), 0, max_iter), warm)
+    fixed = lax.stop_gradient(problem)
+    gap = fixed.gap(solution)
+    if given.constraint is not None:
+        null_loss = fixed.risk.null_value()
+        empty[MISSES_BALL] = problem.weight_set.misses_ball(solution.bound.value, null_loss)
+    broken, not_psd = _kernel_faults(given, fixed, solution, gap, name)
+    bad[f"{name} contains NaN or infinity. Look for missing features."] = broken
 
-    not_finite_message = f"{form.name} contains NaN or infinity. Look for missing features."
-    if isinstance(stated.kernels, StoredKernels) and fitted.first:
-        # The barrier keeps XLA from checking a constant stack while it compiles.
-        grams = lax.optimization_barrier(lax.stop_gradient(stated.kernels.grams))
-        # A bad entry always reaches the gap, so only then is the stack read again to look for one.
-        bad[not_finite_message] = lax.cond(
-            jnp.isfinite(fitted.gap), lambda: jnp.asarray(False), lambda: not_finite(grams)
-        )
-        revealed = fitted.shortfall == Status.NOT_PSD
-        not_psd = stack_faults(form.name, grams, fitted.first.matrix, revealed)
-    else:
-        bad[not_finite_message] = not_finite(stated.kernels.diagonals())
-    refusal = jnp.select(
-        [any_fault(bad), any_fault(empty), any_fault(not_psd)],
-        [Status.BAD_INPUT, Status.INFEASIBLE, Status.NOT_PSD],
-        Status.CONVERGED,
+    solution = solution if eager else differentiable(problem, solution)
+    (weights, coef, intercept), scores = solution.model, solution.scores
+    each, groups = weights, None
+    if isinstance(pooled := problem.kernels, PooledKernels):
+        members = MKLProblem(pooled.members, problem.risk, problem.gamma, given.weight_set)
+        each, scores, groups = pooled.spread(weights), scores_of(members, coef), pooled.index
+    norms = each * root(scores / problem.gamma) * units.norm
+    fields = units.fields(
+        given.outputs, intercept, solution.bound.coef, solution.objective, solution.lower_bound
     )
+    fields |= verdict(gap, tol, shortfall_of(n_iter, max_iter), refusal_of(bad, empty, not_psd))
+    fields |= {"coef": (coef * units.coef).reshape(-1, *given.outputs), "n_iter": n_iter}
+    result: Result = MKLResult(
+        **fields, weights=weights * units.weights, norms=norms, _groups=groups
+    )
+    if name == "gram":
+        result = KernelResult(**fields, norm=norms[0])
+    return result if eager else blank_if_refused(result, given), bad | empty | not_psd
 
-    weights, norms, groups = fitted.model.weights, fitted.norms, None
-    if isinstance(problem.kernels, PooledKernels):
-        forms = scores_of(stated, fitted.model.coef) / stated.gamma
-        norms, groups = problem.kernels.spread(weights) * root(forms), problem.kernels.index
-    result = MKLResult(
-        **fitted.fields(form.outputs),
-        **verdict(fitted.gap, tol, fitted.shortfall, refusal),
-        weights=weights,
-        norms=norms,
-        _groups=groups,
-    )
-    return blank_if_refused(result), Faults({**bad, **empty, **not_psd})
+
+def _kernel_faults(
+    given: KernelArguments, problem: MKLProblem, solution: Solution, gap: jax.Array, name: str
+) -> tuple[jax.Array, Faults]:
+    """Whether the kernels are not finite; and for a stack, what shows that they are no kernels."""
+    kernels = lax.stop_gradient(given.kernels)
+    if not isinstance(kernels, StoredKernels):
+        missing = jnp.any(jnp.isnan(kernels.diagonals()))
+        return missing | not_finite(problem.kernels.diagonals()), Faults()
+    # The barrier keeps XLA from checking a constant stack while it compiles.
+    grams, (weights, coef, _) = lax.optimization_barrier(kernels.grams), solution.model
+    # A bad entry always reaches the gap, so only then is the stack read again to look for one.
+    broken = lax.cond(jnp.isfinite(gap), lambda: jnp.asarray(False), lambda: not_finite(grams))
+    learned: Any = problem.kernels.combine(weights)
+    revealed = len(grams) > 1 and problem.reveals_indefinite(coef, solution.scores)
+    counted = problem.risk.weight[:, 0] > 0
+    return broken, stack_faults(name, grams, learned.matrix, counted, revealed)

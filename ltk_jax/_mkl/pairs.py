@@ -1,23 +1,24 @@
-"""The interior-point method's unknowns.
+"""The interior-point method's unknowns, and how they start, enter and leave.
 
 Every inequality is a pair: a slack and its multiplier, whose product is driven to zero. The pairs
 lie in one flat vector: the bounds of the loss's pieces, x >= 0, the region's rows, and the ball.
 """
 
-import dataclasses
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from ltk_jax._base.arrays import divide
-from ltk_jax._base.pytrees import pytree
-from ltk_jax._mkl.problem import Problem
+from ltk_jax._duality.gram import Gram
+from ltk_jax._mkl.problem import ActiveSet, MKLProblem, Model
+from ltk_jax._mkl.working_set import ENTRY, NEGLIGIBLE, RETREAT, promising
+
+_REGION_BOOST = 10  # A region's rows start further inside, since they may start violated.
 
 
-@pytree
-class Point:
+class PrimalDual(NamedTuple):
     """An iterate, or a direction. `t` holds the variables of the loss's pieces, (pieces, m, k)."""
 
     t: jax.Array
@@ -25,15 +26,8 @@ class Point:
     slack: jax.Array
     multiplier: jax.Array
 
-    def moved(self, direction: "Point", length: Any) -> "Point":
+    def moved(self, direction: "PrimalDual", length: Any) -> "PrimalDual":
         return jax.tree.map(lambda x, dx: x + length * dx, self, direction)
-
-    def reach(self, direction: "Point") -> jax.Array:
-        """How far along `direction` every slack and multiplier stays positive; may be infinite."""
-        falls = jnp.maximum(
-            divide(-direction.slack, self.slack), divide(-direction.multiplier, self.multiplier)
-        )
-        return 1 / jnp.abs(jnp.max(falls, initial=0))
 
 
 def _part(flat: jax.Array, start: int, stop: int) -> jax.Array:
@@ -44,7 +38,7 @@ def _part(flat: jax.Array, start: int, stop: int) -> jax.Array:
 class Pairs:
     """Where each of a problem's inequalities lies in the flat vector."""
 
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: MKLProblem) -> None:
         self.problem = problem
         sign, _, lower, upper = problem.risk.pieces
         present = [(bound, side) for bound, side in ((lower, 1), (upper, -1)) if bound is not None]
@@ -71,8 +65,10 @@ class Pairs:
         parts = zip((rows, x, region, ball), shapes, strict=True)
         return jnp.concatenate([jnp.full(shape, part, dtype).ravel() for part, shape in parts])
 
-    def with_x(self, point: Point, x: jax.Array) -> Point:
-        return dataclasses.replace(point, slack=point.slack.at[self.x].set(x))
+    def with_x(self, point: PrimalDual, x: jax.Array) -> PrimalDual:
+        index = jnp.arange(len(point.slack))
+        is_x = (index >= self.x.start) & (index < self.x.stop)
+        return point._replace(slack=jnp.where(is_x, self.join(0, x, 0, 0), point.slack))
 
     def shares(self, free: jax.Array) -> jax.Array:
         """Each pair's product counts in the gap with this factor: zero takes it out of play."""
@@ -85,7 +81,7 @@ class Pairs:
         typical = divide(jnp.sum(weight), jnp.sum(weight > 0, dtype=weight.dtype))
         return (self.shares(free) > 0) * self.join(divide(1, typical), 1, 1, 1)
 
-    def clearing(self, point: Point, distance: jax.Array) -> jax.Array:
+    def clearance(self, point: PrimalDual, distance: jax.Array) -> jax.Array:
         """The products that hold each prediction up to `distance` from a kink, on its cheap side.
 
         A piece's prediction is off by its products times 1 / t - 1 / (1 - t), so t (1 - t) suits.
@@ -94,10 +90,92 @@ class Pairs:
             return jnp.zeros_like(point.slack)
         return self.join(jnp.prod(self.rows(point.slack), axis=0) * distance, 0, 0, 0)
 
-    def landed(self, point: Point, vanishes: jax.Array) -> Point:
+    def on_boundary(self, point: PrimalDual, vanishes: jax.Array) -> PrimalDual:
         """With the slacks that vanish at exactly zero."""
         t = point.t
         for reached, bound in zip(self.rows(vanishes), self.bounds, strict=True):
             t = jnp.where(reached, bound, t)
         slack = jnp.where(vanishes, 0, jnp.maximum(point.slack, 0))
-        return dataclasses.replace(point, t=t, slack=slack)
+        return point._replace(t=t, slack=slack)
+
+    def active_set(self, x: jax.Array, vanishes: jax.Array, multiplier: jax.Array) -> ActiveSet:
+        risk, binding = self.problem.risk, vanishes[self.x.stop :]
+        inside = ~jnp.any(self.rows(vanishes), axis=0) & (risk.weight > 0) & risk.has_kinks
+        on_kink, free = inside & (jnp.cumsum(inside, axis=0) == 1), (x > 0) & ~vanishes[self.x]
+        return ActiveSet(on_kink, x, free, binding, multiplier[self.x.stop :])
+
+    def start(self, x: jax.Array, gram: Gram, warm: Model | None) -> PrimalDual:
+        """A point inside the pieces' bounds. The weights' pairs get their values from `admit`."""
+        risk, gamma = self.problem.risk, self.problem.gamma
+        sign, gain, lower, upper = risk.pieces
+        counted = jnp.broadcast_to(risk.weight, gain.shape)
+        t, intercept = jnp.zeros_like(gain), jnp.zeros_like(risk.y[0])
+        if not self.n_rows:
+            return PrimalDual(t, intercept, self.join(0, x, 1, 1), self.join(0, 1, 1, 1))
+
+        def mean(values: jax.Array) -> jax.Array:
+            return divide(jnp.sum(counted * values), jnp.sum(counted))
+
+        t += 1.0 if upper is None else (lower + upper) / 2
+        if risk.loss.classifies:
+            t = jnp.maximum(risk.split(risk.feasible(risk.join(t))), RETREAT * t)
+        if warm is not None:
+            old = risk.split(2 * gamma * warm.coef)
+            size = divide(mean(jnp.abs(old)), mean(t))
+            t *= jnp.where(size > 0, jnp.minimum(size, 1), 1)
+            t, intercept = old + RETREAT * (t - old), warm.intercept * risk.fit_intercept
+
+        slack = self.sides * (t - self.bounds)
+        slope, _ = risk.loss._conjugate_derivatives(t, slack[-1])
+        residual = gain - slope - sign * (gram.apply(risk.join(t) / (2 * gamma)) + intercept)
+        typical = mean(jnp.abs(residual)) + risk.loss.classifies
+        typical = jnp.where(typical > 0, typical, 1) * (1 if warm is None else RETREAT)
+        multiplier = jnp.maximum(-self.sides * residual, 0) + typical
+        return PrimalDual(t, intercept, self.join(slack, x, 1, 1), self.join(multiplier, 1, 1, 1))
+
+    def admit(
+        self, point: PrimalDual, free: jax.Array, scores: jax.Array, gap: jax.Array
+    ) -> tuple[PrimalDual, jax.Array]:
+        """Free the weights that are positive or ought to be, given every kernel's score.
+
+        Returns the point, with a well-centred pair for each newcomer, and the new mask.
+        """
+        weight_set, x, begun = self.problem.weight_set, point.slack[self.x], jnp.any(free)
+        gains = weight_set.padded(scores - weight_set.price)
+        value, now_free = jnp.abs(x @ gains), jnp.ones_like(free)
+        if weight_set.is_sparse:
+            level = jnp.where(begun, point.multiplier[-1], value)
+            level = level if weight_set.has_ball else weight_set.price
+            mass = 1 if weight_set.has_ball else jnp.maximum(jnp.sum(x), gap / level)
+            joins = (x == 0) & promising(scores, level, gap / mass)
+            now_free = (x > 0) | joins
+        elif weight_set.region is not None:
+            gap = _REGION_BOOST * jnp.maximum(gap, value + jnp.abs(weight_set.cost(x)))
+
+        count = jnp.sum(now_free, dtype=x.dtype) + weight_set.n_inequalities
+        mu = ENTRY * gap / count
+        if weight_set.is_sparse:
+            seed = mass * jnp.minimum(jnp.sqrt(mu / level / mass / count), 1 / count)
+            x = weight_set.normalised(jnp.where(joins, seed, x))
+
+        nu, slacks = value + gap, weight_set.slacks(x)
+        if weight_set.region is not None:
+            sizes = weight_set.region.absolute().apply(x)
+            slacks = jnp.maximum(slacks, 0.5 * jnp.where(sizes > 0, sizes, jnp.mean(x)))
+        wanted = nu * weight_set.normal(x) * weight_set.has_ball - gains
+        fresh = self.join(0, now_free & ~free, ~begun, ~begun) > 0
+        slack = jnp.where(fresh, self.join(0, x, slacks, mu / nu), point.slack)
+        multiplier = self.join(0, jnp.maximum(divide(mu, x), wanted), mu / slacks, nu)
+        multiplier = jnp.where(fresh, multiplier, point.multiplier)
+        return self.with_x(point._replace(slack=slack, multiplier=multiplier), x), now_free
+
+    def dismiss(
+        self, point: PrimalDual, trend: jax.Array, eligible: jax.Array
+    ) -> tuple[PrimalDual, jax.Array]:
+        """Zero the `eligible` weights that are tiny, falling and unwanted; also their mask."""
+        weight_set, x = self.problem.weight_set, point.slack[self.x]
+        level = point.multiplier[-1] if weight_set.has_ball else weight_set.price
+        leaves = eligible & (trend[self.x] < 0) & (x < jnp.max(x))
+        leaves &= x < NEGLIGIBLE * jnp.minimum(point.multiplier[self.x] / level, 1) * jnp.sum(x)
+        kept = jnp.where(leaves, 0, x)
+        return self.with_x(point, kept * (jnp.sum(x) / jnp.sum(kept))), leaves

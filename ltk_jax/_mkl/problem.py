@@ -1,18 +1,19 @@
-"""The problem itself, with its objective and the lower bound that certifies it."""
+"""The problem on finitely many kernels, its solution, and the evaluation that certifies one."""
+
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from ltk_jax._base.pytrees import pytree
-from ltk_jax._duality.bound import form_rounding
+from ltk_jax._base.pytrees import pytree, select
+from ltk_jax._duality.bound import form_rounding, lower_bound, relative_gap
 from ltk_jax._duality.risk import Risk
 from ltk_jax._mkl.weight_set import WeightSet
 from ltk_jax.operators._protocol import KernelOperator
 from ltk_jax.operators._psd import psd_tolerance
 
 
-@pytree
-class Model:
+class Model(NamedTuple):
     """f = sum_j weights_j K_j coef + intercept, with shapes (n,), (m, k) and (k,)."""
 
     weights: jax.Array
@@ -20,8 +21,7 @@ class Model:
     intercept: jax.Array
 
 
-@pytree
-class Bound:
+class Bound(NamedTuple):
     """A lower bound, with the c and the multipliers of the region's rows that prove it."""
 
     value: jax.Array
@@ -29,8 +29,69 @@ class Bound:
     multipliers: jax.Array
 
 
+class ActiveSet(NamedTuple):
+    """What the derivatives hold fixed.
+
+    Attributes:
+        on_kink: The pieces of the loss whose kink a prediction sits on, (pieces, m, k).
+        x, free: The weights and the region's auxiliary variables, and those that are positive.
+        binding, multipliers: For each of the region's rows, and then for the ball.
+    """
+
+    on_kink: jax.Array
+    x: jax.Array
+    free: jax.Array
+    binding: jax.Array
+    multipliers: jax.Array
+
+    @classmethod
+    def of_smooth_loss(
+        cls, risk: Risk, x: jax.Array, binding: jax.Array, multipliers: jax.Array, nu: Any = 0
+    ) -> "ActiveSet":
+        """From the region's rows, and the multiplier of a ball that binds if there is one."""
+        on_kink = jnp.zeros(risk.pieces.sign.shape, bool)
+        return cls(on_kink, x, x > 0, jnp.append(binding, True), jnp.append(multipliers, nu))
+
+
+class Solution(NamedTuple):
+    """A model, with what certifies it and what its derivatives need.
+
+    Attributes:
+        fitted: K c.
+        rounding: What the objective may have gained by it; inf for weights outside the region.
+        on_boundary: Whether the slacks that vanish at the optimum were set to exactly zero.
+        bound: The best bound found, which may come from another c.
+    """
+
+    model: Model
+    active: ActiveSet
+    fitted: jax.Array
+    scores: jax.Array
+    objective: jax.Array
+    rounding: jax.Array
+    on_boundary: jax.Array
+    bound: Bound
+
+    @property
+    def lower_bound(self) -> jax.Array:
+        return self.bound.value - self.rounding
+
+    def improved(self, new: "Solution", scanned: jax.Array, handicap: jax.Array) -> "Solution":
+        """With the model of `new` if that is better, and its bound if that covers every kernel.
+
+        A model off the boundary has no exact zeros, so it must be better by the share `handicap`.
+        """
+        old_cost, new_cost = (
+            (each.objective + each.rounding) * jnp.where(each.on_boundary, 1, 1 + handicap)
+            for each in (self, new)
+        )
+        higher = scanned & (new.bound.value >= self.bound.value)
+        kept = select(new_cost <= old_cost, new, self)
+        return kept._replace(bound=select(higher, new.bound, self.bound))
+
+
 @pytree
-class Problem:
+class MKLProblem:
     """Minimise Q(K c + b) + gamma c'K c + the weights' cost, with K = sum_j lambda_j K_j.
 
     `images` always means every K_j c, (n, m, k), and kernel j's score is gamma c'K_j c.
@@ -44,20 +105,31 @@ class Problem:
     def scores(self, coef: jax.Array, images: jax.Array) -> jax.Array:
         return self.gamma * jnp.sum(images * coef, axis=(1, 2))
 
-    def reveals_indefinite(
-        self, coef: jax.Array, scores: jax.Array, diagonals: jax.Array
-    ) -> jax.Array:
+    def gap(self, solution: Solution) -> jax.Array:
+        return relative_gap(solution.objective, solution.lower_bound, self.risk.null_value())
+
+    def reveals_indefinite(self, coef: jax.Array, scores: jax.Array) -> jax.Array:
         """Whether some score is more negative than rounding in its kernel can explain."""
-        largest = self.gamma * jnp.sum(diagonals, axis=1) * jnp.sum(coef**2)
+        largest = self.gamma * jnp.sum(self.kernels.diagonals(), axis=1) * jnp.sum(coef**2)
         return jnp.any(scores < -psd_tolerance(coef.dtype) * largest)
+
+    def rounded_up(self, coef: jax.Array, scores: jax.Array, diagonals: jax.Array) -> jax.Array:
+        return scores + self.gamma * form_rounding(coef, diagonals)
 
     def bound(
         self, coef: jax.Array, scores: jax.Array, diagonals: jax.Array, multipliers: jax.Array
     ) -> Bound:
         """What a c that suits the loss proves, shrunk if need be, allowing for rounding."""
-        scores += self.gamma * form_rounding(coef, diagonals)
-        worst, share = self.weight_set.support(scores, multipliers, self.risk.null_value())
+        scores = self.rounded_up(coef, scores, diagonals)
+        support, share = self.weight_set.support(scores, multipliers, self.risk.null_value())
         coef = coef if share is None else jnp.sqrt(share) * coef
-        dual = 2 * self.gamma * coef
-        value = self.risk.dual_value(dual) - self.risk.dual_rounding(dual) - worst
-        return Bound(value, coef, multipliers)
+        return Bound(lower_bound(self.risk, 2 * self.gamma * coef, support), coef, multipliers)
+
+    def unsolved(self, x: jax.Array, coef: jax.Array, intercept: jax.Array) -> Solution:
+        """A start, on which any evaluation improves."""
+        weights, multipliers = x[: self.weight_set.n], self.weight_set.slacks(x) * 0
+        active = ActiveSet.of_smooth_loss(self.risk, x, multipliers > 0, multipliers)
+        worst = jnp.full_like(self.gamma, jnp.inf)
+        bound, no = Bound(-worst, coef, multipliers), jnp.asarray(False)
+        model = Model(weights, coef, intercept)
+        return Solution(model, active, coef, weights, worst, worst, no, bound)

@@ -33,8 +33,7 @@ class KernelResult(Result):
         [1.5]
         """
         gram = _test_kernels(self, test_gram, "test_gram", ())
-        one = np.ones(1, gram.dtype)
-        return _parts(gram[None], one, self.coef, self.norm[None], "test_gram")[0] + self.intercept
+        return _predict(gram, np.ones(1, gram.dtype), self.norm, self, "test_gram")[0]
 
 
 @pytree
@@ -63,7 +62,7 @@ class MKLResult(Result):
         >>> result.predict([[[1, 0]], [[0, 2]]]).round(4).tolist()
         [3.0]
         """
-        return jnp.sum(self.predict_per_kernel(test_grams), axis=0) + self.intercept
+        return self._predictions(test_grams)[0]
 
     def predict_per_kernel(self, test_grams: Any) -> jax.Array:
         """Each f_j, (n, m_test) or (n, m_test, k). With the intercept they sum to `predict`.
@@ -73,12 +72,15 @@ class MKLResult(Result):
         >>> result.predict_per_kernel([[[1, 0]], [[0, 2]]]).round(4).tolist()
         [[1.0], [2.0]]
         """
+        return self._predictions(test_grams)[1]
+
+    def _predictions(self, kernels: Any) -> tuple[jax.Array, jax.Array]:
         _check_single(self)
-        if not isinstance(test_grams, KernelOperator):
-            grams = _test_kernels(self, test_grams, "test_grams", self.norms.shape)
-            return _parts(grams, self._kernel_weights, self.coef, self.norms, "test_grams")
-        self._check_fitted_on(test_grams, "test_grams")
-        return _operator_parts(test_grams, self._kernel_weights, self.coef)
+        if isinstance(kernels, KernelOperator):
+            self._check_fitted_on(kernels, "test_grams")
+        else:
+            kernels = _test_kernels(self, kernels, "test_grams", self.norms.shape)
+        return _predict(kernels, self._kernel_weights, self.norms, self, "test_grams")
 
     @property
     def _kernel_weights(self) -> jax.Array:
@@ -90,12 +92,6 @@ class MKLResult(Result):
                 f"The fit had {shape[0]} kernels on {shape[1]} training rows, but {name} has "
                 f"{kernels.shape[0]} on {kernels.shape[1]}. Use the kernels that it was fitted on."
             )
-
-
-@compiled()
-def _operator_parts(kernels: KernelOperator, weights: jax.Array, coef: jax.Array) -> jax.Array:
-    images = kernels.apply(coef.reshape(len(coef), -1).astype(kernels.dtype), weights != 0)
-    return (weights[:, None, None] * images).reshape(len(weights), -1, *coef.shape[1:])
 
 
 def _check_single(result: Result) -> None:
@@ -115,8 +111,11 @@ def _test_kernels(result: Result, grams: Any, name: str, leading: tuple[int, ...
     return grams
 
 
-def _parts(grams: Any, weights: Any, coef: jax.Array, norms: jax.Array, name: str) -> jax.Array:
-    parts, broken, foreign = _checked_parts(grams, weights, coef, norms)
+def _predict(
+    kernels: Any, weights: Any, norms: jax.Array, result: Result, name: str
+) -> tuple[jax.Array, jax.Array]:
+    """f + b, and each f_j."""
+    *values, broken, foreign = _checked(kernels, weights, norms, result.coef, result.intercept)
     message = f"{name} contains NaN or infinity. Look for missing values in the test features."
     raise_first(Faults({message: broken}))
     if not is_traced(foreign) and foreign:
@@ -124,25 +123,29 @@ def _parts(grams: Any, weights: Any, coef: jax.Array, norms: jax.Array, name: st
             f"{name} is symmetric but is not what the model was fitted on, so it looks test by "
             "test. Evaluate each kernel between the test rows and the training rows."
         )
-    return parts
+    return values[0], values[1]
 
 
 @compiled()
-def _checked_parts(
-    grams: jax.Array, weights: jax.Array, coef: jax.Array, norms: jax.Array
-) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Each f_j; whether `grams` spoils them; and whether it seems to be test by test.
+def _checked(
+    kernels: Any, weights: jax.Array, norms: jax.Array, coef: jax.Array, intercept: jax.Array
+) -> tuple[jax.Array, ...]:
+    """The predictions; whether the kernels spoil them; and whether they seem to be test by test.
 
     With as many test rows as training rows, the shape cannot tell. But a test-by-training kernel
     is symmetric only if the rows are the same, and then it reproduces the norms.
     """
-    n, m_test, m = grams.shape
-    parts = jnp.einsum("j,jt...->jt...", weights, grams @ coef)
-    foreign = jnp.asarray(False)
-    if m_test == m > 1:
+    n, foreign = len(weights), jnp.asarray(False)
+    if isinstance(kernels, KernelOperator):
+        images = kernels.apply(coef.reshape(len(coef), -1).astype(kernels.dtype), weights != 0)
+    else:
+        kernels = kernels.reshape(n, *kernels.shape[-2:])
+        images = kernels @ coef
+    parts = jnp.einsum("j,jt...->jt...", weights, images.reshape(n, -1, *coef.shape[1:]))
+    if not isinstance(kernels, KernelOperator) and kernels.shape[1] == len(coef) > 1:
         squared_norms = weights * (parts.reshape(n, -1) @ coef.ravel())
-        heaviest = grams[jnp.argmax(norms)]
+        heaviest = kernels[jnp.argmax(norms)]
         foreign = jnp.allclose(heaviest, heaviest.T, atol=0) & (
             jnp.sum(jnp.abs(squared_norms - norms**2)) > 0.01 * jnp.sum(norms**2)
         )
-    return parts, not_finite(parts) & ~not_finite(coef), foreign
+    return jnp.sum(parts, axis=0) + intercept, parts, not_finite(parts) & ~not_finite(coef), foreign

@@ -1,6 +1,7 @@
 """The set that the kernel weights range over, and the question that it answers for the bound."""
 
 import enum
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -84,6 +85,16 @@ class WeightSet:
         power = self.ball is Ball.POWER
         return self.padded(weights ** (self.p - 1) if power else jnp.ones_like(weights))
 
+    def bend(self, x: jax.Array, nu: jax.Array, gradient: jax.Array) -> jax.Array:
+        """x times the ball's curvature in the Lagrangian, whose `gradient` is without the ball.
+
+        The two terms are equal at the optimum. The larger keeps lambda^p from overshooting.
+        """
+        if self.ball is not Ball.POWER:
+            return jnp.zeros_like(x)
+        normal = self.normal(x)
+        return (self.p - 1) * jnp.maximum(nu * normal, jnp.where(normal > 0, gradient, 0))
+
     def slacks(self, x: jax.Array) -> jax.Array:
         """G x - h, for the region's rows."""
         return x[:0] if self.region is None else self.region.apply(x) - self.region.rhs
@@ -93,6 +104,18 @@ class WeightSet:
         if self.is_fixed:
             return jnp.ones_like(x)
         return divide(x, self.norm(x)) if self.has_ball and self.is_cone else x
+
+    def roughly_inside(self, x: jax.Array) -> jax.Array:
+        """A positive x, brought to the sizes that the region's rows ask for and allow."""
+        if self.region is None or self.is_cone:
+            return x
+        if not self.has_ball:
+            x = jnp.maximum(x, jnp.max(self.region.rhs, initial=0))
+        return jnp.where(self.region.upper > 0, jnp.minimum(x, self.region.upper), x)
+
+    def misses_ball(self, bound: jax.Array, null_loss: jax.Array) -> Any:
+        """Whether a bound shows the set empty: any weights would do as well as predicting 0."""
+        return self.region is not None and self.has_ball and bound > 2 * null_loss
 
     def violation(
         self, x: jax.Array, multipliers: jax.Array, ball_multiplier: jax.Array

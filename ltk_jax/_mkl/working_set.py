@@ -1,69 +1,52 @@
-"""Which weights move. Time goes into reading kernels, so those on their way out are left unread."""
+"""Which weights move. Time goes into reading kernels, so those on their way out are left unread.
 
-import dataclasses
+A scan of every kernel brings back any that left wrongly, and those may not leave again. Only a
+scan can certify.
+"""
 
 import jax
 import jax.numpy as jnp
 
 from ltk_jax._base.arrays import divide
-from ltk_jax._mkl.pairs import Pairs, Point
+from ltk_jax._mkl.problem import MKLProblem, Model
+from ltk_jax._mkl.weight_set import Ball
 
-_NEGLIGIBLE = 0.01  # the share of the mass below which a weight may leave
-_NEAR = 0.1  # how far below the level a score may be, as a share of it, for its weight to join
-_ENTRY = 0.3  # the newcomers' products, as a share of the gap
-_REGION_BOOST = 10  # a region's rows need more room, since they may start violated
-
-
-def admit(
-    pairs: Pairs, point: Point, free: jax.Array, scores: jax.Array, gap: jax.Array
-) -> tuple[Point, jax.Array]:
-    """Free the weights that are positive or ought to be, given every kernel's score.
-
-    Returns the point, with a well-centred pair for each newcomer, and the new mask.
-    """
-    weight_set, x, begun = pairs.problem.weight_set, point.slack[pairs.x], jnp.any(free)
-    gains = weight_set.padded(scores - weight_set.price)
-    value = jnp.abs(x @ gains)
-    now_free = jnp.ones_like(free)
-    if weight_set.is_sparse:
-        level = jnp.where(begun, point.multiplier[-1], value)
-        level = level if weight_set.has_ball else weight_set.price
-        mass = 1 if weight_set.has_ball else jnp.maximum(jnp.sum(x), gap / level)
-        joins = (x == 0) & (scores > level - jnp.minimum(gap / mass, _NEAR * level))
-        now_free = (x > 0) | joins
-    elif weight_set.region is not None:
-        gap = _REGION_BOOST * jnp.maximum(gap, value + jnp.abs(weight_set.cost(x)))
-
-    count = jnp.sum(now_free, dtype=x.dtype) + weight_set.n_inequalities
-    mu = _ENTRY * gap / count
-    if weight_set.is_sparse:
-        seed = mass * jnp.minimum(jnp.sqrt(mu / level / mass / count), 1 / count)
-        x = jnp.where(jnp.any(joins), weight_set.normalised(jnp.where(joins, seed, x)), x)
-
-    nu, slacks = value + gap, weight_set.slacks(x)
-    if weight_set.region is not None:
-        sizes = weight_set.region.absolute().apply(x)
-        slacks = jnp.maximum(slacks, 0.5 * jnp.where(sizes > 0, sizes, jnp.mean(x)))
-    wanted = nu * weight_set.normal(x) * weight_set.has_ball - gains
-    fresh = pairs.join(0, now_free & ~free, ~begun, ~begun) > 0
-    slack = pairs.join(0, x, slacks, mu / nu)
-    multiplier = pairs.join(0, jnp.maximum(divide(mu, x), wanted), mu / slacks, nu)
-    point = dataclasses.replace(
-        point,
-        slack=jnp.where(fresh, slack, point.slack),
-        multiplier=jnp.where(fresh, multiplier, point.multiplier),
-    )
-    return pairs.with_x(point, x), now_free
+# A weight below this share of the mass, times its score's shortfall, barely moves the others.
+NEGLIGIBLE = 0.01
+# A score within this share of the kept kernels' level may well pass it after the next step.
+_NEAR = 0.1
+# The products of slacks and multipliers start at this share of the gap.
+ENTRY = 0.3
+# Above this relative gap the order of the scores is still changing, so scans go on.
+UNSETTLED_GAP = 0.1
+# The share of a cold start that is mixed into a warm one, to take it off the boundary.
+RETREAT = 0.01
 
 
-def dismiss(
-    pairs: Pairs, point: Point, trend: jax.Array, eligible: jax.Array
-) -> tuple[Point, jax.Array]:
-    """Zero the `eligible` weights that are tiny, falling and unwanted. Also returns their mask."""
-    weight_set, x = pairs.problem.weight_set, point.slack[pairs.x]
-    level = point.multiplier[-1] if weight_set.has_ball else weight_set.price
-    unwanted = point.multiplier[pairs.x] / level
-    leaves = eligible & (trend[pairs.x] < 0) & (x < jnp.max(x))
-    leaves &= x < _NEGLIGIBLE * jnp.minimum(unwanted, 1) * jnp.sum(x)
-    kept = jnp.where(leaves, 0, x)
-    return pairs.with_x(point, kept * (jnp.sum(x) / jnp.sum(kept))), leaves
+def promising(scores: jax.Array, level: jax.Array, gap: jax.Array) -> jax.Array:
+    """The kernels that may deserve weight, if those that have it score about `level`."""
+    return scores > level - jnp.minimum(gap, _NEAR * level)
+
+
+def starting_weights(problem: MKLProblem, warm: Model | None) -> jax.Array:
+    """x: even, or near the warm start's weights. Only a sparse set keeps their zeros."""
+    weight_set, risk, n = problem.weight_set, problem.risk, problem.weight_set.n
+    x = jnp.ones(weight_set.size, problem.gamma.dtype)
+    if weight_set.ball is Ball.NONE:
+        # No optimum spends more on its weights than the loss of predicting 0.
+        size = divide(risk.null_value(), n * weight_set.price)
+        # And this is about the norm of a function that interpolates its share of y.
+        energy = n * jnp.mean(problem.kernels.diagonals())
+        norm = jnp.sqrt(jnp.sum(risk.y**2, where=risk.weight > 0) / energy)
+        size = jnp.where(energy > 0, jnp.minimum(size, norm), size)
+        if weight_set.region is not None:
+            size = jnp.where(weight_set.price > 0, size, jnp.max(weight_set.region.upper))
+        x *= jnp.where(size > 0, size, 1)
+    elif not weight_set.is_fixed:
+        x /= weight_set.norm(x)
+    if warm is not None:
+        old = weight_set.padded(jnp.maximum(warm.weights, 0))
+        if not weight_set.is_sparse:  # A ball only needs them positive; a region needs room.
+            old += jnp.mean(old) * RETREAT * (1e-3 if weight_set.region is None else 10)
+        x = jnp.where(jnp.any(old > 0), weight_set.normalised(old), x)
+    return weight_set.roughly_inside(x)

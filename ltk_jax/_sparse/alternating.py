@@ -9,10 +9,12 @@ from jax import lax
 from ltk_jax._base.compiling import compiled
 from ltk_jax._base.inputs import Faults, any_fault, cast_scalar
 from ltk_jax._duality.arguments import stopping_faults, stopping_rule
-from ltk_jax._duality.result import deliver
+from ltk_jax._duality.result import blank_if_refused, deliver
+from ltk_jax._mkl.problem import Model
 from ltk_jax._numerics import linalg
-from ltk_jax._sparse.problem import Certified, SparseProblem, make_problem
-from ltk_jax._sparse.results import SparseResult, refusal_of, report
+from ltk_jax._sparse.arguments import SparseArguments, sparse_arguments
+from ltk_jax._sparse.problem import Attempt, SparseProblem
+from ltk_jax._sparse.results import SparseResult, report
 from ltk_jax.constraints import Constraint, Orthant
 from ltk_jax.losses import Square
 
@@ -44,16 +46,16 @@ def fit_sparse_alternating(
     >>> result.coef.round(2).tolist(), bool(result.converged)
     ([2.0, 0.0], True)
     """
-    problem, outputs = make_problem(X, y, gamma, constraint, False, Square(), None, False)
-    tol, limit = stopping_rule(tol, max_iter, problem.X.dtype)
+    given = sparse_arguments(X, y, gamma, constraint, False, Square(), None, False)
+    tol, limit = stopping_rule(tol, max_iter, given.X.dtype)
     share = tol / 100 if perturbation is None else perturbation
-    share = cast_scalar(share, "perturbation", problem.X.dtype)
-    return deliver(*_alternate(problem, share, tol, limit, outputs=outputs))
+    return deliver(*_alternate(given, cast_scalar(share, "perturbation", tol.dtype), tol, limit))
 
 
 def _beta_step(problem: SparseProblem, weights: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The best beta for these weights, and its c, from the smaller of two linear systems."""
-    X, y, ridge, (m, d) = problem.X, problem.risk.y, problem.gamma / 2, problem.X.shape
+    X, y, ridge = problem.columns.dense(), problem.risk.y, problem.gamma / 2
+    m, d = X.shape
     weights = problem.constraint._spread(weights, d)[:, None]
     if m <= d:
         c = linalg.solve(X @ (weights * X.T) + ridge * jnp.eye(m, dtype=X.dtype), y)
@@ -63,39 +65,30 @@ def _beta_step(problem: SparseProblem, weights: jax.Array) -> tuple[jax.Array, j
     return beta, (y - X @ beta) / ridge
 
 
-@compiled("outputs")
+@compiled()
 def _alternate(
-    problem: SparseProblem,
-    share: jax.Array,
-    tol: jax.Array,
-    max_iter: jax.Array,
-    outputs: tuple[int, ...],
+    given: SparseArguments, share: jax.Array, tol: jax.Array, max_iter: jax.Array
 ) -> tuple[SparseResult, Faults]:
-    X, y, constraint = problem.X, problem.risk.y, problem.constraint
-    column_squares = problem.column_squares()
-    faults, empty = problem.faults(column_squares)
-    faults.update(stopping_faults(tol, max_iter))
+    problem, _, bad, empty = stated = given.problem()
+    y, constraint, faults = problem.risk.y, problem.constraint, stopping_faults(tol, max_iter)
     faults["perturbation must be finite, and zero or more."] = ~((share >= 0) & (share < jnp.inf))
 
-    def certified(beta: jax.Array, c: jax.Array) -> Certified:
-        bound = problem.bound(problem.gamma * c, column_squares)
-        return problem.certify(beta, jnp.zeros_like(y[0]), X @ beta, bound)
+    def alternate(squares: jax.Array, count: jax.Array) -> Attempt:
+        beta, c = _beta_step(problem, constraint._step(squares, None, problem.unit).weights)
+        z, bound = problem.columns.apply(beta), problem.bound(problem.gamma * c)
+        objective, weights = problem.objective(beta, z)
+        model = Model(weights, bound.dual_coef, jnp.zeros_like(y[0]))
+        solution = problem.solution(model, z, objective, bound)
+        goes_on = (problem.gap(solution) > tol) & (count < max_iter)
+        return Attempt(beta, solution, count, ~goes_on | any_fault(bad | faults | empty))
 
-    def alternate(state: tuple[Certified, jax.Array]) -> tuple[Certified, jax.Array]:
-        found, count = state
-        squares = problem.squares(found.coef)
-        delta = share * jnp.mean(jnp.sqrt(squares))
-        weights = constraint._step(squares + delta**2, None).weights
-        return certified(*_beta_step(problem, weights)), count + 1
-
-    def goes_on(state: tuple[Certified, jax.Array]) -> jax.Array:
-        found, count = state
-        return (problem.gap(found) > tol) & (count < max_iter) & ~any_fault(faults)
+    def perturbed(last: Attempt) -> Attempt:
+        squares = problem.squares(last.coef)
+        return alternate(squares + (share * jnp.mean(jnp.sqrt(squares))) ** 2, last.n_iter + 1)
 
     # Equal weights in the units of beta, moved into the set.
-    size = jnp.sum(y**2) / jnp.where(jnp.any(X != 0), jnp.sum(column_squares), 1)
-    start = constraint._step(jnp.full(constraint._n_weights(X.shape[1]), size), None).weights
-    first = certified(*_beta_step(problem, start))
-    found, n_iter = lax.while_loop(goes_on, alternate, (first, jnp.int32(0)))
-    refusal = refusal_of(faults, empty)
-    return report(found, problem.gap(found), n_iter, (tol, max_iter), refusal, outputs), faults
+    size = jnp.sum(y**2) / jnp.maximum(jnp.sum(problem.column_squares), 1)
+    first = alternate(jnp.full(constraint._n_weights(problem.n_columns), size), jnp.int32(0))
+    last = lax.while_loop(lambda attempt: ~attempt.settled, perturbed, first)
+    result, faults = report(given, stated, last, last.solution, (tol, max_iter), faults)
+    return blank_if_refused(result, given), faults

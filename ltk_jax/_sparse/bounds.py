@@ -7,16 +7,19 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ltk_jax._base.arrays import root
+from ltk_jax._base.arrays import nan_if, root
 from ltk_jax._base.compiling import compiled
-from ltk_jax._base.inputs import Faults, any_fault, cast, not_finite, raise_first
+from ltk_jax._base.inputs import Faults, any_fault, not_finite, raise_first
+from ltk_jax._duality.arguments import as_dual_coef
 from ltk_jax._duality.risk import Risk
 from ltk_jax._numerics.implicit import dense_inverse_hessian, stationary_point
 from ltk_jax._sparse import interior
-from ltk_jax._sparse.problem import SparseProblem, best_constant, correlate, make_problem
+from ltk_jax._sparse.arguments import SparseArguments, sparse_arguments
+from ltk_jax._sparse.derivatives import differentiable
+from ltk_jax._sparse.problem import SparseProblem, best_constant
 from ltk_jax.constraints import Constraint, Orthant
 from ltk_jax.constraints._base import require_cone
-from ltk_jax.losses import EpsilonInsensitive, Loss, Square
+from ltk_jax.losses import Loss, Pieces, Square
 from ltk_jax.penalty import dual_norm
 
 
@@ -47,24 +50,20 @@ def sparse_lower_bound(
     >>> round(float(ltk.dual.sparse_lower_bound([[1, 0], [0, 1]], [3, 0.5], 2.0, [1, 0.5])), 4)
     5.25
     """
-    problem, outputs = make_problem(
-        X, y, gamma, constraint, squared, loss, sample_weight, fit_intercept
+    given = sparse_arguments(X, y, gamma, constraint, squared, loss, sample_weight, fit_intercept)
+    bound, faults = _checked_bound(
+        given, as_dual_coef(c, len(given.X), given.outputs, given.X.dtype)
     )
-    c, shape = cast(c, "c", problem.X.dtype), (len(problem.X), *outputs)
-    if c.shape != shape:
-        raise ValueError(f"c must have the shape of y, {shape}, but has {c.shape}.")
-    bound, faults = _checked_bound(problem, c.reshape(len(c), -1))
     raise_first(faults)
     return bound
 
 
 @compiled()
-def _checked_bound(problem: SparseProblem, c: jax.Array) -> tuple[jax.Array, Faults]:
-    column_squares = problem.column_squares()
-    faults, _ = problem.faults(column_squares)
-    faults["c contains NaN or infinity. Any finite c gives a bound."] = not_finite(c)
-    bound = problem.bound(problem.dual_scale * c, column_squares).value
-    return jnp.where(any_fault(faults), jnp.nan, bound), faults
+def _checked_bound(given: SparseArguments, c: jax.Array) -> tuple[jax.Array, Faults]:
+    problem, units, faults, empty = given.problem()
+    faults |= empty | {"c contains NaN or infinity. Any finite c gives a bound.": not_finite(c)}
+    bound = units.objective(problem.bound(problem.dual_scale * c / units.coef).value)
+    return nan_if(any_fault(faults), bound, (given, c)), faults
 
 
 def max_gamma(
@@ -93,44 +92,53 @@ def max_gamma(
     >>> float(ltk.max_gamma(np.eye(3), [1, -7, 2], ltk.constraints.Wedge()))
     10.0
     """
-    problem, _ = make_problem(X, y, 1, constraint, False, loss, sample_weight, fit_intercept)
-    gamma, faults = _max_gamma(problem)
+    given = sparse_arguments(X, y, 1, constraint, False, loss, sample_weight, fit_intercept)
+    require_cone(given.constraint, given.X.shape[1], "max_gamma")
+    gamma, faults = _max_gamma(given)
     raise_first(faults)
     return gamma
 
 
 @compiled()
-def _max_gamma(problem: SparseProblem) -> tuple[jax.Array, Faults]:
-    risk, constraint = problem.risk, problem.constraint
-    faults, _ = problem.faults(problem.column_squares())
-    require_cone(constraint, problem.n_columns, "max_gamma")
-    constant = best_constant(lax.stop_gradient(risk))
+def _max_gamma(given: SparseArguments) -> tuple[jax.Array, Faults]:
+    problem, units, faults, _ = given.problem()
+    risk, constant = problem.risk, best_constant(lax.stop_gradient(problem.risk))
     if risk.has_kinks:
-        risk = _with_kinks_apart(risk, constant)
-        slope = _gentlest_slope(dataclasses.replace(problem, risk=risk), any_fault(faults))
+        problem = dataclasses.replace(problem, risk=_with_kinks_apart(risk, constant))
+        slope = _gentlest_slope(problem, any_fault(faults))
     else:
         if risk.fit_intercept:
             constant = stationary_point(_loss_of, dense_inverse_hessian(_loss_of), constant, risk)
         slope = jax.grad(risk.value)(jnp.broadcast_to(constant, risk.y.shape))
-    gamma = dual_norm(correlate(problem.X, slope), constraint)
-    faults["Precision ran out: use float64, or rescale X and y."] = jnp.isnan(gamma)
-    return jnp.where(any_fault(faults), jnp.nan, gamma), faults
+    gamma = dual_norm(problem.columns.correlate(slope), problem.constraint)
+    faults["Precision ran out: use float64."] = jnp.isnan(gamma)
+    return nan_if(any_fault(faults), gamma * units.slope * units.features, given), faults
 
 
 def _loss_of(constant: jax.Array, risk: Risk) -> jax.Array:
     return risk.value(constant)
 
 
+class _PiecewiseLinear(Loss):
+    stated: Pieces
+
+    def __call__(self, y: Any, z: Any) -> jax.Array:
+        sign, gain, lower, upper = self.stated
+        excess = gain - sign * z
+        return jnp.sum(jnp.where(excess > 0, upper, lower) * excess, axis=0)
+
+    def pieces(self, y: jax.Array) -> Pieces:
+        return self.stated
+
+
 def _with_kinks_apart(risk: Risk, constant: jax.Array) -> Risk:
-    """A risk with the same slopes at its best constant, and whose kinks lie at whole numbers."""
-    if not isinstance(risk.loss, EpsilonInsensitive):
-        return risk
-    residuals, epsilon = lax.stop_gradient((risk.y - constant, risk.loss.epsilon))
-    excess, tube = jnp.abs(residuals) - epsilon, jnp.sign(epsilon)
-    size = jnp.max(jnp.abs(risk.y), axis=0, where=risk.weight > 0, initial=0)
-    off_kink = jnp.abs(excess) > 4 * jnp.finfo(size.dtype).eps * size
-    y = jnp.sign(residuals) * (tube + off_kink * jnp.sign(excess))
-    return dataclasses.replace(risk, y=y, loss=EpsilonInsensitive(tube))
+    """A risk with the same slopes at 0 as this has at `constant`, and kinks at whole numbers."""
+    sign, gain, lower, upper = risk.pieces
+    excess = lax.stop_gradient(gain - sign * constant)
+    size = jnp.max(jnp.abs(gain), axis=(0, 1), where=risk.weight > 0, initial=0)
+    gain = jnp.sign(excess) * (jnp.abs(excess) > 4 * jnp.finfo(size.dtype).eps * size)
+    bounds = (jnp.asarray(bound, gain.dtype) for bound in (lower, upper))
+    return dataclasses.replace(risk, loss=_PiecewiseLinear(Pieces(sign, gain, *bounds)))
 
 
 def _gentlest_slope(problem: SparseProblem, refused: jax.Array) -> jax.Array:
@@ -140,18 +148,19 @@ def _gentlest_slope(problem: SparseProblem, refused: jax.Array) -> jax.Array:
     another kink. So any bound on g gives a safe gamma. A loose one costs accuracy, and therefore
     a first solve only serves to tighten it.
     """
-    X, risk = problem.X, problem.risk
-    X -= risk.fit_intercept * jnp.mean(X, axis=0)
-    reach = jnp.max(jax.vmap(problem.squares)(X[:, :, None]))
+    X, weight = problem.columns.dense(), problem.risk.weight
+    reach = jnp.max(jax.vmap(problem.squares)((X * (weight > 0))[:, :, None]))
     tol, max_iter = jnp.finfo(X.dtype).eps ** 0.8 * jnp.ones_like(reach), jnp.where(refused, 0, 100)
 
     def improve(products: jax.Array, _: None) -> tuple[jax.Array, jax.Array]:
         gamma = lax.stop_gradient(2 * root(reach * jnp.max(problem.squares(products))))
         gamma = jnp.where(gamma > 0, gamma, 1)
-        squared = SparseProblem(X, risk, gamma, problem.constraint, True)
-        answer = interior.attempt(interior.Task(lax.stop_gradient(squared), tol, max_iter))[:2]
-        slope = 2 * gamma * interior.with_derivatives(squared, *answer).dual_coef
-        return correlate(X, slope), slope
+        squared = dataclasses.replace(problem, gamma=gamma, squared=True)
+        answer = differentiable(
+            squared, interior.attempt(lax.stop_gradient(squared), tol, max_iter)
+        )
+        slope = 2 * gamma * answer.solution.bound.coef
+        return problem.columns.correlate(slope), slope
 
-    steepest = correlate(jnp.abs(X), jnp.broadcast_to(risk.weight, risk.y.shape))
+    steepest = jnp.abs(X).T @ jnp.broadcast_to(weight, problem.risk.y.shape)
     return lax.scan(improve, steepest, length=2)[1][-1]

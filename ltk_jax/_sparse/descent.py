@@ -1,7 +1,7 @@
 """Accelerated proximal gradient on some of the columns, with all other coefficients at zero.
 
-Columns count as centred if there is an intercept, and as scaled if the set is separable, so that
-neither their offsets nor their units slow the method.
+Columns count as scaled if the set is separable, so that their units do not slow the method. With an
+intercept they come centred, which makes it a direction of its own.
 """
 
 from typing import NamedTuple
@@ -11,10 +11,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from ltk_jax._base.arrays import divide, root
-from ltk_jax._base.compiling import product
 from ltk_jax._base.pytrees import select
 from ltk_jax._numerics.momentum import Motion, Point, accelerate
-from ltk_jax._sparse.problem import SparseProblem, correlate
+from ltk_jax._sparse.problem import SparseProblem
 
 
 class Descent(NamedTuple):
@@ -33,28 +32,28 @@ class _State(NamedTuple):
     n_steps: jax.Array
 
 
-class _Columns:
+class _Subproblem:
     """The problem on some columns, and the metric in which steps are measured."""
 
     def __init__(self, problem: SparseProblem, columns: jax.Array | None) -> None:
         self.problem, risk, constraint = problem, problem.risk, problem.constraint
         d = problem.n_columns
-        self.X = problem.X if columns is None else problem.X[:, columns]
+        self.columns = problem.columns if columns is None else problem.columns.take(columns)
         self.n_weights = constraint._n_weights(d)
         owners = constraint._spread(jnp.arange(self.n_weights, dtype=jnp.int32), d)
         self.owners = owners if columns is None else owners[columns]
 
         self.total_weight = jnp.sum(risk.weight)
-        self.means = jnp.zeros_like(self.X[:1])
-        if risk.fit_intercept:
-            self.means = divide(risk.weight.T @ self.X, self.total_weight)
-        spreads = jnp.sum(risk.weight * (self.X - self.means) ** 2, axis=0)
-        spreads += jnp.finfo(spreads.dtype).eps * self.total_weight * self.means[0] ** 2
-        self.stiffness = jnp.where(jnp.any(spreads > 0), jnp.mean(spreads), 1)
+        spreads = (
+            divide(self.total_weight, jnp.sum(risk.weight > 0, dtype=risk.y.dtype))
+            * problem.column_squares
+        )
+        spreads = spreads if columns is None else spreads[columns]
+        self.curvature = jnp.where(jnp.any(spreads > 0), jnp.mean(spreads), 1)
         if constraint._is_separable:
             own = divide(self.pool(spreads), self.pool(jnp.ones_like(spreads)))
-            self.stiffness = jnp.where(own > 0, own, self.stiffness)
-        self.metric = jnp.broadcast_to(self.stiffness, self.n_weights)[self.owners, None]
+            self.curvature = jnp.where(own > 0, own, self.curvature)
+        self.metric = jnp.broadcast_to(self.curvature, self.n_weights)[self.owners, None]
 
     def pool(self, terms: jax.Array) -> jax.Array:
         return jax.ops.segment_sum(terms, self.owners, self.n_weights)
@@ -63,33 +62,28 @@ class _Columns:
         of_coef = jnp.sum(self.metric * a.coef * b.coef)
         if not self.problem.risk.fit_intercept:
             return of_coef
-        mean_a, mean_b = (p.intercept + self.means @ p.coef for p in (a, b))
-        return of_coef + self.total_weight * jnp.sum(mean_a * mean_b)
+        return of_coef + self.total_weight * jnp.sum(a.intercept * b.intercept)
 
     def shrink(self, v: jax.Array, length: jax.Array) -> jax.Array:
         """The prox of the penalty, in the metric."""
         constraint, squares = self.problem.constraint, self.pool(jnp.sum(v**2, axis=1))
-        shift = length * self.problem.gamma / self.stiffness
+        shift = length * self.problem.gamma / self.curvature
         if self.problem.squared:
             levels = constraint._step(squares, None).weights
             shift *= _twice_omega(levels, shift)
             weights = jnp.maximum(levels - shift, 0)
         else:
-            weights = constraint._step(squares, shift).weights
+            weights = constraint._step(squares, shift, self.problem.unit).weights
         kept = divide(weights, weights + shift)[self.owners, None]
         return jnp.where(kept == 0, 0, kept * v)
 
     def step(self, start: Point, slope: jax.Array, length: jax.Array) -> tuple[Point, None]:
         """One proximal gradient step, given Q's slope at the start."""
-        gradient, intercept = correlate(self.X, slope), start.intercept
-        total = jnp.sum(slope, axis=0)
-        if self.problem.risk.fit_intercept:
-            gradient -= self.means.T * total
+        gradient, intercept = self.columns.correlate(slope), start.intercept
         coef = self.shrink(start.coef - length * gradient / self.metric, length)
         if self.problem.risk.fit_intercept:
-            intercept -= length * divide(total, self.total_weight)
-            intercept -= self.means[0] @ (coef - start.coef)
-        return Point(coef, intercept, product(self.X, coef) + intercept), None
+            intercept -= length * divide(jnp.sum(slope, axis=0), self.total_weight)
+        return Point(coef, intercept, self.columns.apply(coef) + intercept), None
 
 
 def _twice_omega(levels: jax.Array, shift: jax.Array) -> jax.Array:
@@ -116,7 +110,7 @@ def descend(
 
     `columns` must hold the support of the start; None stands for all of them.
     """
-    view = _Columns(problem, columns)
+    view = _Subproblem(problem, columns)
 
     def advance(state: _State) -> _State:
         trial = accelerate(state.motion, problem.risk.value, view.step, view.inner)

@@ -1,18 +1,23 @@
-"""`fit_sparse`: its arguments, and its result."""
+"""`fit_sparse`: proximal gradient where it suits, and else or after it an interior point."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
-from ltk_jax._base.compiling import compiled
-from ltk_jax._base.inputs import cast
-from ltk_jax._duality.arguments import stopping_rule
-from ltk_jax._duality.result import deliver
+from ltk_jax._base.compiling import compiled, is_eager
+from ltk_jax._base.inputs import Faults, any_fault, cast, is_traced, screened
+from ltk_jax._base.pytrees import select
+from ltk_jax._duality.arguments import stopping_faults, stopping_rule
+from ltk_jax._duality.result import blank_if_refused, deliver
 from ltk_jax._mkl.problem import Model
-from ltk_jax._sparse import methods
-from ltk_jax._sparse.interior import Attempt, Task, Warm, with_derivatives
-from ltk_jax._sparse.problem import SparseProblem, make_problem
+from ltk_jax._sparse import interior, least_squares, proximal
+from ltk_jax._sparse.arguments import SparseArguments, sparse_arguments
+from ltk_jax._sparse.derivatives import differentiable
+from ltk_jax._sparse.problem import Attempt, Warm
 from ltk_jax._sparse.results import SparseResult, report
 from ltk_jax.constraints import Constraint, Orthant
 from ltk_jax.losses import Loss, Square
@@ -61,21 +66,27 @@ def fit_sparse(
     >>> result.coef.round(4).tolist(), result.weights.round(4).tolist()
     ([0.5, -3.5, 0.0], [2.5, 2.5, 0.0])
     """
-    problem, outputs = make_problem(
-        X, y, gamma, constraint, squared, loss, sample_weight, fit_intercept
-    )
-    stopping = stopping_rule(tol, max_iter, problem.X.dtype)
-    task = Task(problem, *stopping, _warm_start(init, problem, outputs))
-    best, faults, refusal = methods.solve(task)
-    return deliver(_result(task, best, refusal, outputs=outputs), faults)
+    given = sparse_arguments(X, y, gamma, constraint, squared, loss, sample_weight, fit_intercept)
+    stopping, eager = stopping_rule(tol, max_iter, given.X.dtype), is_eager()
+    faults, warm = screened(stopping_faults(*stopping)), _warm_start(init, given)
+    methods = [least_squares.attempt if least_squares.suits(given) else interior.attempt]
+    if proximal.suits(given):
+        methods.insert(0, proximal.attempt)
+    # Each is a program of its own, so a call that the first settles never compiles the second.
+    best: Any = None
+    for method in methods:
+        best, outcome = _attempt(given, stopping, faults, warm, best, method=method, eager=eager)
+        if not is_traced(best.settled) and np.asarray(best.settled):
+            break
+    return deliver(*(outcome or _differentiable_result(given, stopping, faults, best)))
 
 
-def _warm_start(init: Any, problem: SparseProblem, outputs: tuple[int, ...]) -> Warm | None:
+def _warm_start(init: Any, given: SparseArguments) -> tuple[Warm, jax.Array] | None:
+    """An earlier model, with its intercept at the origin that follows it."""
     if init is None:
         return None
-    (m, d), constraint = problem.X.shape, problem.constraint
-    constraint._check_size(d)
-    shapes = {"coef": (d, *outputs), "weights": (constraint._n_weights(d),), "intercept": outputs}
+    (m, d), outputs = given.X.shape, given.outputs
+    shapes = {"coef": (d, *outputs), "weights": (given.constraint._n_weights(d),)}
     if not isinstance(init, SparseResult) or any(
         np.shape(getattr(init, name)) != shape for name, shape in shapes.items()
     ):
@@ -85,16 +96,56 @@ def _warm_start(init: Any, problem: SparseProblem, outputs: tuple[int, ...]) -> 
             "afresh."
         )
     c = init.dual_coef if len(init.dual_coef) == m else np.zeros((m, *outputs))
-    coef, weights, c, intercept = (
-        cast(part, "init", problem.X.dtype) for part in (init.coef, init.weights, c, init.intercept)
+    origin, level = init._centred or (np.zeros(d), init.intercept)
+    coef, weights, c, level, origin = (
+        cast(part, "init", given.X.dtype) for part in (init.coef, init.weights, c, level, origin)
     )
-    return coef.reshape(d, -1), Model(weights, c.reshape(m, -1), intercept.reshape(-1))
+    return (coef, Model(weights, c, level)), origin
 
 
-@compiled("outputs")
-def _result(
-    task: Task, best: Attempt, refusal: jax.Array, outputs: tuple[int, ...]
-) -> SparseResult:
-    found = with_derivatives(task.problem, best.coef, best.solution)
-    gap = jax.lax.stop_gradient(task.problem.gap(best.solution))
-    return report(found, gap, best.solution.n_iter, (task.tol, task.max_iter), refusal, outputs)
+@compiled("method", "eager")
+def _attempt(
+    given: SparseArguments,
+    stopping: tuple[jax.Array, jax.Array],
+    faults: Faults,
+    init: tuple[Warm, jax.Array] | None,
+    earlier: Attempt | None,
+    method: Callable[..., Attempt],
+    eager: bool,
+) -> tuple[Attempt, tuple[SparseResult, Faults] | None]:
+    """The method's answer, or the `earlier` one if that is better; and if `eager`, its result."""
+    given, (tol, max_iter), init, earlier = lax.stop_gradient((given, stopping, init, earlier))
+    problem, units, bad, empty = stated = given.problem()
+    allowed, warm = jnp.where(any_fault(bad | faults | empty), 0, max_iter), None
+    if init is not None:
+        (coef, (weights, c, level)), origin = init
+        coef, c = (x.reshape(len(x), -1) for x in (coef, c))
+        level = jnp.zeros_like(coef[0]) + level
+        if (centre := given.centre()) is not None:
+            level = units.standard_intercept(level + (given.origin - origin + centre) @ coef)
+        warm = coef / units.norm, Model(weights / units.weights, c / units.coef, level)
+        warm = jax.tree.map(lambda x: jnp.where(jnp.isfinite(x), x, 0), warm)
+
+    def improve(earlier: Attempt) -> Attempt:
+        left, gap = jnp.where(earlier.settled, 0, allowed - earlier.n_iter), problem.gap
+        later = method(problem, tol, left, warm)
+        least = jnp.fmin(gap(later.solution), gap(earlier.solution))
+        kept = select(later.settled | (gap(later.solution) == least), later, earlier)
+        return kept._replace(n_iter=earlier.n_iter + later.n_iter, settled=jnp.asarray(True))
+
+    if earlier is None:
+        best = method(problem, tol, allowed, warm)
+        best = best._replace(settled=best.settled | (best.n_iter >= allowed))
+    else:  # Under vmap a condition runs both branches, but a loop only if some member needs it.
+        best = lax.while_loop(lambda state: ~state.settled, improve, earlier)
+    return best, report(given, stated, best, best.solution, stopping, faults) if eager else None
+
+
+@compiled()
+def _differentiable_result(
+    given: SparseArguments, stopping: tuple[jax.Array, jax.Array], faults: Faults, best: Attempt
+) -> tuple[SparseResult, Faults]:
+    stated = given.problem()
+    moving = differentiable(stated[0], best)
+    result, faults = report(given, stated, moving, best.solution, stopping, faults)
+    return blank_if_refused(result, given), faults

@@ -7,20 +7,17 @@ import jax.numpy as jnp
 
 from ltk_jax._base.arrays import divide, root
 from ltk_jax._base.frozen import Frozen
-from ltk_jax._mkl.pairs import Pairs, Point
-from ltk_jax._mkl.probe import Probe, Solution
-from ltk_jax._mkl.problem import Model
+from ltk_jax._mkl.problem import ActiveSet, Model, Solution
 from ltk_jax._numerics import linalg, weighted_ridge
 from ltk_jax._numerics.weighted_ridge import Iterate, Ridge
-from ltk_jax._sparse.interior import Attempt, Task, over_kernels
-from ltk_jax._sparse.problem import SparseProblem, correlate
-from ltk_jax.losses import Square
+from ltk_jax._sparse.arguments import SparseArguments
+from ltk_jax._sparse.problem import Attempt, SparseProblem, Warm
 
 
-def suits(problem: SparseProblem) -> bool:
+def suits(given: SparseArguments) -> bool:
     """Whether the method applies: it needs the square loss, one output and the plain penalty."""
-    risk = problem.risk
-    return isinstance(risk.loss, Square) and risk.y.shape[1] == 1 and not problem.squared
+    risk = given.standard.risk
+    return risk.is_square and risk.y.shape[1] == 1 and given.standard.units.priced
 
 
 def _principal_axes(X: jax.Array) -> jax.Array:
@@ -32,20 +29,23 @@ def _principal_axes(X: jax.Array) -> jax.Array:
     return linalg.eigh(X @ X.T)[1]
 
 
-class _Standard:
+class _Orthogonalised:
     """The problem with its sample weights, intercept and units taken out, on orthogonal rows."""
 
     def __init__(self, problem: SparseProblem) -> None:
-        self.problem, self.kernels = problem, over_kernels(problem)
+        self.problem, self.kernels = problem, problem.over_kernels()
         constraint, d, n = problem.constraint, problem.n_columns, self.kernels.weight_set.n
         self.row_scale = root(problem.risk.weight)
-        X, y = (self.row_scale * (rows - self.mean(rows)) for rows in (problem.X, problem.risk.y))
+        X, y = (
+            self.row_scale * (rows - self.mean(rows))
+            for rows in (problem.columns.dense(), problem.risk.y)
+        )
         self.basis = _principal_axes(X)
         self.leftover = y if len(X) > d else 0 * y
         for _ in range(2):  # c magnifies this part by 1 / gamma, and its rounding too.
             self.leftover -= self.basis @ (self.basis.T @ self.leftover)
         X, y = self.basis.T @ X, self.basis.T @ y
-        region = constraint._inequalities(d, X.dtype).equilibrated()[0]
+        region = constraint._inequalities(d, X.dtype).equilibrated()[0].in_units_of(problem.unit)
         length = root(jnp.sum(X**2) / n)
         self.length = jnp.where(length > 0, length, 1)
         unit = jnp.maximum(root(jnp.sum(y**2) / n) / self.length, jnp.max(region.rhs, initial=0))
@@ -79,13 +79,11 @@ class _Standard:
         c = divide(self.length * warm.coef, self.row_scale)[:, 0] @ self.basis
         return jnp.maximum(warm.weights, 0) / self.unit, c
 
-    def solution(
-        self, end: Iterate, n_iter: jax.Array, tol: jax.Array
-    ) -> tuple[jax.Array, Solution]:
+    def solution(self, end: Iterate, tol: jax.Array) -> tuple[jax.Array, Solution]:
         """beta, and the solution that it belongs to."""
         problem, ridge, risk = self.problem, self.ridge, self.problem.risk
         kernels = self.kernels
-        weight_set, pairs, size = kernels.weight_set, Pairs(kernels), ridge.region.size
+        weight_set, size = kernels.weight_set, ridge.region.size
         x, multipliers = self.unit * end.primal[:size], kernels.gamma * end.dual[size:]
         weights, per_column = x[: weight_set.n], ridge.spread(x)
         coef = jnp.where(per_column == 0, 0, per_column * end.u)[:, None]
@@ -94,33 +92,32 @@ class _Standard:
         # Centred columns cannot see a constant in c, so rounding may have left one there.
         dual *= self.row_scale
         dual = risk.feasible(dual - risk.weight * self.mean(divide(dual, risk.weight)))
-        c, fitted = dual / problem.gamma, problem.X @ coef
+        c, fitted = dual / problem.gamma, problem.columns.apply(coef)
         intercept = self.mean(risk.y - fitted)
-        scores = kernels.gamma * problem.squares(correlate(problem.X, c))
+        scores = kernels.gamma * problem.squares(problem.columns.correlate(c))
         penalty = kernels.gamma * weights @ (1 + ridge.pool(end.u**2)[: weight_set.n])
         outside, gain = weight_set.violation(x, multipliers, 0 * penalty)
         # A far-off upper bound would magnify the scores' rounding, so c stops a little short.
         kept = 1 if weight_set.is_cone else 1 - jnp.minimum(tol, 1) / 20
         diagonals = kernels.kernels.diagonals()
-        slacks = pairs.join(0, x, weight_set.slacks(x), 1)
-        point = Point(risk.split(dual), intercept, slacks, pairs.join(0, 0, multipliers, 0))
         return coef, Solution(
             model=Model(weights, c, intercept),
-            probe=Probe(point, jnp.append(end.primal == 0, False)),
+            active=ActiveSet.of_smooth_loss(risk, x, end.primal[size:] == 0, multipliers),
             fitted=fitted,
             scores=scores,
             objective=risk.value(fitted + intercept) + penalty,
-            doubt=jnp.where(outside, jnp.inf, gain),
+            rounding=jnp.where(outside, jnp.inf, gain),
+            on_boundary=jnp.asarray(True),
             bound=kernels.bound(kept * c, kept**2 * scores, diagonals, kept**2 * multipliers),
-            shortfall=jnp.zeros_like(n_iter),
-            n_iter=n_iter,
         )
 
 
-def attempt(task: Task) -> Attempt:
+def attempt(
+    problem: SparseProblem, tol: jax.Array, max_iter: jax.Array, warm: Warm | None
+) -> Attempt:
     """Solve by the interior-point method of `weighted_ridge`."""
-    standard, max_iter = _Standard(task.problem), task.max_iter
-    warm = task.warm and standard.start(task.warm[1])
-    end, n_iter = weighted_ridge.solve(standard.ridge, standard.gap, task.tol / 2, max_iter, warm)
-    coef, solution = standard.solution(end, n_iter, task.tol)
-    return Attempt(coef, solution, task.problem.gap(solution) <= task.tol)
+    rotated = _Orthogonalised(problem)
+    start = warm and rotated.start(warm[1])
+    end, n_iter = weighted_ridge.solve(rotated.ridge, rotated.gap, tol / 2, max_iter, start)
+    coef, solution = rotated.solution(end, tol)
+    return Attempt(coef, solution, n_iter, problem.gap(solution) <= tol)

@@ -1,15 +1,20 @@
 """The result of a sparse fit, and prediction from it."""
 
+import dataclasses
 from typing import Any
 
 import jax
-import jax.numpy as jnp
+from jax import lax
 
 from ltk_jax._base.compiling import compiled
-from ltk_jax._base.inputs import Faults, any_fault, cast, not_finite, raise_first
+from ltk_jax._base.inputs import Faults, _as_real, as_shifted, cast, not_finite, raise_first
 from ltk_jax._base.pytrees import pytree
-from ltk_jax._duality.result import Result, Status, blank_if_refused, verdict
-from ltk_jax._sparse.problem import Certified
+from ltk_jax._duality.bound import refusal_of, shortfall_of, verdict
+from ltk_jax._duality.result import Result
+from ltk_jax._duality.units import Units
+from ltk_jax._mkl.problem import Solution
+from ltk_jax._sparse.arguments import SparseArguments
+from ltk_jax._sparse.problem import Attempt, SparseProblem
 
 
 @pytree
@@ -22,6 +27,9 @@ class SparseResult(Result):
     """
 
     weights: jax.Array
+    # With an intercept: a point among the rows, and the prediction there. Far from 0, X beta and
+    # the intercept would cancel.
+    _centred: tuple[jax.Array, jax.Array] | None = dataclasses.field(default=None, repr=False)
 
     def predict(self, X: Any) -> jax.Array:
         """X beta + b, (m_test,) or (m_test, k), for X of shape (m_test, d).
@@ -33,13 +41,15 @@ class SparseResult(Result):
         """
         if self.objective.ndim:
             raise ValueError("This result is a batch of fits. Call predict inside jax.vmap.")
-        X, d = cast(X, "X", self.coef.dtype), len(self.coef)
+        X, d, level = _as_real(X, "X"), len(self.coef), self.intercept
         if X.ndim != 2 or X.shape[1] != d:
             raise ValueError(
                 f"X must have shape (m_test, {d}), with the columns that the model was fitted on, "
                 f"not {X.shape}. For one row, pass X[None]."
             )
-        predictions, broken = _predict(X, self.coef, self.intercept)
+        if self._centred is not None:
+            X, level = as_shifted(X, "X", self.coef.dtype, self._centred[0])[0], self._centred[1]
+        predictions, broken = _predict(cast(X, "X", self.coef.dtype), self.coef, level)
         raise_first(Faults({"X contains NaN or infinity. Fill the missing values.": broken}))
         return predictions
 
@@ -51,31 +61,35 @@ def _predict(X: jax.Array, coef: jax.Array, intercept: jax.Array) -> tuple[jax.A
 
 
 def report(
-    found: Certified,
-    gap: jax.Array,
-    n_iter: jax.Array,
+    given: SparseArguments,
+    stated: tuple[SparseProblem, Units, Faults, Faults],
+    best: Attempt,
+    found: Solution,
     stopping: tuple[jax.Array, jax.Array],
-    refusal: jax.Array,
-    outputs: tuple[int, ...],
-) -> SparseResult:
-    """Name a solver's answer. `stopping` is (tol, max_iter), and `outputs` is () or (k,)."""
-    tol, max_iter = stopping
-    shortfall = jnp.where(n_iter >= max_iter, Status.MAX_ITER, Status.STALLED)
+    faults: Faults,
+) -> tuple[SparseResult, Faults]:
+    """`best` in the caller's units, with the gap of `found`. `stopping` is (tol, max_iter)."""
+    (problem, units, bad, empty), solution, outputs = stated, best.solution, given.outputs
+    coef, gap, centred = best.coef * units.norm, lax.stop_gradient(problem.gap(found)), None
+    fields = units.fields(
+        outputs,
+        solution.model.intercept,
+        solution.bound.coef,
+        solution.objective,
+        solution.lower_bound,
+    )
+    if (centre := given.centre()) is not None:
+        # The barrier keeps XLA from cancelling the rounding of this sum.
+        origin = lax.optimization_barrier(given.origin + centre)
+        level = fields["intercept"] + ((origin - given.origin - centre) @ coef).reshape(outputs)
+        fields["intercept"], centred = level - (origin @ coef).reshape(outputs), (origin, level)
+    refusal = refusal_of(bad | faults, empty)
     result = SparseResult(
-        coef=found.coef.reshape(-1, *outputs),
-        intercept=found.intercept.reshape(outputs),
-        weights=found.weights,
-        dual_coef=found.dual_coef.reshape(-1, *outputs),
-        objective=found.objective,
-        lower_bound=found.lower_bound,
-        n_iter=n_iter,
-        **verdict(gap, tol, shortfall, refusal),
+        **fields,
+        **verdict(gap, stopping[0], shortfall_of(best.n_iter, stopping[1]), refusal),
+        coef=coef.reshape(-1, *outputs),
+        n_iter=best.n_iter,
+        weights=solution.model.weights * units.weights,
+        _centred=centred,
     )
-    return blank_if_refused(result)
-
-
-def refusal_of(faults: Faults, empty: jax.Array) -> jax.Array:
-    """The status that overrules the gap, or CONVERGED if there is none."""
-    return jnp.select(
-        [empty, any_fault(faults)], [Status.INFEASIBLE, Status.BAD_INPUT], Status.CONVERGED
-    )
+    return result, bad | faults | empty

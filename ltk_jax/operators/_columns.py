@@ -6,9 +6,8 @@ import jax
 import jax.numpy as jnp
 
 from ltk_jax._base.pytrees import pytree
+from ltk_jax._duality.gram import CholeskyWhitener, Gram, Whitener
 from ltk_jax._numerics import linalg
-from ltk_jax.operators._protocol import Gram, Whitener
-from ltk_jax.operators._stored import CholeskyWhitener
 
 
 @pytree
@@ -51,13 +50,10 @@ class FactoredGram:
     def apply(self, coef: jax.Array) -> jax.Array:
         return self.root @ (coef.T @ self.root).T
 
-    def dense(self) -> jax.Array:
-        return self.root @ self.root.T
-
     def whitener(self, h: jax.Array, jitter: jax.Array) -> Whitener:
         if self.root.shape[1] < len(self.root):
             return LowRankWhitener.of(self.root, h)
-        return CholeskyWhitener.of(self.dense(), h, jitter)
+        return CholeskyWhitener.of(self.root @ self.root.T, h, jitter)
 
 
 @pytree

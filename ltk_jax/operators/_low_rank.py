@@ -11,9 +11,8 @@ from jax import lax
 from ltk_jax._base.arrays import divide, listed
 from ltk_jax._base.compiling import compiled, product
 from ltk_jax._base.pytrees import pytree
+from ltk_jax._duality.gram import DenseGram, Gram, Whitener
 from ltk_jax._numerics import linalg
-from ltk_jax.operators._protocol import Gram, Whitener
-from ltk_jax.operators._stored import DenseGram
 
 MOMENT_BLOCK = 512  # features that are multiplied at once
 
@@ -69,9 +68,10 @@ class LowRankKernels:
 
     def combine(self, weights: jax.Array) -> Gram:
         """sum_j weights_j K_j, in the form that the solver uses."""
-        flat = lax.collapse(self.features, 0, 2)
-        gram = _FeatureGram(flat, jnp.repeat(weights, self.features.shape[1]))
-        return gram if len(flat) < self.shape[1] else DenseGram(gram.dense())
+        flat, each = lax.collapse(self.features, 0, 2), jnp.repeat(weights, self.features.shape[1])
+        if len(flat) < self.shape[1]:
+            return _FeatureGram(flat, each)
+        return DenseGram((flat.T * each) @ flat)
 
     def _for_row_weights(self, row_weights: jax.Array) -> "LowRankKernels":
         """For a fit whose curvature is always a multiple of `row_weights`, (m,)."""
@@ -122,12 +122,14 @@ class _FeatureGram:
     features: jax.Array
     weights: jax.Array
     moments: jax.Array | None = None
+    kept: Any = True
+
+    def on_rows(self, kept: jax.Array) -> "_FeatureGram":
+        return dataclasses.replace(self, kept=kept)
 
     def apply(self, coef: jax.Array) -> jax.Array:
-        return product(product(self.features, coef).T * self.weights, self.features).T
-
-    def dense(self) -> jax.Array:
-        return (self.features.T * self.weights) @ self.features
+        loadings = product(self.features, coef).T * self.weights
+        return jnp.where(self.kept, product(loadings, self.features).T, 0)
 
     def whitener(self, h: jax.Array, jitter: jax.Array) -> Whitener:
         roots = jnp.sqrt(self.weights)
@@ -165,7 +167,7 @@ class _FeatureWhitener:
         sides = pulls.reshape(len(self.upper), -1, len(self.roots)).mT
         fitted = linalg.cho_solve(self.upper.mT, sides).mT.reshape(pulls.shape)
         values = product((fitted * self.roots).reshape(-1, len(self.roots)), self.features)
-        return top - scale * values.reshape(top.shape), bottom - fitted
+        return top - jnp.where(scale > 0, scale * values.reshape(top.shape), 0), bottom - fitted
 
     def whiten(self, vectors: jax.Array) -> jax.Array:
         parts = self._residual((self.scale * vectors).transpose(2, 0, 1), 0)

@@ -6,7 +6,8 @@ import jax
 
 from ltk_jax._base.frozen import Frozen
 from ltk_jax._base.pytrees import pytree, static
-from ltk_jax.operators._protocol import Gram, KernelOperator
+from ltk_jax._duality.gram import Gram
+from ltk_jax.operators._protocol import KernelOperator
 
 
 @pytree

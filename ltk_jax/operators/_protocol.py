@@ -7,31 +7,7 @@ from typing import Any, Protocol, runtime_checkable
 
 import jax
 
-
-class Whitener(Protocol):
-    """A factor F with F'F = (diag(1 / h) + K)^-1, for each output's column of h."""
-
-    def whiten(self, vectors: jax.Array) -> jax.Array:
-        """F applied to a batch: (q, m, k) to (q, any length, k)."""
-
-    def unwhiten(self, vectors: jax.Array) -> jax.Array:
-        """F' applied to a batch."""
-
-
-class Gram(Protocol):
-    """One combination K of an operator's kernels."""
-
-    def apply(self, coef: jax.Array) -> jax.Array:
-        """K c."""
-
-    def dense(self) -> jax.Array:
-        """K as a matrix. Only the checks on a stored stack ask for it."""
-
-    def whitener(self, h: jax.Array, jitter: jax.Array) -> Whitener:
-        """The factor for h >= 0, of shape (m, k) or (m, 1). It is NaN if K is indefinite.
-
-        `jitter` is a relative increase of the diagonal, which covers rounding.
-        """
+from ltk_jax._duality.gram import Gram
 
 
 @runtime_checkable

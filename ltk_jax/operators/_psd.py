@@ -6,13 +6,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ltk_jax._base.arrays import divide
 from ltk_jax._base.compiling import compiled
 from ltk_jax._base.inputs import Faults, as_float
 from ltk_jax._numerics import linalg
 
-# A fit factors this many leading rows of every kernel, which costs less than a pass over them all.
-_SAMPLED_ROWS = 16
+# A fit factors as many leading rows of every kernel as this many multiplications pay for, which is
+# all of a small stack, and at least so many that it costs less than a pass over a large one.
+_SAMPLE_COST, _LEAST_SAMPLE = 2**22, 16
 
 
 def is_psd(grams: Any) -> jax.Array:
@@ -40,54 +40,9 @@ def is_psd(grams: Any) -> jax.Array:
 @compiled()
 def _is_psd(grams: jax.Array) -> jax.Array:
     def passes(gram: jax.Array) -> jax.Array:
-        return jnp.all(jnp.isfinite(gram)) & ~_asymmetric(gram) & ~is_indefinite(gram)
+        return jnp.all(jnp.isfinite(gram)) & ~_is_asymmetric(gram) & ~_is_indefinite(gram)
 
     return passes(grams) if grams.ndim == 2 else lax.map(passes, grams)
-
-
-def _asymmetric(gram: jax.Array) -> jax.Array:
-    allowed = 10 * psd_tolerance(gram.dtype) * jnp.max(jnp.abs(gram))
-    return jnp.any(jnp.abs(gram - gram.T) > allowed)
-
-
-def _any_indefinite(corners: jax.Array, traces: jax.Array) -> jax.Array:
-    """By elimination in all at once. A batched LAPACK call could meet the solve's: see `after`."""
-    size, tolerance = corners.shape[1], psd_tolerance(corners.dtype)
-    identity = jnp.eye(size, dtype=corners.dtype)
-    shifted = divide(corners, jnp.abs(traces)[:, None, None]) + tolerance * identity
-
-    def eliminate(left: jax.Array, row: jax.Array) -> tuple[jax.Array, jax.Array]:
-        column, pivot = left[:, row], left[:, row, row]
-        return left - column[:, :, None] * (column / pivot[:, None])[:, None, :], pivot
-
-    return jnp.any(lax.scan(eliminate, shifted, jnp.arange(size))[1] <= 0)
-
-
-def stack_faults(name: str, grams: jax.Array, first: jax.Array, revealed: jax.Array) -> Faults:
-    """What a sample of each kernel, and the `first` combination of a solve, show is wrong.
-
-    `revealed` says that the solve met a negative quadratic form, or ended on an indefinite kernel.
-    """
-    diagonals = jnp.diagonal(grams, axis1=1, axis2=2)
-    traces, corners = jnp.sum(diagonals, axis=1), grams[:, :_SAMPLED_ROWS, :_SAMPLED_ROWS]
-    hollow = (traces == 0) & jnp.any(grams[:, 0] != 0, axis=1)
-    asymmetric = jnp.any(jax.vmap(_asymmetric)(corners)) | _asymmetric(first)
-    indefinite = (
-        revealed
-        | jnp.any(diagonals < -psd_tolerance(grams.dtype) * traces[:, None])
-        | _any_indefinite(corners, traces)
-    )
-    return Faults(
-        {
-            f"{name} holds a matrix with a zero diagonal, so it looks like distances rather than a "
-            "kernel. Turn squared distances D into a kernel with exp(-omega * D).": jnp.any(hollow),
-            f"{name} holds a matrix that is not symmetric. If it holds features, make kernels from "
-            "them with ltk_jax.kernels; if kernels lie on the last axis, use "
-            "np.moveaxis(grams, -1, 0); otherwise use (K + K.T) / 2.": asymmetric,
-            f"{name} holds a matrix that is not positive semidefinite. Find it with "
-            "ltk_jax.is_psd, then drop it or clip its negative eigenvalues to zero.": indefinite,
-        }
-    )
 
 
 def psd_tolerance(dtype: Any) -> float:
@@ -98,9 +53,49 @@ def psd_tolerance(dtype: Any) -> float:
     return max(1e-7, 100 * float(jnp.finfo(dtype).eps))
 
 
-def is_indefinite(gram: jax.Array) -> jax.Array:
-    """Whether a symmetric matrix has an eigenvalue below what `psd_tolerance` allows."""
-    identity = jnp.eye(len(gram), dtype=gram.dtype)
-    shifted = gram / jnp.abs(jnp.trace(gram)) + psd_tolerance(gram.dtype) * identity
-    last = linalg.cholesky(shifted.T)[-1, -1]
-    return jnp.isnan(last) & jnp.any(gram != 0)
+def _is_asymmetric(grams: jax.Array) -> jax.Array:
+    """For one matrix, or any of a stack."""
+    allowed = 10 * psd_tolerance(grams.dtype) * jnp.max(jnp.abs(grams), (-2, -1), keepdims=True)
+    return jnp.any(jnp.abs(grams - grams.mT) > allowed)
+
+
+def _is_indefinite(grams: jax.Array, traces: jax.Array | None = None) -> jax.Array:
+    """Whether a symmetric matrix, or any of a stack, has an eigenvalue below the tolerance."""
+    traces = jnp.trace(grams, axis1=-2, axis2=-1) if traces is None else traces
+    shift = psd_tolerance(grams.dtype) * jnp.eye(grams.shape[-1], dtype=grams.dtype)
+    # With a zero trace, only a matrix of zeros stays finite.
+    scaled = jnp.where(grams == 0, 0, grams / jnp.abs(traces)[..., None, None])
+    return ~jnp.all(linalg.cholesky((scaled + shift).mT)[..., -1, -1] < jnp.inf)
+
+
+def stack_faults(
+    name: str, grams: jax.Array, learned: jax.Array, counted: jax.Array, revealed: Any
+) -> Faults:
+    """What the `learned` combination and a sample of each kernel show is wrong in `counted` rows.
+
+    `revealed` says that the solve met a negative quadratic form.
+    """
+    (n, m, _), pairs = grams.shape, counted[:, None] & counted
+    learned, diagonals = jnp.where(pairs, learned, 0), jnp.diagonal(grams, axis1=1, axis2=2)
+    traces = jnp.sum(diagonals, axis=1, where=counted)
+    hollow = jnp.any((traces == 0)[:, None] & pairs[0] & (grams[:, 0] != 0))
+    asymmetric, indefinite = _is_asymmetric(learned), revealed | _is_indefinite(learned)
+    if n > 1:
+        cost = _SAMPLE_COST * (jax.device_count() == 1)  # Factoring gathers a sharded sample.
+        rows = slice(max(_LEAST_SAMPLE, int((cost / n) ** (1 / 3))))
+        corners = jnp.where(pairs[rows, rows], grams[:, rows, rows], 0)
+        asymmetric |= _is_asymmetric(corners)
+        indefinite |= _is_indefinite(corners, traces)
+    if n > 1 and rows.stop < m:
+        indefinite |= jnp.any(counted & (diagonals < -psd_tolerance(grams.dtype) * traces[:, None]))
+    return Faults(
+        {
+            f"{name} holds a matrix with a zero diagonal, so it looks like distances rather than a "
+            "kernel. Turn squared distances D into a kernel with exp(-omega * D).": hollow,
+            f"{name} holds a matrix that is not symmetric. If it holds features, make kernels from "
+            "them with ltk_jax.kernels; if kernels lie on the last axis, use "
+            "np.moveaxis(grams, -1, 0); otherwise use (K + K.T) / 2.": asymmetric,
+            f"{name} holds a matrix that is not positive semidefinite. Find it with "
+            "ltk_jax.is_psd, then drop it or clip its negative eigenvalues to zero.": indefinite,
+        }
+    )

@@ -9,56 +9,7 @@ from jax import lax
 from ltk_jax._base.arrays import listed
 from ltk_jax._base.compiling import product
 from ltk_jax._base.pytrees import pytree
-from ltk_jax._numerics import linalg
-from ltk_jax.operators._protocol import Gram, Whitener
-
-
-@pytree
-class CholeskyWhitener:
-    """F = L^-1 diag(sqrt h), where L L' = I + diag(sqrt h) K diag(sqrt h).
-
-    This form allows h = 0. Outputs share one factor when h has a single column.
-    """
-
-    scale: jax.Array
-    lower: jax.Array
-
-    @classmethod
-    def of(cls, matrix: jax.Array, h: jax.Array, jitter: jax.Array) -> "CholeskyWhitener":
-        scale = jnp.sqrt(h).T
-        scaled = scale[:, :, None] * matrix * scale[:, None, :]
-        shifted = jnp.where(jnp.eye(len(h), dtype=bool), 1 + scaled * (1 + jitter), scaled)
-        # LAPACK reads by columns, so the transpose is the one that needs no copy.
-        return cls(scale.T, linalg.cholesky(shifted.mT))
-
-    def _solve(self, vectors: jax.Array, trans: int) -> jax.Array:
-        q, m, k = vectors.shape
-        columns = vectors.transpose(2, 0, 1).reshape(len(self.lower), -1, m).mT
-        solved = linalg.solve_triangular(self.lower, columns, trans=trans)
-        return solved.mT.reshape(k, q, m).transpose(1, 2, 0)
-
-    def whiten(self, vectors: jax.Array) -> jax.Array:
-        return self._solve(self.scale * vectors, 0)
-
-    def unwhiten(self, vectors: jax.Array) -> jax.Array:
-        return self.scale * self._solve(vectors, 1)
-
-
-@pytree
-class DenseGram:
-    """A `Gram` held as its matrix."""
-
-    matrix: jax.Array
-
-    def apply(self, coef: jax.Array) -> jax.Array:
-        return product(self.matrix, coef)
-
-    def dense(self) -> jax.Array:
-        return self.matrix
-
-    def whitener(self, h: jax.Array, jitter: jax.Array) -> Whitener:
-        return CholeskyWhitener.of(self.matrix, h, jitter)
-
+from ltk_jax._duality.gram import DenseGram, Gram
 
 # Below this many entries, reading the whole stack is quicker than choosing among its kernels.
 _SMALL_STACK = 2**19
@@ -68,20 +19,24 @@ _FOLDS = 8
 
 @pytree
 class StoredKernels:
-    """The `KernelOperator` of a stack in memory, (n, m, m).
+    """The `KernelOperator` of a stack in memory, (n, m, m), or of one matrix.
 
     Time goes into reading the stack, so a large one is read only where it is needed.
     """
 
-    grams: jax.Array
+    matrices: jax.Array
+
+    @property
+    def grams(self) -> jax.Array:
+        return self.matrices.reshape(-1, *self.matrices.shape[-2:])
 
     @property
     def shape(self) -> tuple[int, int]:
-        return self.grams.shape[0], self.grams.shape[1]
+        return len(self.matrices) if self.matrices.ndim == 3 else 1, self.matrices.shape[-1]
 
     @property
     def dtype(self) -> Any:
-        return self.grams.dtype
+        return self.matrices.dtype
 
     @property
     def _reads_whole(self) -> bool:
@@ -93,6 +48,8 @@ class StoredKernels:
 
     def combine(self, weights: jax.Array) -> Gram:
         n, m, _ = self.grams.shape
+        if n == 1:
+            return DenseGram(weights[0] * self.grams[0])
         if self._reads_whole or n <= _KERNELS_PER_TURN:
             return DenseGram(product(weights, self.grams.reshape(n, -1)).reshape(m, m))
         order, count = listed(weights != 0)

@@ -11,10 +11,10 @@ from ltk_jax._base.arrays import divide, map_rows
 from ltk_jax._base.compiling import compiled, product
 from ltk_jax._base.inputs import any_fault, raise_first
 from ltk_jax._base.pytrees import pytree
+from ltk_jax._duality.gram import DenseGram, Gram
 from ltk_jax.kernels import Bank, _bank
 from ltk_jax.kernels._kinds import Kind
-from ltk_jax.operators._protocol import Gram, KernelOperator
-from ltk_jax.operators._stored import DenseGram
+from ltk_jax.operators._protocol import KernelOperator
 
 # (carry, the number of a kernel, its block and those of the next few) -> carry
 _Visit = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]

@@ -61,7 +61,9 @@ def landscape(
     omegas = np.tile(kept[0], (count ** len(chosen), 1))
     omegas[:, chosen] = list(itertools.product(*grids))
     with jax.enable_x64(result.coef.dtype == np.float64):
-        forms = np.asarray(_forms(result.family, result.X, result.coef, np.vstack([kept, omegas])))
+        forms = np.asarray(
+            _forms(result.family, result._rows, result.coef, np.vstack([kept, omegas]))
+        )
     shares = forms / ((weights @ forms[: len(kept)]) or 1)
     at_kept, shares = shares[: len(kept)], shares[len(kept) :]
 

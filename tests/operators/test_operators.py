@@ -45,7 +45,7 @@ def test_tiles_hold_what_the_stack_holds(options):
     @jax.jit
     def read(kernels, new):
         live = jnp.asarray(weights > 0)
-        gram = kernels.combine(jnp.asarray(weights)).dense()
+        gram = kernels.combine(jnp.asarray(weights)).matrix
         return kernels.diagonals(), gram, kernels.apply(coef, live), new.apply(coef)
 
     expected = (

@@ -14,10 +14,12 @@ import jax.numpy as jnp
 from jax import lax
 
 from ltk_jax._base.arrays import divide, root
+from ltk_jax._duality.bound import relative_gap
+from ltk_jax._mkl.problem import Model
 from ltk_jax._numerics.momentum import Point
+from ltk_jax._sparse.arguments import SparseArguments
 from ltk_jax._sparse.descent import Descent, descend
-from ltk_jax._sparse.interior import Attempt, Task, restated
-from ltk_jax._sparse.problem import Certified, SparseProblem, best_constant
+from ltk_jax._sparse.problem import Attempt, ColumnBound, SparseProblem, Warm, best_constant
 
 _SMALL = 2**16  # Below this many entries, reading all of X is quicker than choosing columns.
 _FIRST_CAPACITY = 256
@@ -28,7 +30,9 @@ _ROUGH, _FINE = 0.03, 1e-4  # a round's reduction while the support is growing, 
 
 class _Round(NamedTuple):
     descent: Descent
-    found: Certified
+    objective: jax.Array
+    weights: jax.Array
+    bound: ColumnBound
     used: jax.Array
     promise: jax.Array  # of each column: above 1 where it would join the support
     error: jax.Array  # the largest of the gap and of two measures that are linear in beta's error
@@ -37,9 +41,9 @@ class _Round(NamedTuple):
     n_rounds: jax.Array
 
 
-def suits(problem: SparseProblem) -> bool:
+def suits(given: SparseArguments) -> bool:
     """Whether the method applies: it needs a smooth loss and a cheap, exact prox."""
-    return problem.constraint._has_fast_prox and not problem.risk.has_kinks
+    return given.constraint._has_fast_prox and not given.standard.risk.has_kinks
 
 
 def _capacities(m: int, d: int) -> list[int]:
@@ -47,9 +51,9 @@ def _capacities(m: int, d: int) -> list[int]:
     return [*(size for size in sizes if 2 * size <= d and m * d > _SMALL), d]
 
 
-def _budget(problem: SparseProblem, column_squares: jax.Array, constant: jax.Array) -> jax.Array:
+def _budget(problem: SparseProblem, constant: jax.Array) -> jax.Array:
     """About the cost of the interior-point method, or nothing if only that can succeed."""
-    risk, (m, d) = problem.risk, problem.X.shape
+    risk, (m, d), column_squares = problem.risk, problem.columns.X.shape, problem.column_squares
     useful = jnp.mean(column_squares) * jnp.mean(risk.weight)
     if not problem.squared:
         slope = jax.grad(risk.value)(jnp.broadcast_to(constant, risk.y.shape))
@@ -73,11 +77,12 @@ def _descend_on(
     return descent, state.budget - cost * descent.n_steps
 
 
-def attempt(task: Task) -> Attempt:
+def attempt(
+    problem: SparseProblem, tol: jax.Array, max_iter: jax.Array, warm: Warm | None
+) -> Attempt:
     """Go on until `tol` is met, progress stops, or the other method would have been cheaper."""
-    problem, tol, max_rounds, warm = task
-    constraint, risk, (m, d) = problem.constraint, problem.risk, problem.X.shape
-    capacities, column_squares = _capacities(m, d), problem.column_squares()
+    constraint, risk, (m, d) = problem.constraint, problem.risk, problem.columns.X.shape
+    capacities, null_loss = _capacities(m, d), risk.null_value()
 
     def advance(state: _Round) -> _Round:
         n_waiting = jnp.sum(~state.used & (state.promise > 1))
@@ -92,43 +97,50 @@ def attempt(task: Task) -> Attempt:
         return assess(state, *lax.switch((state.n_rounds >= 0) * (level + 1), choices, state))
 
     def assess(state: _Round, descent: Descent, budget: jax.Array) -> _Round:
-        bound = problem.bound(-jax.grad(risk.value)(descent.point.z), column_squares)
-        found, promise = problem.certify(*descent.point, bound), bound.scores
+        coef, _, z = descent.point
+        bound = problem.bound(-jax.grad(risk.value)(z))
+        objective, weights = problem.objective(coef, z)
+        used, promise = weights > 0, bound.forms
         if not constraint._is_separable:
             promise = constraint._step(promise, None).weights ** 2
-        used = found.weights > 0
         if problem.squared:
-            used &= jnp.any(found.coef != 0)
-            promise = divide(promise, found.weights @ promise)
-        error = jnp.maximum(problem.gap(found), 1 - bound.kept)
-        error = jnp.maximum(error, divide(descent.slack, found.objective))
-        advancing = (error < 0.9 * state.error) | (found.objective < state.found.objective)
+            used &= jnp.any(coef != 0)
+            promise = divide(promise, weights @ promise)
+        error = jnp.maximum(relative_gap(objective, bound.value, null_loss), 1 - bound.kept)
+        error = jnp.maximum(error, divide(descent.slack, objective))
+        advancing = (error < 0.9 * state.error) | (objective < state.objective)
         used, promise = constraint._spread(used, d), constraint._spread(promise, d)
         advancing |= state.n_rounds < 0
-        return _Round(descent, found, used, promise, error, advancing, budget, state.n_rounds + 1)
+        found = descent, objective, weights, bound
+        return _Round(*found, used, promise, error, advancing, budget, state.n_rounds + 1)
 
     def goes_on(state: _Round) -> jax.Array:
         wanted = ~(state.error <= tol) & state.advancing
-        return wanted & (state.budget > 0) & (state.n_rounds < max_rounds)
+        return wanted & (state.budget > 0) & (state.n_rounds < max_iter)
 
     constant, zero = best_constant(risk), jnp.zeros_like(tol)
     coef = jnp.zeros((d, len(constant)), zero.dtype)
     start = Point(coef, constant, jnp.broadcast_to(constant, risk.y.shape))
     if warm is not None:
         intercept = warm[1].intercept * risk.fit_intercept
-        start = Point(warm[0], intercept, problem.X @ warm[0] + intercept)
+        start = Point(warm[0], intercept, problem.columns.apply(warm[0]) + intercept)
     weights = jnp.zeros(constraint._n_weights(d), zero.dtype)
     first = _Round(
         Descent(start, zero + 0.5, zero, jnp.int32(0)),
-        Certified(coef, constant, weights, start.z, zero, zero),
+        zero,
+        weights,
+        ColumnBound(zero, start.z, weights, zero),
         jnp.zeros(d, bool),
         jnp.zeros(d, zero.dtype),
         zero,
         jnp.asarray(True),
-        _budget(problem, column_squares, constant),
+        _budget(problem, constant),
         jnp.int32(-1),  # The first turn only assesses the start.
     )
     last = lax.while_loop(lambda state: (state.n_rounds < 0) | goes_on(state), advance, first)
+    coef, intercept, z = last.descent.point
+    model = Model(last.weights, last.bound.dual_coef, intercept)
+    solution = problem.solution(model, z, last.objective, last.bound)
     # A small gap alone, on running out of steps, would leave the zeros in doubt.
-    settled = (last.error <= tol) | ((problem.gap(last.found) <= tol) & ~last.advancing)
-    return Attempt(*restated(problem, last.found, last.n_rounds), settled)
+    settled = (last.error <= tol) | ((problem.gap(solution) <= tol) & ~last.advancing)
+    return Attempt(coef, solution, last.n_rounds, settled)

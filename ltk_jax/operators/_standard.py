@@ -1,0 +1,52 @@
+"""Any operator's kernels at unit size, and without the fill values in rows of no weight."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from ltk_jax._base.arrays import power_of_two
+from ltk_jax._base.pytrees import pytree
+from ltk_jax._duality.gram import DenseGram, Gram
+from ltk_jax._duality.units import FILL_RATIO
+from ltk_jax.operators._protocol import KernelOperator
+
+
+@pytree
+class StandardKernels:
+    """The `KernelOperator` of `members` / `unit`^2, with zeros outside the rows `kept`, (m, 1)."""
+
+    members: KernelOperator
+    unit: jax.Array
+    kept: jax.Array
+    counted_diagonals: jax.Array
+
+    @classmethod
+    def of(cls, kernels: KernelOperator, row_weights: jax.Array) -> "StandardKernels":
+        diagonals, counted = lax.stop_gradient(kernels.diagonals()), row_weights[:, 0] > 0
+        sizes = jnp.sqrt(jnp.max(jnp.abs(diagonals), axis=0))
+        largest = jnp.max(sizes, where=counted, initial=0)
+        unit, kept = power_of_two(largest), ~(sizes / FILL_RATIO > largest)
+        return cls(kernels, unit, kept[:, None], jnp.where(counted, diagonals, 0) / unit / unit)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.members.shape
+
+    @property
+    def dtype(self) -> Any:
+        return self.members.dtype
+
+    def diagonals(self) -> jax.Array:
+        return self.counted_diagonals
+
+    def combine(self, weights: jax.Array) -> Gram:
+        gram = self.members.combine(weights / self.unit / self.unit)
+        if isinstance(gram, DenseGram):
+            return DenseGram(jnp.where(self.kept & self.kept.T, gram.matrix, 0))
+        return gram.on_rows(self.kept)  # type: ignore[attr-defined]
+
+    def apply(self, coef: jax.Array, live: jax.Array | None = None) -> jax.Array:
+        images = self.members.apply(jnp.where(self.kept, coef / self.unit, 0), live)
+        return jnp.where(self.kept, images / self.unit, 0)
