@@ -7,7 +7,8 @@ from ltk_jax import constraints, dual, kernels, losses, operators, penalty, task
 from ltk_jax._continuous.fit import fit_continuous
 from ltk_jax._continuous.results import ContinuousResult, SearchResult
 from ltk_jax._continuous.single import search_kernel
-from ltk_jax._duality.result import ConvergenceWarning, Result, Status
+from ltk_jax._duality.bound import Status
+from ltk_jax._duality.result import ConvergenceWarning, Result
 from ltk_jax._io.saving import load, save
 from ltk_jax._mkl.fit import fit_kernel, fit_mkl, fit_structured_mkl
 from ltk_jax._mkl.results import KernelResult, MKLResult

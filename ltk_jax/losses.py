@@ -72,7 +72,6 @@ class Loss(abc.ABC):
     classifies: ClassVar[bool] = False
     of_residual: ClassVar[bool] = False
     degree: ClassVar[int | None] = None
-    _curvature: ClassVar[float | None] = None
 
     def __init_subclass__(cls) -> None:
         pytree(cls)
@@ -134,7 +133,6 @@ class Square(Loss):
 
     of_residual = True
     degree = 2
-    _curvature = 0.5
 
     def __call__(self, y: Any, z: Any) -> jax.Array:
         return _residual(y, z) ** 2
@@ -156,7 +154,6 @@ class Huber(Loss):
     delta: Any
     of_residual = True
     degree = 2
-    _curvature = 0.5
 
     def __call__(self, y: Any, z: Any) -> jax.Array:
         r = _residual(y, z)
@@ -186,7 +183,6 @@ class EpsilonInsensitive(Loss):
     epsilon: Any
     of_residual = True
     degree = 1
-    _curvature = 0.0
 
     def __call__(self, y: Any, z: Any) -> jax.Array:
         return jax.nn.relu(jnp.abs(_residual(y, z)) - self.epsilon)
@@ -235,7 +231,6 @@ class Hinge(Loss):
     """
 
     classifies = True
-    _curvature = 0.0
 
     def __call__(self, y: Any, z: Any) -> jax.Array:
         return jax.nn.relu(1 - _margin(y, z))
@@ -252,7 +247,6 @@ class SquaredHinge(Loss):
     """
 
     classifies = True
-    _curvature = 0.5
 
     def __call__(self, y: Any, z: Any) -> jax.Array:
         return jax.nn.relu(1 - _margin(y, z)) ** 2

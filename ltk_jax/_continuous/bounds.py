@@ -11,7 +11,7 @@ from ltk_jax._base.compiling import compiled
 from ltk_jax._base.inputs import Faults, any_fault, not_finite, raise_first
 from ltk_jax._continuous import checks
 from ltk_jax._continuous.arguments import ContinuousArguments, continuous_arguments
-from ltk_jax._continuous.domain import make_domain
+from ltk_jax._continuous.problem import make_domain
 from ltk_jax._continuous.single import BAD_COEF, normalised, whole_family
 from ltk_jax._duality.arguments import as_dual_coef
 from ltk_jax._duality.bound import lower_bound

@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ltk_jax._continuous.domain import Box
 from ltk_jax._continuous.forms import pairs_of_rows
+from ltk_jax._continuous.problem import ParameterBox
 from ltk_jax._numerics import chebyshev
 
 _MOST_PANELS = 16  # along each axis
@@ -20,7 +20,12 @@ _SURVEY_NODES = 16
 
 
 def bound_form(
-    distances: jax.Array, box: Box, coef: jax.Array, width: int, slack: jax.Array, count: int
+    distances: jax.Array,
+    box: ParameterBox,
+    coef: jax.Array,
+    width: int,
+    slack: jax.Array,
+    count: int,
 ) -> tuple[jax.Array, jax.Array]:
     """The positions of `count` high points, the highest first, and a bound on the form everywhere.
 
@@ -80,7 +85,7 @@ def bound_form(
     return positions, diagonal + bound + (interpolation + rounding + 4 * eps * jnp.abs(bound))
 
 
-def survey_form(distances: jax.Array, box: Box, coef: jax.Array, count: int) -> jax.Array:
+def survey_form(distances: jax.Array, box: ParameterBox, coef: jax.Array, count: int) -> jax.Array:
     """The positions of `count` peaks of a coarse interpolant, which proves nothing."""
     nodes = jnp.asarray(chebyshev.nodes(_SURVEY_NODES), coef.dtype)[:, None]
     series, _ = chebyshev.interpolate(_off_diagonal_forms(distances, box.params(nodes).T, coef))

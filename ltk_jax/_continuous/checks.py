@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ltk_jax._base.inputs import Faults, is_traced, not_finite, warn
-from ltk_jax._continuous.domain import Domain
+from ltk_jax._continuous.problem import Domain
 from ltk_jax.kernels._families import Family, KernelFamily, RateFamily
 from ltk_jax.kernels._rows import row_faults
 

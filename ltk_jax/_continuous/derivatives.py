@@ -17,8 +17,8 @@ from jax.scipy.sparse.linalg import cg
 
 from ltk_jax._base.arrays import divide
 from ltk_jax._continuous import slide
-from ltk_jax._continuous.domain import Domain
 from ltk_jax._continuous.mixture import Mixture, apply_mixture
+from ltk_jax._continuous.problem import Domain
 from ltk_jax._continuous.rounds import Fitted
 from ltk_jax._continuous.rows import RowModel, row_model
 from ltk_jax._duality.risk import Risk
@@ -28,7 +28,7 @@ from ltk_jax._numerics import implicit, linalg
 _MOST_CG_STEPS = 500
 
 
-class _Unknowns(NamedTuple):
+class _MixtureUnknowns(NamedTuple):
     t: jax.Array
     intercept: jax.Array
     point: jax.Array
@@ -54,7 +54,9 @@ def differentiable(domain: Domain, risk: Risk, gamma: jax.Array, best: Fitted) -
     conditions = _Conditions(
         domain, risk, gamma, rows, mixture, slide.movable(fixed[0], mixture) & interior
     )
-    unknowns = _Unknowns(rows.t, best.intercept, slide.as_point(mixture.weights, mixture.positions))
+    unknowns = _MixtureUnknowns(
+        rows.t, best.intercept, slide.as_point(mixture.weights, mixture.positions)
+    )
     unknowns = implicit.stationary_point(_lagrangian, _inverse_hessian, unknowns, conditions)
     coef, weights, positions = implicit.known_value(
         _model, (best.coef, mixture.weights, mixture.positions), (unknowns, conditions)
@@ -67,7 +69,7 @@ def differentiable(domain: Domain, risk: Risk, gamma: jax.Array, best: Fitted) -
     )
 
 
-def _pieces(unknowns: _Unknowns, conditions: _Conditions) -> jax.Array:
+def _pieces(unknowns: _MixtureUnknowns, conditions: _Conditions) -> jax.Array:
     rows, (_, _, lower, upper) = conditions.rows, conditions.risk.pieces
     if lower is None:
         return unknowns.t
@@ -81,13 +83,13 @@ def _mixture(point: jax.Array, conditions: _Conditions) -> Mixture:
     return slide.as_mixture(point, in_use)
 
 
-def _model(both: tuple[_Unknowns, _Conditions]) -> tuple[jax.Array, jax.Array, jax.Array]:
+def _model(both: tuple[_MixtureUnknowns, _Conditions]) -> tuple[jax.Array, jax.Array, jax.Array]:
     unknowns, conditions = both
     positions, weights, _ = _mixture(unknowns.point, conditions)
     return conditions.risk.join(_pieces(*both)) / (2 * conditions.gamma), weights, positions
 
 
-def _lagrangian(unknowns: _Unknowns, conditions: _Conditions) -> jax.Array:
+def _lagrangian(unknowns: _MixtureUnknowns, conditions: _Conditions) -> jax.Array:
     risk, t = conditions.risk, _pieces(unknowns, conditions)
     coef, weights, positions = _model((unknowns, conditions))
     fitted = apply_mixture(conditions.domain.gram, positions, weights, coef)
@@ -147,7 +149,9 @@ def _matrix_free(conditions: _Conditions, system: RowSystem, units: jax.Array) -
     return _Reduced(push, pull, solve)
 
 
-def _inverse_hessian(_: _Unknowns, conditions: _Conditions) -> Callable[[_Unknowns], _Unknowns]:
+def _inverse_hessian(
+    _: _MixtureUnknowns, conditions: _Conditions
+) -> Callable[[_MixtureUnknowns], _MixtureUnknowns]:
     domain, risk, gamma, rows, mixture, _free = conditions
     gram = mixture.kernels(domain, len(rows.coef)).combine(mixture.weights)
     system = rows.system(gram, gamma, risk.fit_intercept)
@@ -159,11 +163,11 @@ def _inverse_hessian(_: _Unknowns, conditions: _Conditions) -> Callable[[_Unknow
     )
     per_dual = divide(rows.inside * risk.pieces.sign, risk.weight)
 
-    def inverse(rhs: _Unknowns) -> _Unknowns:
+    def inverse(rhs: _MixtureUnknowns) -> _MixtureUnknowns:
         residual, total = -jnp.sum(per_dual * rhs.t, axis=0), -rhs.intercept
         held, _ = system.solve(system.whiten(residual), total)
         move = reduced.solve(rhs.point + reduced.pull(held))
         change, shift = system.solve(system.whiten(residual - reduced.push(move)), total)
-        return _Unknowns(per_dual * change, shift, move)
+        return _MixtureUnknowns(per_dual * change, shift, move)
 
     return inverse

@@ -13,8 +13,8 @@ from ltk_jax._base.pytrees import select
 from ltk_jax._continuous import checks
 from ltk_jax._continuous.arguments import ContinuousArguments, continuous_arguments
 from ltk_jax._continuous.derivatives import differentiable
-from ltk_jax._continuous.domain import Domain, make_domain
 from ltk_jax._continuous.mixture import Mixture
+from ltk_jax._continuous.problem import Domain, make_domain
 from ltk_jax._continuous.results import ContinuousResult
 from ltk_jax._continuous.rounds import Rounds
 from ltk_jax._duality.arguments import stopping_faults, stopping_rule

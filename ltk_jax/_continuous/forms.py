@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ltk_jax._continuous.domain import Domain
+from ltk_jax._continuous.problem import Domain
 from ltk_jax.kernels._family_grams import CHUNK_ENTRIES, BlockGrams
 
 _LANES = 16

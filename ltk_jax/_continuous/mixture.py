@@ -11,7 +11,7 @@ from jax import lax
 from ltk_jax._base.arrays import divide
 from ltk_jax._base.compiling import product
 from ltk_jax._base.pytrees import pytree, static
-from ltk_jax._continuous.domain import Domain
+from ltk_jax._continuous.problem import Domain
 from ltk_jax._continuous.search import Peaks
 from ltk_jax._duality.gram import DenseGram
 from ltk_jax._numerics import linalg
@@ -168,9 +168,9 @@ class Mixture(NamedTuple):
         order = jnp.argsort(-peaks.values)
         rounding = 100 * jnp.finfo(level.dtype).eps
         limit = jnp.minimum(jnp.sum(self.in_use) + most, len(self.in_use))
-        State = tuple[jax.Array, jax.Array, jax.Array]
+        RoundState = tuple[jax.Array, jax.Array, jax.Array]
 
-        def consider(place: jax.Array, state: State) -> State:
+        def consider(place: jax.Array, state: RoundState) -> RoundState:
             positions, in_use, last = state
             position, value = peaks.positions[order[place]], peaks.values[order[place]]
             wanted = ~jnp.any(in_use & (domain.separation(positions, position) <= near))

@@ -9,8 +9,8 @@ from jax import lax
 
 from ltk_jax._base.pytrees import select
 from ltk_jax._continuous import search
-from ltk_jax._continuous.domain import Catalogue, Domain
 from ltk_jax._continuous.mixture import Mixture
+from ltk_jax._continuous.problem import Catalogue, Domain
 from ltk_jax._continuous.rows import row_model
 from ltk_jax._continuous.search import Goal, Peaks
 from ltk_jax._continuous.slide import Slide
@@ -39,7 +39,7 @@ class Fitted(NamedTuple):
     floor: jax.Array
 
 
-class State(NamedTuple):
+class RoundState(NamedTuple):
     """What one round hands to the next. `history` is (rounds, 2): the objective and the gap."""
 
     best: Fitted
@@ -70,10 +70,12 @@ class Rounds:
     max_iter: int
     line_search: bool
 
-    def run(self, start: Mixture, coef: jax.Array, intercept: jax.Array, skip: jax.Array) -> State:
+    def run(
+        self, start: Mixture, coef: jax.Array, intercept: jax.Array, skip: jax.Array
+    ) -> RoundState:
         """Fit from `start`. A family that is not finite ends with the shortfall BAD_INPUT."""
         zero, count = jnp.zeros_like(self.tol), jnp.zeros((), jnp.int32)
-        first = State(
+        first = RoundState(
             best=Fitted(start, coef, intercept, 0 * coef, zero + jnp.inf, zero),
             candidate=start,
             newcomer=jnp.argmax(start.weights),
@@ -95,7 +97,7 @@ class Rounds:
     def _diagonal(self, mixture: Mixture) -> jax.Array:
         return mixture.weights @ mixture.kernels(self.domain, len(self.risk.y)).diagonals()
 
-    def _round(self, state: State) -> State:
+    def _round(self, state: RoundState) -> RoundState:
         domain, old, tol = self.domain, state.best, self.tol
         refitted, indefinite = self._refit(state)
         noise = jnp.minimum(refitted.objective - refitted.floor, _REFIT_SHARE * tol * old.objective)
@@ -161,7 +163,7 @@ class Rounds:
         )
         return lax.cond(state.done, lambda: state, lambda: self._propose(state, peaks, level, gap))
 
-    def _refit(self, state: State) -> tuple[Fitted, jax.Array]:
+    def _refit(self, state: RoundState) -> tuple[Fitted, jax.Array]:
         """Steps 3 and 1: the best weights for the candidate's kernels, and their model."""
         mixture, best = state.candidate, state.best
         slots = mixture.kernels(self.domain, len(best.coef))
@@ -205,7 +207,9 @@ class Rounds:
         key, (kept, _, in_use) = jax.random.fold_in(self.key, turn), best.mixture
         return search.climb_past(goal, domain, best.coef, key, self.n_starts, kept, in_use), unknown
 
-    def _propose(self, state: State, peaks: Peaks, level: jax.Array, gap: jax.Array) -> State:
+    def _propose(
+        self, state: RoundState, peaks: Peaks, level: jax.Array, gap: jax.Array
+    ) -> RoundState:
         """The next round's kernels: with the peaks that beat the kept ones, and all moved."""
         domain, best, zero = self.domain, state.best, jnp.zeros_like(level)
         state = state._replace(n_iter=state.n_iter + 1)

@@ -9,8 +9,8 @@ from jax import lax
 
 from ltk_jax._base.pytrees import select
 from ltk_jax._continuous.certificate import bound_form, survey_form
-from ltk_jax._continuous.domain import Box, Catalogue, Domain
 from ltk_jax._continuous.forms import Form, make_form
+from ltk_jax._continuous.problem import Catalogue, Domain, ParameterBox
 from ltk_jax._continuous.starts import best_samples, scattered
 from ltk_jax._numerics.ascent import Ascent
 from ltk_jax.kernels._family_grams import BlockGrams
@@ -47,14 +47,14 @@ def _measured(domain: Domain, coef: jax.Array, positions: jax.Array) -> Peaks:
 def survey(domain: Domain, coef: jax.Array) -> Peaks:
     """A quick look over the whole box."""
     assert isinstance(domain.grams, BlockGrams)
-    assert isinstance(domain.chart, Box)
+    assert isinstance(domain.chart, ParameterBox)
     return _measured(domain, coef, survey_form(domain.grams.distances, domain.chart, coef, PEAKS))
 
 
 def prove(domain: Domain, coef: jax.Array, width: int, slack: jax.Array) -> tuple[Peaks, jax.Array]:
     """The highest peaks, and a bound over the whole box. `width` is the number of columns."""
     assert isinstance(domain.grams, BlockGrams)
-    assert isinstance(domain.chart, Box)
+    assert isinstance(domain.chart, ParameterBox)
     positions, bound = bound_form(domain.grams.distances, domain.chart, coef, width, slack, PEAKS)
     return _measured(domain, coef, positions), jnp.where(jnp.isnan(bound), jnp.inf, bound)
 

@@ -11,8 +11,8 @@ from ltk_jax._base.compiling import compiled
 from ltk_jax._base.inputs import Faults, any_fault, cast, not_finite, raise_first
 from ltk_jax._continuous import checks, search
 from ltk_jax._continuous.arguments import family_rows
-from ltk_jax._continuous.domain import Catalogue, Domain, make_domain
 from ltk_jax._continuous.forms import make_form
+from ltk_jax._continuous.problem import Catalogue, Domain, make_domain
 from ltk_jax._continuous.results import SearchResult
 from ltk_jax._continuous.search import Peaks
 from ltk_jax._continuous.starts import best_samples

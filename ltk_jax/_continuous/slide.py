@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from ltk_jax._base.pytrees import select
-from ltk_jax._continuous.domain import Domain
 from ltk_jax._continuous.mixture import Mixture, map_in_use
+from ltk_jax._continuous.problem import Domain
 from ltk_jax._continuous.rows import RowModel
 from ltk_jax._duality.rows import RowSystem
 from ltk_jax._numerics import linalg
@@ -207,9 +207,9 @@ def _bounded_step(
     free: jax.Array,
 ) -> jax.Array:
     """Minimise the quadratic, fixing at its bound each coordinate that would cross one."""
-    State = tuple[jax.Array, jax.Array, jax.Array]
+    RoundState = tuple[jax.Array, jax.Array, jax.Array]
 
-    def refine(state: State) -> State:
+    def refine(state: RoundState) -> RoundState:
         target, free, _ = state
         pull = gradient + hessian @ (target - point).ravel()
         wanted = target - solve_free(hessian, pull, free.ravel()).reshape(point.shape)

@@ -88,3 +88,12 @@ def form_rounding(coef: jax.Array, diagonals: jax.Array) -> jax.Array:
     """
     first, second = root(diagonals) @ jnp.abs(coef), root(diagonals @ coef**2)
     return 2 * jnp.finfo(coef.dtype).eps * jnp.sum(first * second, axis=-1)
+
+
+def factored_rounding(coef: jax.Array, diagonals: jax.Array, forms: jax.Array) -> jax.Array:
+    """`form_rounding` for `forms` that were computed as c'(F'(F c)), which cancel only once.
+
+    Each product errs by at most about eps ||v||_1, and that error meets only F c.
+    """
+    error = 2 * jnp.finfo(coef.dtype).eps * jnp.sum(root(diagonals) @ jnp.abs(coef), axis=-1)
+    return error * (root(forms) + error)

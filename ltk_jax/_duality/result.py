@@ -8,7 +8,7 @@ import numpy as np
 from ltk_jax._base.arrays import nan_if
 from ltk_jax._base.inputs import Faults, is_traced, raise_first, warn
 from ltk_jax._base.pytrees import pytree
-from ltk_jax._duality.bound import Status, relative_gap, verdict  # noqa: F401
+from ltk_jax._duality.bound import Status
 
 
 class ConvergenceWarning(UserWarning):
@@ -69,6 +69,6 @@ def deliver(result: R, faults: Faults) -> R:
     return result
 
 
-def blank_if_refused(result: R, inputs: Any = None) -> R:
+def blank_if_refused(result: R, inputs: Any) -> R:
     """NaN for every number of a refused fit, and every derivative in its `inputs`."""
     return nan_if(result.status >= Status.BAD_INPUT, result, inputs)

@@ -87,12 +87,6 @@ class Risk:
             return jnp.zeros((), z.dtype)
         return jnp.abs(self.value(z + error) + self.value(z - error) - 2 * self.value(z))
 
-    def dual_rounding(self, dual: jax.Array) -> jax.Array:
-        """An allowance for the rounding in `dual_value`, and in the sum that should be zero."""
-        t = self.split(dual)
-        size = jnp.abs(t * self.pieces.gain) + jnp.abs(self.loss.conjugate(t))
-        return 4 * jnp.finfo(dual.dtype).eps * jnp.sum(self.weight * size)
-
     def faults(self) -> Faults:
         xp, y, weight = namespace(self), self.y, self.weight
         return Faults(

@@ -12,7 +12,7 @@ import scipy.sparse
 
 from ltk_jax._base.frozen import Frozen
 from ltk_jax._base.inputs import as_float
-from ltk_jax._duality.result import Status
+from ltk_jax._duality.bound import Status
 from ltk_jax._io import frames, names, scikit_learn
 from ltk_jax._io.encoding import MAPPINGS, SEQUENCES, SPARSE, TYPES, is_constructed
 

@@ -19,7 +19,7 @@ import scipy.sparse
 
 from ltk_jax._base.frozen import Frozen
 from ltk_jax._base.inputs import is_traced
-from ltk_jax._duality.result import Status
+from ltk_jax._duality.bound import Status
 from ltk_jax._io import frames, names, scikit_learn
 
 # Types by their tags: those that are built from a list of items, and from a list of pairs.

@@ -71,7 +71,8 @@ class KernelArguments:
         members, risk = self.kernels, self.standard.risk
         if isinstance(members, LowRankKernels) and risk.is_square:
             members = members._for_row_weights(risk.weight[:, 0])
-        kernels = StandardKernels.of(members, risk.weight)
+        balanced = self.standard.gamma ** (1 if self.standard.units.priced else 0.5)
+        kernels = StandardKernels.of(members, risk.weight, balanced)
         _, gamma, units, faults = self.standard.with_features(kernels.unit)
         problem = MKLProblem(kernels, risk, gamma, self.weight_set)
         if self.constraint is None:

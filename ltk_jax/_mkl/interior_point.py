@@ -50,7 +50,7 @@ class _Progress(NamedTuple):
         return _Progress(least, gap, bound, idle)
 
 
-class _State(NamedTuple):
+class _InteriorState(NamedTuple):
     point: PrimalDual
     trial: PrimalDual  # what to evaluate: the point, or its crossover if `on_boundary`
     vanishes: jax.Array
@@ -108,12 +108,12 @@ class _InteriorPoint:
         self.null_loss, self.eps = problem.risk.null_value(), float(jnp.finfo(tol.dtype).eps)
         self.crossover_gap = _CROSSOVER * jnp.maximum(tol, 100 * self.eps)
 
-    def start(self, warm: Model | None) -> _State:
+    def start(self, warm: Model | None) -> _InteriorState:
         x = working_set.starting_weights(self.problem, warm)
         gram = self.problem.kernels.combine(x[: self.problem.weight_set.n])
         point, no = self.pairs.start(x, gram, warm), jnp.asarray(False)
         worst, count = jnp.full_like(self.tol, jnp.inf), jnp.zeros((), jnp.int32)
-        return _State(
+        return _InteriorState(
             point=point,
             trial=point,
             vanishes=point.slack == 0,
@@ -133,7 +133,7 @@ class _InteriorPoint:
             done=no,
         )
 
-    def iterate(self, state: _State) -> _State:
+    def iterate(self, state: _InteriorState) -> _InteriorState:
         problem, weight_set = self.problem, self.problem.weight_set
         x = weight_set.normalised(state.trial.slack[self.pairs.x])
         if state.gram is None:
@@ -157,7 +157,9 @@ class _InteriorPoint:
         )
         return state._replace(gram=_worth_keeping(gram))
 
-    def evaluate(self, state: _State, rows: RowEquations, x: jax.Array, gram: Gram) -> _Evaluation:
+    def evaluate(
+        self, state: _InteriorState, rows: RowEquations, x: jax.Array, gram: Gram
+    ) -> _Evaluation:
         """The trial, on the working set or on every kernel."""
         problem, risk, weight_set = self.problem, self.problem.risk, self.problem.weight_set
         trial, n, is_priced = state.trial, weight_set.n, weight_set.ball is Ball.NONE
@@ -210,7 +212,7 @@ class _InteriorPoint:
             found, images, error, scan, factored, gap, gap - row_gap, distance, scale, rescale
         )
 
-    def widen(self, state: _State, seen: _Evaluation) -> _State:
+    def widen(self, state: _InteriorState, seen: _Evaluation) -> _InteriorState:
         """After every kernel has been scored, bring in those that are wanted."""
         weight_set = self.problem.weight_set
         if weight_set.is_fixed:
@@ -232,7 +234,7 @@ class _InteriorPoint:
         scan_gap = jnp.where(seen.scanned, scan_gap, state.scan_gap)
         return select(grown, widened, state)._replace(scan_gap=scan_gap)
 
-    def step(self, state: _State, rows: RowEquations, seen: _Evaluation) -> _State:
+    def step(self, state: _InteriorState, rows: RowEquations, seen: _Evaluation) -> _InteriorState:
         """Move the interior point, and choose the next trial."""
         pairs, weight_set, found = self.pairs, self.problem.weight_set, seen.found
         point, free, missed = state.point, state.free, state.on_boundary
@@ -278,7 +280,7 @@ class _InteriorPoint:
         )
 
     def target(
-        self, state: _State, seen: _Evaluation, crossover_gap: jax.Array, idle: jax.Array
+        self, state: _InteriorState, seen: _Evaluation, crossover_gap: jax.Array, idle: jax.Array
     ) -> Target:
         gap = divide(seen.gap, seen.scale)
         # When rounding holds the gap up, every third step tries a crossover all the same.

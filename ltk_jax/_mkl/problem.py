@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from ltk_jax._base.pytrees import pytree, select
-from ltk_jax._duality.bound import form_rounding, lower_bound, relative_gap
+from ltk_jax._duality.bound import factored_rounding, form_rounding, lower_bound, relative_gap
 from ltk_jax._duality.risk import Risk
 from ltk_jax._mkl.weight_set import WeightSet
 from ltk_jax.operators._protocol import KernelOperator
@@ -114,6 +114,8 @@ class MKLProblem:
         return jnp.any(scores < -psd_tolerance(coef.dtype) * largest)
 
     def rounded_up(self, coef: jax.Array, scores: jax.Array, diagonals: jax.Array) -> jax.Array:
+        if getattr(self.kernels, "is_factored", False):
+            return scores + self.gamma * factored_rounding(coef, diagonals, scores / self.gamma)
         return scores + self.gamma * form_rounding(coef, diagonals)
 
     def bound(

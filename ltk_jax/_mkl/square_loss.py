@@ -33,7 +33,7 @@ _LAST_ACCURACY = 1e-4
 _MODEL_STEPS = 40  # enough to gain sixteen digits
 
 
-class _State(NamedTuple):
+class _NewtonState(NamedTuple):
     """The weights to evaluate next are `interior`, less any zeros if `on_boundary`."""
 
     weights: jax.Array
@@ -60,7 +60,7 @@ def solve(
     eps, diagonals = float(jnp.finfo(tol.dtype).eps), kernels.diagonals()
     goal = jnp.maximum(tol, 100 * eps)
 
-    def iterate(state: _State) -> _State:
+    def iterate(state: _NewtonState) -> _NewtonState:
         weights, (_, coef, intercept) = state.weights, state.best.model
         gram = kernels.combine(weights)
         rows = RowSystem(gram, 2 * risk.weight, gamma, risk.fit_intercept, state.jitter)
@@ -153,7 +153,9 @@ def solve(
     yes, no, count = jnp.asarray(True), jnp.asarray(False), jnp.zeros((), jnp.int32)
     best = problem.unsolved(x, jnp.zeros_like(risk.y), jnp.zeros_like(risk.y[0]))
     fixed, jitter = jnp.asarray(weight_set.is_fixed), jnp.full_like(tol, eps)
-    first = _State(x, x, fixed, yes, x < 0, x, worst, worst, jitter, count, best, count - 1, no)
+    first = _NewtonState(
+        x, x, fixed, yes, x < 0, x, worst, worst, jitter, count, best, count - 1, no
+    )
     last = lax.while_loop(lambda state: ~state.done, iterate, first)
     return last.best, last.n_iter
 

@@ -21,7 +21,7 @@ _MAX_ITER = 150
 _PATIENCE = 4  # Steps without progress, once the answer is good enough, before giving up.
 
 
-class Solution(NamedTuple):
+class Minimum(NamedTuple):
     """`x` and `value` are differentiable, and `x` has exact zeros."""
 
     x: jax.Array
@@ -37,13 +37,15 @@ class _Problem(NamedTuple):
     shift: jax.Array
 
 
-class _Iterate(NamedTuple):
+class _InteriorIterate(NamedTuple):
     primal: jax.Array  # x, then the rows' slacks
     dual: jax.Array  # the multipliers of x >= 0, then those of the rows
     ratios: jax.Array
 
 
-def _residuals(problem: _Problem, point: _Iterate) -> tuple[tuple[jax.Array, ...], jax.Array]:
+def _residuals(
+    problem: _Problem, point: _InteriorIterate
+) -> tuple[tuple[jax.Array, ...], jax.Array]:
     """The errors in the rows, in stationarity and in the ratios; and the largest, relatively."""
     region, cost, squares, shift = problem
     (x, slack), (z, y) = (jnp.split(part, [region.size]) for part in point[:2])
@@ -57,7 +59,9 @@ def _residuals(problem: _Problem, point: _Iterate) -> tuple[tuple[jax.Array, ...
     return (rows, stationarity, ratios), jnp.max(jnp.abs(jnp.concatenate(relative)))
 
 
-def _advance(problem: _Problem, point: _Iterate, residuals: tuple[jax.Array, ...]) -> _Iterate:
+def _advance(
+    problem: _Problem, point: _InteriorIterate, residuals: tuple[jax.Array, ...]
+) -> _InteriorIterate:
     """One predictor-corrector step."""
     region, size = problem.region, problem.region.size
     primal, dual, g = point
@@ -70,17 +74,17 @@ def _advance(problem: _Problem, point: _Iterate, residuals: tuple[jax.Array, ...
     (x, slack), (z, y) = (jnp.split(part, [size]) for part in (primal, dual))
     # Two proximal terms, which leave the answer alone. One lets rows give way by their rounding,
     # for redundant rows. The other holds x still along a face where every point is optimal.
-    give = 100 * eps / (1 + jnp.max(g)) / jnp.max(y, initial=1)
-    yielding, diagonal = slack + give * y, z / x + g**2 / shifted + eps**0.45
-    factor = region.factor(diagonal, y / yielding)
+    proximal = 100 * eps / (1 + jnp.max(g)) / jnp.max(y, initial=1)
+    relaxed, diagonal = slack + proximal * y, z / x + g**2 / shifted + eps**0.45
+    factor = region.factor(diagonal, y / relaxed)
     # Complementarity must not outrun the ratios, or x jams against the boundary.
     floor = jnp.minimum(mu / 2, jnp.max(jnp.abs(stationarity) * shifted * jnp.minimum(g, 1)) / 10)
 
-    def longest(step: _Iterate) -> jax.Array:
+    def longest(step: _InteriorIterate) -> jax.Array:
         shrinking = jnp.concatenate([-divide(*pair) for pair in zip(step, point, strict=True)])
         return 1 / jnp.max(shrinking, initial=1e-3)
 
-    def direction(corrects: jax.Array, earlier: _Iterate) -> _Iterate:
+    def direction(corrects: jax.Array, earlier: _InteriorIterate) -> _InteriorIterate:
         length = jnp.minimum(1, longest(earlier))
         reached = jnp.mean((primal + length * earlier.primal) * (dual + length * earlier.dual))
         target = corrects * jnp.maximum(floor, mu * jnp.clip((reached / mu) ** 3, 1e-3, 1))
@@ -94,12 +98,12 @@ def _advance(problem: _Problem, point: _Iterate, residuals: tuple[jax.Array, ...
             dx, d_slack, dy = step
             more = factor.solve(rhs - diagonal * dx + region.apply_transposed(dy))
             more_slack = region.apply(more)
-            return dx + more, d_slack + more_slack, dy - y / yielding * more_slack
+            return dx + more, d_slack + more_slack, dy - y / relaxed * more_slack
 
-        start = (jnp.zeros_like(g), rows, (centring[size:] - y * rows) / yielding)
+        start = (jnp.zeros_like(g), rows, (centring[size:] - y * rows) / relaxed)
         dx, d_slack, dy = jax.lax.fori_loop(0, 1 + 2 * corrects, refine, start)
-        return _Iterate(
-            jnp.concatenate([dx, d_slack + give * dy]),
+        return _InteriorIterate(
+            jnp.concatenate([dx, d_slack + proximal * dy]),
             jnp.concatenate([(centring[:size] - z * dx) / x, dy]),
             -(ratio_error + g * dx) / shifted,
         )
@@ -109,13 +113,13 @@ def _advance(problem: _Problem, point: _Iterate, residuals: tuple[jax.Array, ...
     return jax.tree.map(lambda value, change: value + length * change, point, step)
 
 
-def _iterate(problem: _Problem) -> tuple[_Iterate, jax.Array]:
+def _iterate(problem: _Problem) -> tuple[_InteriorIterate, jax.Array]:
     """The best iterate on a problem of unit scale, and whether it is good enough."""
     region, eps = problem.region, jnp.finfo(problem.cost.dtype).eps
     x, magnitudes = jnp.ones_like(problem.cost), jnp.sqrt(problem.squares)
     primal = jnp.concatenate([x, jnp.maximum(0.1, region.apply(x) - region.rhs)])
     # Multipliers grow slowly and shrink fast, and high-order differences need large ones.
-    start = _Iterate(primal, 30 / primal, magnitudes / (x + problem.shift))
+    start = _InteriorIterate(primal, 30 / primal, magnitudes / (x + problem.shift))
     # Exact zeros need complementarity below the rounding level, which residuals cannot reach.
     goal, enough = eps / 16, eps**0.45
 
@@ -128,8 +132,8 @@ def _iterate(problem: _Problem) -> tuple[_Iterate, jax.Array]:
         gap = jnp.sum(point.primal * point.dual) / size
         # What the rows' errors are worth: with large multipliers, far more than their size.
         worth = jnp.abs(jnp.sum(point.dual[len(x) :] * residuals[0])) / size
-        doubt = jnp.maximum(gap + worth, infeasibility)
-        error = jnp.where(doubt <= enough, jnp.maximum(gap, infeasibility * eps**0.2), doubt)
+        residual = jnp.maximum(gap + worth, infeasibility)
+        error = jnp.where(residual <= enough, jnp.maximum(gap, infeasibility * eps**0.2), residual)
         idle = jnp.where((error < least / 2) | (least > enough), 0, idle + 1)
         idle = jnp.where(jnp.isfinite(error), idle, _PATIENCE)
         best, least = select(error < least, (point, error), (best, least))
@@ -156,24 +160,24 @@ def _lagrangian(point: _Point, frozen: _Frozen) -> jax.Array:
 
 
 def _inverse_hessian(point: _Point, frozen: _Frozen) -> Callable[[_Point], _Point]:
-    """The inverse with the binding rows as stiff springs, which tolerates redundant ones."""
+    """The inverse with the binding rows as stiff penalties, which tolerates redundant ones."""
     (region, _, squares, shift), free, binding = frozen
     region = dataclasses.replace(region, values=region.values * free[region.columns])
     shifted, eps = point[0] + shift, jnp.finfo(squares.dtype).eps
     curvature = jnp.where(free, divide(divide(squares, shifted), shifted**2), 0)
-    springs = binding * eps**-0.75 * (1 + region.absolute().apply(curvature))
-    factor = region.factor(jnp.where(free, curvature + eps**0.6, 1), springs)
+    penalties = binding * eps**-0.75 * (1 + region.absolute().apply(curvature))
+    factor = region.factor(jnp.where(free, curvature + eps**0.6, 1), penalties)
 
     def solve(rhs: _Point) -> _Point:
-        dx = free * factor.solve(free * rhs[0] - region.apply_transposed(springs * rhs[1]))
-        return dx, -springs * (rhs[1] + region.apply(dx))
+        dx = free * factor.solve(free * rhs[0] - region.apply_transposed(penalties * rhs[1]))
+        return dx, -penalties * (rhs[1] + region.apply(dx))
 
     return solve
 
 
 def minimise(
     region: Inequalities, cost: jax.Array, squares: jax.Array, shift: jax.Array | float
-) -> Solution:
+) -> Minimum:
     """Solve the problem. `cost` is of order 1; it and `squares` may leave out the auxiliaries."""
     cost, squares = (jnp.pad(part, (0, region.size - len(part))) for part in (cost, squares))
     region, divisors = region.equilibrated()
@@ -189,16 +193,16 @@ def minimise(
     value = _lagrangian(point, jax.lax.stop_gradient(frozen))
     point = stationary_point(_lagrangian, _inverse_hessian, point, frozen)
     value = optimal_value(_lagrangian, value, point, frozen)
-    return Solution(unit * point[0], unit * value, y / divisors, converged)
+    return Minimum(unit * point[0], unit * value, y / divisors, converged)
 
 
-def maximise_linear(region: Inequalities, scores: jax.Array) -> Solution:
+def maximise_linear(region: Inequalities, scores: jax.Array) -> Minimum:
     """The largest scores'lambda over the region, with multipliers for `Inequalities.bound`."""
     size = jax.lax.stop_gradient(jnp.max(jnp.abs(scores)))
     size = jnp.where(size > 0, size, 1)
     n, zeros = len(scores), jnp.zeros_like(scores)  # Weights that sum to 1 are each about 1 / n.
     x, value, y, converged = minimise(region.in_units_of(1 / n), -scores / size, zeros, 0.0)
-    return Solution(x / n, -size * value / n, size * y, converged)
+    return Minimum(x / n, -size * value / n, size * y, converged)
 
 
 def is_empty(region: Inequalities) -> jax.Array:

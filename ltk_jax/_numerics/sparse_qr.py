@@ -45,7 +45,7 @@ class _Plan(NamedTuple):
 
 
 @dataclasses.dataclass
-class _Step:
+class _Elimination:
     """Work that waits to be done, on the columns `pivots` + `boundary`."""
 
     boundary: list[int]
@@ -54,10 +54,10 @@ class _Step:
     inputs: list[int] = dataclasses.field(default_factory=list)
 
 
-def _group_into_steps(matrix: scipy.sparse.csr_array) -> list[_Step]:
+def _group_into_steps(matrix: scipy.sparse.csr_array) -> list[_Elimination]:
     """Walk up the elimination tree, pooling work until a front is full."""
     size = matrix.shape[1]
-    whole = [_Step([], list(range(size)), np.flatnonzero(np.diff(matrix.indptr)).tolist())]
+    whole = [_Elimination([], list(range(size)), np.flatnonzero(np.diff(matrix.indptr)).tolist())]
     if size <= 2 * _SMALLEST_FRONT or np.diff(matrix.indptr).max(initial=0) > size // 2:
         return whole
     normal = (matrix.T @ matrix + scipy.sparse.eye_array(size)).tocsc()
@@ -84,31 +84,33 @@ def _group_into_steps(matrix: scipy.sparse.csr_array) -> list[_Step]:
     if 2 * width > size:
         return whole
 
-    steps: list[_Step] = []
+    steps: list[_Elimination] = []
 
-    def load(boundary: list[int], *parts: _Step) -> float:
+    def load(boundary: list[int], *parts: _Elimination) -> float:
         return max(
             sum(len(part.pivots) for part in parts) / (width - len(boundary)),
             sum(len(part.rows) for part in parts) / (2 * width),
             sum(len(part.inputs) for part in parts) / _INPUTS,
         )
 
-    def pool(first: _Step, second: _Step) -> _Step:
+    def pool(first: _Elimination, second: _Elimination) -> _Elimination:
         boundary, parts = first.boundary, [first, second]
         while load(boundary, *parts) > 1:
             # A part that is only a leftover gains nothing by being done again.
             parts.sort(key=lambda p: (len(p.pivots + p.rows + p.inputs[1:]) > 0, load(boundary, p)))
             steps.append(parts.pop())
-            parts.append(_Step(boundary, inputs=[len(steps) - 1]))
+            parts.append(_Elimination(boundary, inputs=[len(steps) - 1]))
         a, b = parts
-        return _Step(boundary, a.pivots + b.pivots, a.rows + b.rows, a.inputs + b.inputs)
+        return _Elimination(boundary, a.pivots + b.pivots, a.rows + b.rows, a.inputs + b.inputs)
 
-    waiting: list[list[_Step]] = [[] for _ in range(size)]
-    finished = _Step([])
+    waiting: list[list[_Elimination]] = [[] for _ in range(size)]
+    finished = _Elimination([])
     for column in order:
         front, rows = fronts[column], own_rows[column]
-        batches = [_Step(front, rows=rows[i : i + width]) for i in range(0, len(rows), width)]
-        step = functools.reduce(pool, waiting[column] + batches, _Step(front))
+        batches = [
+            _Elimination(front, rows=rows[i : i + width]) for i in range(0, len(rows), width)
+        ]
+        step = functools.reduce(pool, waiting[column] + batches, _Elimination(front))
         step.pivots.append(column)
         step.boundary = front[1:]
         if step.boundary:

@@ -25,7 +25,7 @@ class Descent(NamedTuple):
     n_steps: jax.Array
 
 
-class _State(NamedTuple):
+class _DescentState(NamedTuple):
     motion: Motion
     residual: jax.Array  # the size of the last step taken, over its length
     goal: jax.Array
@@ -112,20 +112,20 @@ def descend(
     """
     view = _Subproblem(problem, columns)
 
-    def advance(state: _State) -> _State:
+    def advance(state: _DescentState) -> _DescentState:
         trial = accelerate(state.motion, problem.risk.value, view.step, view.inner)
         residual = root(trial.distance) / state.motion.length
         goal = jnp.where(state.goal < 0, reduction * residual, state.goal)
         reached = residual, jnp.where(trial.settled, jnp.inf, goal)
         reached = select(trial.taken, reached, (state.residual, state.goal))
-        return _State(trial.motion, *reached, state.n_steps + 1)
+        return _DescentState(trial.motion, *reached, state.n_steps + 1)
 
     coef, zero = start.point.coef, jnp.zeros_like(reduction)
     first = start.point._replace(coef=coef if columns is None else coef[columns])
     last = lax.while_loop(
         lambda state: (state.residual > state.goal) & (state.n_steps < max_steps),
         advance,
-        _State(Motion.at_rest(first, start.length), zero, zero - 1, jnp.int32(0)),
+        _DescentState(Motion.at_rest(first, start.length), zero, zero - 1, jnp.int32(0)),
     )
     point = last.motion.point
     slack = last.residual * root(jnp.sum(view.metric * point.coef**2))

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ltk_jax._base.frozen import Frozen
-from ltk_jax._base.inputs import Faults, _as_real, cast, cast_leaves, not_finite
+from ltk_jax._base.inputs import Faults, _as_real, cast, cast_leaves, not_finite, private_copy
 from ltk_jax._base.pytrees import static
 from ltk_jax._numerics.inequalities import Inequalities, best_in_box, sum_upward
 from ltk_jax._numerics.separable import is_empty, maximise_linear, minimise
@@ -81,8 +81,8 @@ class Constraint:
             value = getattr(self, field.name)
             if _is_static(field) or any(isinstance(v, Constraint) for v in _items(value)):
                 continue
-            if isinstance(value, list | tuple | range) or hasattr(value, "to_numpy"):
-                vars(self)[field.name] = _as_real(value, field.name)
+            if isinstance(value, list | tuple | range | np.ndarray) or hasattr(value, "to_numpy"):
+                vars(self)[field.name] = private_copy(_as_real(value, field.name))
 
     def inequalities(self, n: int) -> tuple[Any, Any]:
         """Return (A, b) for vectors of length n, with b = None for the cone A lambda >= 0.

@@ -16,7 +16,7 @@ from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from ltk_jax._duality.result import Status
+from ltk_jax._duality.bound import Status
 from ltk_jax.estimators import _padding, _tables
 from ltk_jax.losses import Hinge, Logistic, Loss, Square, SquaredHinge
 

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ltk_jax._base.arrays import divide, map_rows, root
+from ltk_jax._base.arrays import divide, map_rows, nan_if, root
 from ltk_jax._base.compiling import compiled
 from ltk_jax._base.inputs import Faults, any_fault, cast, raise_first
 from ltk_jax._base.pytrees import pytree, static
@@ -207,7 +207,7 @@ def _learn(
 @compiled()
 def _features(feature_map: FeatureMap, X: jax.Array) -> tuple[jax.Array, Faults]:
     faults = _bank._faults(feature_map._exact, X)
-    X = jnp.where(any_fault(faults), jnp.nan, X)
+    X = nan_if(any_fault(faults), X, (feature_map, X))
     return map_rows(feature_map._all_features, X, feature_map._tile, 2), faults
 
 
@@ -228,4 +228,5 @@ def _parts(feature_map: FeatureMap, coef: jax.Array, X: jax.Array) -> tuple[jax.
 
         return lax.collapse(_bank._map_views(bank, if_used), 0, 2)
 
-    return jnp.where(any_fault(faults), jnp.nan, map_rows(rows, X, feature_map._tile, 1)), faults
+    parts = map_rows(rows, X, feature_map._tile, 1)
+    return nan_if(any_fault(faults), parts, (feature_map, coef, X)), faults

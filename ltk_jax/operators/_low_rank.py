@@ -49,6 +49,11 @@ class LowRankKernels:
         """The dtype that a fit computes in."""
         return self.features.dtype
 
+    @property
+    def _has_few_features(self) -> bool:
+        n, rank, m = self.features.shape
+        return n * rank < m
+
     def linear_coef(self, result: Any) -> jax.Array:
         """beta_j = lambda_j F_j c from an `MKLResult`, (n, r) or (n, r, k): f_j = beta_j F_j."""
         result._check_fitted_on(self, "this operator")
@@ -69,14 +74,14 @@ class LowRankKernels:
     def combine(self, weights: jax.Array) -> Gram:
         """sum_j weights_j K_j, in the form that the solver uses."""
         flat, each = lax.collapse(self.features, 0, 2), jnp.repeat(weights, self.features.shape[1])
-        if len(flat) < self.shape[1]:
+        if self._has_few_features:
             return _FeatureGram(flat, each)
         return DenseGram((flat.T * each) @ flat)
 
     def _for_row_weights(self, row_weights: jax.Array) -> "LowRankKernels":
         """For a fit whose curvature is always a multiple of `row_weights`, (m,)."""
         flat, row_weights = lax.stop_gradient((lax.collapse(self.features, 0, 2), row_weights))
-        if len(flat) >= self.shape[1]:
+        if not self._has_few_features:
             return self
         shares = divide(row_weights, row_weights.sum())
         return _WithMoments(self.features, _moments(flat, shares, jnp.ones(len(flat), bool)))

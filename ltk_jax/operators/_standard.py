@@ -10,6 +10,7 @@ from ltk_jax._base.arrays import power_of_two
 from ltk_jax._base.pytrees import pytree
 from ltk_jax._duality.gram import DenseGram, Gram
 from ltk_jax._duality.units import FILL_RATIO
+from ltk_jax.operators._low_rank import LowRankKernels
 from ltk_jax.operators._protocol import KernelOperator
 
 
@@ -23,11 +24,13 @@ class StandardKernels:
     counted_diagonals: jax.Array
 
     @classmethod
-    def of(cls, kernels: KernelOperator, row_weights: jax.Array) -> "StandardKernels":
+    def of(cls, kernels: KernelOperator, row_weights: jax.Array, idle: Any) -> "StandardKernels":
+        """Kernels that are all zero have no size, and take the unit `idle`."""
         diagonals, counted = lax.stop_gradient(kernels.diagonals()), row_weights[:, 0] > 0
         sizes = jnp.sqrt(jnp.max(jnp.abs(diagonals), axis=0))
         largest = jnp.max(sizes, where=counted, initial=0)
-        unit, kept = power_of_two(largest), ~(sizes / FILL_RATIO > largest)
+        unit = power_of_two(jnp.where(largest > 0, largest, idle))
+        kept = ~(sizes / FILL_RATIO > largest)
         return cls(kernels, unit, kept[:, None], jnp.where(counted, diagonals, 0) / unit / unit)
 
     @property
@@ -37,6 +40,12 @@ class StandardKernels:
     @property
     def dtype(self) -> Any:
         return self.members.dtype
+
+    @property
+    def is_factored(self) -> bool:
+        """Whether every product with a kernel goes through its features."""
+        members = self.members
+        return isinstance(members, LowRankKernels) and members._has_few_features
 
     def diagonals(self) -> jax.Array:
         return self.counted_diagonals

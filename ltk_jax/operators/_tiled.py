@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ltk_jax._base.arrays import divide, map_rows
+from ltk_jax._base.arrays import divide, map_rows, nan_if
 from ltk_jax._base.compiling import compiled, product
-from ltk_jax._base.inputs import any_fault, raise_first
+from ltk_jax._base.inputs import any_fault, private_copy, raise_first
 from ltk_jax._base.pytrees import pytree
 from ltk_jax._duality.gram import DenseGram, Gram
 from ltk_jax.kernels import Bank, _bank
@@ -37,7 +37,7 @@ def tiled(bank: Bank, X: Any = None) -> KernelOperator:
     """
     if not isinstance(bank, Bank):
         raise ValueError(f"bank must come from ltk_jax.kernels.make_bank, not be {type(bank)}.")
-    X = None if X is None else bank._matching(X)
+    X = None if X is None else private_copy(bank._matching(X))
     raise_first(_faults(bank, X))
     return TiledKernels(bank, X)
 
@@ -93,7 +93,7 @@ class TiledKernels:
         return self._unless_refused(images if live is None else images * live[:, None, None])
 
     def _unless_refused(self, values: jax.Array) -> jax.Array:
-        return jnp.where(any_fault(_bank._faults(self.bank, self.X)), jnp.nan, values)
+        return nan_if(any_fault(_bank._faults(self.bank, self.X)), values, self)
 
     def _fold(
         self, X: jax.Array, live: jax.Array | None, visit: _Visit, carry: jax.Array

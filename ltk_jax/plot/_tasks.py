@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from scipy.cluster import hierarchy
 
-from ltk_jax import TaskResult
+from ltk_jax._multitask.results import TaskResult
 from ltk_jax.plot._common import Axes, as_names, axes, legend, name_ticks, result_of
 
 

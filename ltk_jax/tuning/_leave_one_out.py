@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from ltk_jax._base.arrays import nan_if
 from ltk_jax._base.compiling import compiled
 from ltk_jax._base.inputs import Faults, any_fault, cast, not_finite, raise_first
 from ltk_jax._duality.arguments import gamma_faults
@@ -80,4 +81,4 @@ def _checked(gram: jax.Array, risk: Risk, gammas: jax.Array) -> tuple[jax.Array,
             "Precision ran out: raise gamma, or use float64.": not_finite(predictions),
         }
     )
-    return jnp.where(any_fault(faults), jnp.nan, predictions), faults
+    return nan_if(any_fault(faults), predictions, (gram, risk, gammas)), faults

@@ -5,37 +5,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import task_reference as reference
-from jax.scipy.special import xlog1py
 from mkl_reference import CLASSIFIERS, LOSSES
+from own_losses import LogCosh, Pinball
 from task_reference import MODELS, M, T
 
 import ltk_jax as ltk
 
 slow = pytest.mark.slow
 N_STEPS = 6
-
-
-class LogCosh(ltk.losses.Loss):
-    of_residual = True
-
-    def __call__(self, y, z):
-        return jnp.logaddexp(y - z, z - y) - np.log(2)
-
-    def pieces(self, y):
-        return ltk.losses.Pieces(jnp.ones_like(y)[None], y[None], -1.0, 1.0)
-
-    def conjugate(self, t):
-        return (xlog1py(1 + t, t) + xlog1py(1 - t, -t)) / 2
-
-
-class Pinball(ltk.losses.Loss):
-    level: float
-
-    def __call__(self, y, z):
-        return jnp.maximum(self.level * (y - z), (self.level - 1) * (y - z))
-
-    def pieces(self, y):
-        return ltk.losses.Pieces(jnp.ones_like(y)[None], y[None], self.level - 1, self.level)
 
 
 LOSSES = LOSSES | {"log-cosh": LogCosh(), "pinball": Pinball(0.7)}

@@ -20,7 +20,7 @@ _FIRST_KERNELS = 3
 
 
 @pytree
-class Box:
+class ParameterBox:
     """omega = lower + scale * expm1(bend * t), which takes [0, 1] to [lower, upper].
 
     `extent` is each axis's length, in units over which a kernel changes appreciably.
@@ -88,7 +88,7 @@ class Domain:
     """The kernel at each position."""
 
     grams: FamilyGrams
-    chart: Box | Catalogue
+    chart: ParameterBox | Catalogue
 
     def gram(self, position: jax.Array) -> jax.Array:
         return self.grams(self.chart.params(position))
@@ -99,7 +99,7 @@ class Domain:
 
     def expansion(self, position: jax.Array, coef: jax.Array) -> tuple[jax.Array, ...]:
         """G c; its derivatives in the position, (P, m, k); and the Hessian of c'G c, (P, P)."""
-        if isinstance(self.grams, BlockGrams) and isinstance(self.chart, Box):
+        if isinstance(self.grams, BlockGrams) and isinstance(self.chart, ParameterBox):
             # Several times quicker than the automatic derivatives below.
             box = self.chart
             image, slopes, hessian = self.grams.expansion(box.params(position), coef)
@@ -133,7 +133,7 @@ def make_domain(family: KernelFamily, X: jax.Array) -> Domain:
         wide = (lower > 0) & (upper >= 30 * lower)
         bend = jnp.where(wide, jnp.log(jnp.where(wide, divide(upper, lower), 1)), _STRAIGHT)
         extent = jnp.where(upper > lower, jnp.maximum(bend, _USER_EXTENT), _STRAIGHT)
-        return Domain(grams, Box(family.lower, family.upper, bend, extent))
+        return Domain(grams, ParameterBox(family.lower, family.upper, bend, extent))
 
     if isinstance(fixed, BlockGrams):
         farthest = jnp.max(fixed.distances, axis=(1, 2))
@@ -145,4 +145,4 @@ def make_domain(family: KernelFamily, X: jax.Array) -> Domain:
     bend = jnp.maximum(jnp.log1p((upper - lower) * reach / (1 + lower * reach)), _STRAIGHT)
     # The rows say nothing of a constant block's rate, so it stays at its least.
     upper = jnp.where(farthest > 0, family.upper, family.lower)
-    return Domain(grams, Box(family.lower, upper, bend, bend))
+    return Domain(grams, ParameterBox(family.lower, upper, bend, bend))
