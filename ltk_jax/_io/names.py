@@ -75,15 +75,35 @@ _RESULT = (
     "coef intercept objective dual_coef lower_bound gap certified converged status n_iter",
     # Further fields of every result go here.
 )
-_TASK_RESULT = (*_RESULT, Field("typical_task", "_typical", None))
+_TASK_RESULT = (
+    *_RESULT,
+    Field("typical_task", "_typical", None),
+    Field("column_factors", "_column_factors", None),
+)
 
 _ESTIMATOR = (
     "alpha loss fit_intercept tol max_iter",
     "n_features_in_ feature_names_in_ alpha_ weights_ weight_names_ intercept_",
     "gap_ status_ certified_ n_iter_ result_",
+    Field("memory_budget", "memory_budget", None),
+    Field("progress", "progress", True),
+    Field("coding_", "_coding_"),
+    Field("importances_", "_importances_"),
+    Field("residuals_", "_residuals_"),
+    Field("residual_weights_", "_residual_weights_"),
 )
-_CLASSIFIER = ("class_weight classes_",)
-_KERNEL_ESTIMATOR = (*_ESTIMATOR, "memory_budget random_state support_ support_vectors_ dual_coef_")
+_CLASSIFIER = (
+    "class_weight classes_",
+    Field("link_", "_link_"),
+    Field("class_factors_", "_class_factors_", 1.0),
+)
+_KERNEL_ESTIMATOR = (
+    *_ESTIMATOR,
+    "random_state support_ support_vectors_ dual_coef_",
+    Field("typical_rows_", "_typical_rows_"),
+    Field("residual_rows_", "_residual_rows_"),
+)
+_SCALE = (Field("scale", "scale", None), Field("column_factors_", "_column_factors_", 1.0))
 _MKL = (
     *_KERNEL_ESTIMATOR,
     "kernels views scale p constraint squared n_components approximation",
@@ -92,18 +112,21 @@ _MKL = (
     Field("kernels_", "_kinds_"),
     Field("kernel_factors_", "_factors_"),
     Field("feature_map_", "_feature_map_"),
+    Field("chosen_kernels_", "_chosen_"),
     Field("feature_coef_", "_linear_coef_"),
 )
 _CONTINUOUS = (
     *_KERNEL_ESTIMATOR,
     "family blocks max_kernels n_starts",
     "family_ params_ param_names_",
+    *_SCALE,
 )
-_SPARSE = (*_ESTIMATOR, "constraint squared coef_")
+_SPARSE = (*_ESTIMATOR, "constraint squared coef_ coef_names_", *_SCALE)
 _MULTI_TASK = (
     *_ESTIMATOR,
     "task_column structure n_clusters",
-    "tasks_ coef_ feature_kernel_ clusters_",
+    "tasks_ coef_ coef_names_ feature_kernel_ clusters_",
+    *_SCALE,
 )
 
 SCHEMAS = {
@@ -199,6 +222,15 @@ SCHEMAS = {
     "Path": Schema("tuning.Path", "gammas fits"),
     "CrossValidation": Schema("tuning.CrossValidation", "gammas errors best_gamma best"),
     "Tuned": Schema("tuning.Tuned", "params error history best"),
+    "ChosenKernel": Schema(
+        "tuning.ChosenKernel",
+        "gamma weights rates log_evidence n_iter converged",
+        Field("views", "_stacks"),
+        Field("origin", "_origin"),
+        Field("mean", "_mean"),
+        Field("factors", "_factors"),
+    ),
+    "ViewKernels": Schema("_evidence.kernel.ViewKernels", "view columns scales materns"),
     # Estimators
     "MKLRegressor": Schema("estimators.MKLRegressor", *_MKL),
     "MKLClassifier": Schema("estimators.MKLClassifier", *_MKL, *_CLASSIFIER),
@@ -212,7 +244,14 @@ SCHEMAS = {
     ),
     "MultiTaskRegressor": Schema("estimators.MultiTaskRegressor", *_MULTI_TASK),
     "MultiTaskClassifier": Schema("estimators.MultiTaskClassifier", *_MULTI_TASK, *_CLASSIFIER),
-    "ViewScaling": Schema("estimators._views.ScaledViews", "names columns origin factors"),
+    "ViewScaling": Schema(
+        "estimators._views.ScaledViews", "names columns origin factors column_factors"
+    ),
+    "ChosenKernels": Schema("estimators._chosen.ChosenKernels", "columns kernel feature_map"),
+    "DerivedColumns": Schema(
+        "estimators._derived.DerivedColumns", "centre width ramp_source ramp_ends mean factors axes"
+    ),
+    "Coding": Schema("estimators._coding.Coding", "names source fills encoders times"),
 }
 
 

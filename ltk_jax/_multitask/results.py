@@ -43,6 +43,8 @@ class TaskResult(Result):
     """A `Result` with a linear model for each task: `coef` is W, (T, d), and `intercept` (T,)."""
 
     _typical: TypicalTask | None = dataclasses.field(default=None, kw_only=True, repr=False)
+    # What an estimator multiplied the columns by. Only `coef` is then in their own units.
+    _column_factors: Any = dataclasses.field(default=None, kw_only=True, repr=False)
     _columns: ClassVar[str] = "as in the fit"
 
     def predict(self, X: Any, task: Any) -> jax.Array:
@@ -63,6 +65,10 @@ class TaskResult(Result):
         values, broken = _predict(X, task, self.coef, self.intercept)
         raise_first(Faults({BAD_X: broken}))
         return values
+
+    @property
+    def _scaled_coef(self) -> jax.Array:
+        return self.coef if self._column_factors is None else self.coef / self._column_factors
 
     def _rows(self, X: jax.Array) -> jax.Array:
         if X.shape[1] != (d := self.coef.shape[1]):
@@ -147,7 +153,7 @@ class TaskClustersResult(TaskResult):
         [0.5, 0.5, 0.0, 0.0]
         """
         require_single(self)
-        return _task_kernel(self.coef, self.feature_kernel, self._within, self._mean)
+        return _task_kernel(self._scaled_coef, self.feature_kernel, self._within, self._mean)
 
     def clusters(self) -> np.ndarray:
         """Each task's cluster, (T,), numbered in order of appearance. It cannot be traced.
@@ -162,7 +168,7 @@ class TaskClustersResult(TaskResult):
         from sklearn.cluster import KMeans
 
         require_single(self)
-        coef, kernel = np.asarray(self.coef, float), np.asarray(self.feature_kernel, float)
+        coef, kernel = np.asarray(self._scaled_coef, float), np.asarray(self.feature_kernel, float)
         left, _, right = np.linalg.svd(coef - coef.mean(axis=0), full_matrices=False)
         excess = np.sum(right @ kernel * right, axis=1) - float(self._within)
         points = left * np.sqrt(excess.clip(0))

@@ -27,7 +27,7 @@ from ltk_jax.tasks._indices import count_tasks
 from ltk_jax.tasks._sets import Schatten, as_task_kernels, stack_faults
 
 # What a new task needs of a result, so that one program serves fits on any number of rows.
-_LEARNED = "coef", "weights", "_scale", "features", "importances", "feature_kernel", "_typical"
+_LEARNED = "weights", "_scale", "features", "importances", "feature_kernel", "_typical"
 
 
 def fit_new_tasks(
@@ -90,6 +90,8 @@ def fit_new_tasks(
     if m == 0 and np.size(y) == 0:
         X, y, task, sample_weight = np.zeros((1, d)), [1], [0], [0]
     learned = {name: getattr(fitted, name) for name in _LEARNED if hasattr(fitted, name)}
+    factors = np.ones(d) if fitted._column_factors is None else fitted._column_factors
+    learned |= {"coef": fitted._scaled_coef, "factors": factors}
     learned, stack = cast_leaves(learned, "fitted", dtype), _grown(fitted, task_kernels, dtype)
     typical, T = learned["_typical"], len(fitted.coef)
     risk, outputs = make_risk(y, max(m, 1), dtype, loss, sample_weight, fit_intercept is not False)
@@ -102,7 +104,8 @@ def fit_new_tasks(
 
     # Origins come off before the data are narrowed to float32.
     level = typical.level if typical else cast(fitted.intercept, "fitted", dtype).mean()
-    X = as_shifted(X, "X", dtype, typical.mean_row if typical else np.zeros((), dtype))[0]
+    origin = typical.mean_row / learned["factors"] if typical else np.zeros((), dtype)
+    X = as_shifted(X, "X", dtype, origin)[0]
     y = as_shifted(y, "y", dtype, level)[0] if loss.of_residual else risk.y[:, 0]
     risk, gamma = dataclasses.replace(risk, y=y), cast_scalar(gamma, "gamma", dtype)
     Z, kernel, more, back = _whitened(learned, stack, X, risk, task, level, gamma, n_tasks=n_tasks)
@@ -164,7 +167,8 @@ def _whitened(
 ) -> tuple:
     """Features Z under which C is the identity over columns. The last one moves the intercept."""
     (mean, factor, kernel, trace), typical = _prior(learned, stack), learned["_typical"]
-    (T, d), weight, rows = learned["coef"].shape, risk.weight[:, 0], without_fill(X, risk.weight)
+    (T, d), weight = learned["coef"].shape, risk.weight[:, 0]
+    rows = without_fill(X, risk.weight) * learned["factors"]
     column, mean_row = jnp.zeros(n_tasks, X.dtype), jnp.zeros(d, X.dtype)
     if typical:
         # The pooled model replaces the mean task. Under a stack, a task keeps its own difference.
@@ -193,14 +197,14 @@ def _whitened(
         Z,
         kernel,
         {"offset": offset, "refusals": refusals},
-        (mean, factor, column, mean_row, level),
+        (mean, factor, column, mean_row, level, learned["factors"]),
     )
 
 
 @compiled("m")
 def _unwhitened(fit: TaskResult, *back: jax.Array, m: int) -> TaskResult:
-    mean, factor, column, mean_row, level = back
+    mean, factor, column, mean_row, level, factors = back
     coef = mean + jnp.dot(fit.coef[:, :-1], factor.T)
     intercept = fit.intercept + level + column * fit.coef[:, -1] - coef @ mean_row
-    changes = {"coef": coef, "intercept": intercept, "dual_coef": fit.dual_coef[:m]}
+    changes = {"coef": coef * factors, "intercept": intercept, "dual_coef": fit.dual_coef[:m]}
     return dataclasses.replace(fit, **changes, _typical=None)

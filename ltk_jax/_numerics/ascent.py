@@ -55,7 +55,7 @@ class Ascent(NamedTuple):
     most_steps: int
 
     def from_one(self, start: jax.Array) -> tuple[jax.Array, jax.Array]:
-        last = lax.while_loop(self._unfinished, self._step, self._begin(start))
+        last = lax.while_loop(self.unfinished, self.step, self.begin(start))
         return last.point, last.height
 
     def from_many(
@@ -67,11 +67,11 @@ class Ascent(NamedTuple):
         """
 
         def begin(origins: jax.Array) -> _Climb:
-            return jax.vmap(self._begin)(starts[jnp.minimum(origins, count - 1)])
+            return jax.vmap(self.begin)(starts[jnp.minimum(origins, count - 1)])
 
         def step(pool: _Pool) -> _Pool:
-            climbs = jax.vmap(self._step)(jax.tree.map(spread_over_devices, pool.climbs))
-            free = ~self._unfinished(climbs)
+            climbs = jax.vmap(self.step)(jax.tree.map(spread_over_devices, pool.climbs))
+            free = ~self.unfinished(climbs)
             done = jnp.where(free & (pool.origins < count), pool.origins, len(starts))
             origins = jnp.where(free, jnp.max(pool.origins) + jnp.cumsum(free), pool.origins)
             return _Pool(
@@ -86,16 +86,16 @@ class Ascent(NamedTuple):
         last = lax.while_loop(lambda pool: jnp.min(pool.origins) < count, step, first)
         return last.points, last.heights
 
-    def _begin(self, start: jax.Array) -> _Climb:
+    def begin(self, start: jax.Array) -> _Climb:
         zero, lowest = jnp.zeros_like(start), jnp.full((), -jnp.inf, start.dtype)
         optimiser, count = _lbfgs().init(start), jnp.zeros((), jnp.int32)
         optimiser = optimiser._replace(weights_memory=optimiser.weights_memory.astype(start.dtype))
         return _Climb(start, lowest, zero, zero, optimiser, jnp.ones_like(lowest), count, count)
 
-    def _unfinished(self, climb: _Climb) -> jax.Array:
+    def unfinished(self, climb: _Climb) -> jax.Array:
         return (climb.idle < _PATIENCE) & (climb.steps < self.most_steps)
 
-    def _step(self, old: _Climb) -> _Climb:
+    def step(self, old: _Climb) -> _Climb:
         """One evaluation, even while backtracking, so that climbs keep pace under `vmap`."""
         trial = jnp.clip(old.point + old.move, self.lower, self.upper)
         height, slope = self.value_and_slope(trial)

@@ -3,33 +3,30 @@
 import abc
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
-import jax
 import numpy as np
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted
 
-from ltk_jax._base.compiling import compiled
-from ltk_jax.estimators import _padding
-from ltk_jax.estimators._base import Estimator, Training, widest_precision
+from ltk_jax.estimators import _left_out, _padding
+from ltk_jax.estimators._base import SAMPLE_ROWS, Estimator, widest_precision
 from ltk_jax.estimators._memory import Needs
-from ltk_jax.losses import Square
+from ltk_jax.estimators._roles import Regressor
+from ltk_jax.estimators._training import Posed, Training
 
-GramFunction = Callable[[np.ndarray, np.ndarray], Any]
-
-
-@compiled()
-def _product(gram: Any, coef: Any) -> jax.Array:
-    return gram @ coef
+RowFunction = Callable[[np.ndarray], Any]
+# Importances are measured on between these many rows: as many as this many operations pay for.
+_FEWEST_SHUFFLED, _MOST_SHUFFLED, _SHUFFLING_WORK = 16, 256, 2e10
 
 
 @dataclasses.dataclass(eq=False, repr=False, kw_only=True)
 class KernelEstimator(Estimator):
     """f(x) = sum_i c_i K(x, x_i), over the rows whose c is not zero."""
 
-    memory_budget: Any = None
     random_state: Any = None
+
+    _marks_gaps: ClassVar[bool] = True
 
     def learned_kernel(self, X: Any, Z: Any = None) -> np.ndarray:
         """The kernel that the fit chose, between the rows X and Z, (len(X), len(Z)).
@@ -37,24 +34,29 @@ class KernelEstimator(Estimator):
         By default Z is X. With precomputed kernels, X is a stack as in `predict` and there is no Z.
         """
         check_is_fitted(self)
-        rows = self._read_X(X, reset=False)[0]
+        rows = self._read_X(X)[0]
         if rows.ndim == 3:
             if Z is not None:
                 raise ValueError("A stack of precomputed kernels holds both sets of rows: drop Z.")
             return rows @ self.weights_
-        others = rows if Z is None else self._read_X(Z, reset=False)[0]
-        padded = others[_padding.row_cycle(len(others))]
+        others = rows if Z is None else self._read_X(Z)[0]
         with widest_precision():
-            gram = _padding.in_batches(lambda batch: self._gram(batch, padded), rows)
-        return gram[:, : len(others)]
+            return _padding.in_batches(self._kernel_to_any(others), rows)
+
+    def _kernel_to_any(self, Z: np.ndarray) -> RowFunction:
+        kernel = self._kernel_to(Z[_padding.row_cycle(len(Z))])
+        return lambda batch: np.asarray(kernel(batch))[:, : len(Z)]
 
     @abc.abstractmethod
-    def _gram(self, X: np.ndarray, Z: np.ndarray) -> Any:
-        """The learned kernel, for round numbers of rows."""
+    def _kernel_to(self, Z: np.ndarray) -> RowFunction:
+        """From a batch of rows to their learned kernel with Z, of which there is a round number."""
 
     def _needs(self, training: Training, n_kernels: int, n_columns: int) -> Needs:
         m, outputs = _padding.round_size(len(training.y)), training.y[0].size
-        return Needs(n_kernels, m, outputs, n_columns, isinstance(self._loss(), Square))
+        return Needs(n_kernels, m, outputs, n_columns, self._has_square_loss())
+
+    def _sample_size(self, training: Training, posed: Posed) -> float:
+        return SAMPLE_ROWS
 
     def _seed(self) -> int:
         """None is a fixed seed, so that a fit is always the same."""
@@ -69,10 +71,61 @@ class KernelEstimator(Estimator):
         self.dual_coef_ = result.coef[self.support_]
         if keep_rows:
             self.support_vectors_ = training.X[self.support_]
+        if training.X.ndim == 2:
+            rows = training.pooled().shuffled(np.zeros(m, int))[:_MOST_SHUFFLED]
+            self._typical_rows_ = training.X[rows]
         return dataclasses.replace(result, coef=result.coef[:m], dual_coef=result.dual_coef[:m])
 
-    def _expand(self, gram: GramFunction, X: np.ndarray) -> np.ndarray:
-        """gram(X, the support vectors) c, in batches."""
-        support = self.support_vectors_[_padding.row_cycle(len(self.support_))]
+    def _expand(self, kernel_to: Callable[[np.ndarray], RowFunction], X: np.ndarray) -> np.ndarray:
+        """A kernel between X and the support vectors, times c, in batches."""
+        kernel = kernel_to(self.support_vectors_[_padding.row_cycle(len(self.support_))])
         coef = _padding.with_zero_rows(self.dual_coef_)
-        return _padding.in_batches(lambda batch: _product(gram(batch, support), coef), X)
+        return _padding.in_batches(lambda batch: np.asarray(kernel(batch)) @ coef, X)
+
+    def _importances(self) -> np.ndarray:
+        """It takes a prediction for each column, so it waits until it is asked for."""
+        if not hasattr(self, "_typical_rows_"):
+            raise AttributeError("feature_importances_ needs a fit on a table, by this release.")
+        source, changes = self._coding_.source, np.zeros(self.n_features_in_)
+        count = _SHUFFLING_WORK / (len(changes) * len(source) * min(len(self.support_), 2048))
+        rows = self._typical_rows_[: max(_FEWEST_SHUFFLED, int(count))]
+        others, step = np.roll(rows, 1, axis=0), max(1, 2048 // len(rows))
+        with widest_precision():
+            before = self._values(rows, None)
+            for some in np.split(np.arange(len(changes)), range(step, len(changes), step)):
+                shuffled = np.vstack([np.where(source == j, others, rows) for j in some])
+                after = self._values(shuffled, None).reshape(len(some), *before.shape)
+                changes[some] = np.sum((after - before).reshape(len(some), -1) ** 2, axis=1)
+        return np.where(changes > 1e-20 * np.sum((before - self.intercept_) ** 2), changes, 0)
+
+
+class KernelRegressor(KernelEstimator, Regressor):
+    """With the square loss, its intervals widen away from the training rows."""
+
+    def _calibrate(self, held_out: Training, scores: np.ndarray) -> None:
+        super()._calibrate(held_out, scores)
+        if self._has_square_loss() and held_out.X.ndim == 2:
+            self._residual_rows_ = held_out.X
+
+    def _spreads(self, X: np.ndarray, task: np.ndarray | None) -> tuple[Any, Any]:
+        """The deviations of a Gaussian process with the learned kernel, given the other rows."""
+        if not hasattr(self, "_residual_rows_"):
+            return super()._spreads(X, task)
+        rows, weight = self._residual_rows_, self._residual_weights_
+        noise = self.alpha_ / (1 if getattr(self, "squared", True) else 2)
+        roots, kernel = np.sqrt(weight / noise), self._kernel_to_any(rows)
+        gram = _padding.in_batches(kernel, rows)
+        inverse = _left_out.inverse_factor(roots[:, None] * gram * roots)
+        level = inverse @ roots * self.fit_intercept
+        precision = level @ level or np.inf
+        slack = np.sum(inverse**2, axis=0) - (level @ inverse) ** 2 / precision
+        old = (1 / np.maximum(slack, 1e-12) - 1) / roots**2
+
+        def variances(batch: np.ndarray) -> np.ndarray:
+            known = inverse @ (kernel(batch) * roots).T
+            prior = np.diagonal(self._kernel_to(batch)(batch))
+            return prior - np.sum(known**2, axis=0) + (1 - level @ known) ** 2 / precision
+
+        both = _padding.in_batches(variances, X), old
+        new, old = (np.sqrt(np.maximum(x, 0) + noise / weight.mean()) for x in both)
+        return new, old

@@ -1,4 +1,4 @@
-"""How much memory a kernel fit needs and may have, worked out before anything is allocated."""
+"""How much memory a fit needs and may have, worked out before anything is allocated."""
 
 import dataclasses
 import math
@@ -16,23 +16,38 @@ from ltk_jax.operators._low_rank import MOMENT_BLOCK
 
 # The share of the machine's or the device's memory that a fit may take by default.
 _DEFAULT_SHARE = 0.8
-_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+_OWN_GROUPS, _GROUPS_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+
+
+def default_device() -> Any:
+    """Where JAX puts new arrays. `jax.default_device` takes a device or a platform's name."""
+    chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
+    return jax.local_devices(backend=chosen)[0] if isinstance(chosen, str | None) else chosen
+
+
+def _container_limits() -> list[int]:
+    """Those of this process's control group and of each one above it, in cgroup v2 and v1."""
+    files = []
+    for line in _OWN_GROUPS.read_text().splitlines() if _OWN_GROUPS.is_file() else []:
+        _, controllers, path = line.split(":", 2)
+        if not controllers or "memory" in controllers.split(","):
+            root, name = ("memory", "memory.limit_in_bytes") if controllers else ("", "memory.max")
+            group = Path(path.lstrip("/"))
+            files += [_GROUPS_ROOT / root / folder / name for folder in (group, *group.parents)]
+    texts = [file.read_text().strip() for file in files if os.access(file, os.R_OK)]
+    return [int(text) for text in texts if text.isdigit()]
 
 
 def _limit() -> float:
     """The accelerator's memory; or the least of the machine's, container's and process's."""
-    if statistics := jax.local_devices()[0].memory_stats():
-        return statistics["bytes_limit"]
+    if limit := (default_device().memory_stats() or {}).get("bytes_limit"):
+        return limit
     if sys.platform == "win32":
         return math.inf
     import resource
 
-    limits = [
-        os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"),
-        resource.getrlimit(resource.RLIMIT_AS)[0],
-    ]
-    if _CONTAINER_LIMIT.is_file() and (text := _CONTAINER_LIMIT.read_text().strip()).isdigit():
-        limits.append(int(text))
+    machine = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    limits = [machine, resource.getrlimit(resource.RLIMIT_AS)[0], *_container_limits()]
     return min(limit for limit in limits if limit > 0)
 
 
@@ -55,6 +70,16 @@ def _readable(size: float) -> str:
     return f"{size / 1000**power:,.1f} {('bytes', 'kB', 'MB', 'GB', 'TB')[power]}"
 
 
+def require(needed: float, budget: Any, what: str, cure: str = "") -> None:
+    """Refuse `what`, such as "10 rows", if it needs more bytes than a `memory_budget` allows."""
+    if needed > (allowed := budget_in_bytes(budget)):
+        raise MemoryError(
+            f"This fit on {what} needs about {_readable(needed)}, but the memory budget is "
+            f"{_readable(allowed)}. {cure}Fewer rows need less; if there is more memory, raise "
+            "memory_budget."
+        )
+
+
 @dataclasses.dataclass(frozen=True)
 class Needs:
     """The bytes for a fit of n kernels on m rows with k outputs, in each way of holding them.
@@ -67,6 +92,7 @@ class Needs:
     k: int
     columns: int
     is_square_loss: bool
+    exact_features: int = 0  # those that a low-rank fit has at any rank
 
     def _bytes(self, side: int, kernel_entries: int) -> int:
         """For a solve that factors matrices of that side."""
@@ -79,7 +105,7 @@ class Needs:
         return self._bytes(self.m, stored_matrices * self.m**2)
 
     def low_rank(self, rank: int) -> int:
-        features = self.n * rank
+        features = self.n * rank + self.exact_features
         # Forming the features' moments copies a few blocks of them.
         copies = (2 if self.is_square_loss else 3) * min(features, MOMENT_BLOCK) * self.m
         return self._bytes(min(features, self.m), features * (self.m + rank) + copies)
@@ -88,12 +114,3 @@ class Needs:
         """A round rank that fits, if there is a useful one."""
         ranks = (1000, 500, 200, 100, 50, 20, 10)
         return next((r for r in ranks if r < self.m and self.low_rank(r) <= budget), None)
-
-    def require(self, needed: int, budget: float, cure: str = "") -> None:
-        """Refuse a fit that needs more than the budget; `cure` is the best way out."""
-        if needed > budget:
-            raise MemoryError(
-                f"This fit on about {self.m:,} rows needs about {_readable(needed)}, but the "
-                f"memory budget is {_readable(budget)}. {cure}Fewer rows need less; if there is "
-                "more memory, raise memory_budget."
-            )

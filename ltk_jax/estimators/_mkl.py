@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import numbers
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -13,25 +13,24 @@ from sklearn.utils import check_array
 from sklearn.utils.validation import check_is_fitted
 
 from ltk_jax._base.compiling import compiled
+from ltk_jax._evidence.search import MAX_ITER
 from ltk_jax._mkl.arguments import as_kernels
 from ltk_jax._mkl.fit import fit_mkl, fit_structured_mkl
 from ltk_jax.constraints import Orthant
-from ltk_jax.estimators import _padding
-from ltk_jax.estimators._base import (
-    Classifier,
-    Posed,
-    Regressor,
-    Training,
-    distinct,
-    on_host,
-    widest_precision,
-)
-from ltk_jax.estimators._expansion import KernelEstimator
+from ltk_jax.estimators import _chosen, _left_out, _padding, _solving
+from ltk_jax.estimators._alpha import AlphaRange
+from ltk_jax.estimators._base import SAMPLE_ROWS, HeldOut, distinct, on_host, widest_precision
+from ltk_jax.estimators._coding import moments
+from ltk_jax.estimators._expansion import KernelEstimator, KernelRegressor, RowFunction
 from ltk_jax.estimators._memory import budget_in_bytes
+from ltk_jax.estimators._roles import Classifier
+from ltk_jax.estimators._training import Posed, Training
 from ltk_jax.estimators._views import (
     ScaledViews,
     count_kernels,
     one_by_one,
+    ridge_and_parts,
+    stack_and_factors,
     times,
     unit_variance_factors,
     weighted_gram,
@@ -39,11 +38,12 @@ from ltk_jax.estimators._views import (
 from ltk_jax.kernels import Gaussian, Linear, make_bank
 from ltk_jax.kernels._kinds import Kind
 from ltk_jax.kernels._rows import Views, resolve_views
-from ltk_jax.operators import FeatureMap, LowRankKernels, make_feature_map, tiled
+from ltk_jax.operators import LowRankKernels, make_feature_map, tiled
 from ltk_jax.operators._protocol import KernelOperator
+from ltk_jax.operators._psd import is_psd
 
 
-def _default_kernels(n_columns: int) -> tuple[Kind, ...]:
+def _fixed_kernels(n_columns: int) -> tuple[Kind, ...]:
     """With fewer columns a row has nearer neighbours, so narrower kernels are of use."""
     rates = np.geomspace(1 / 16, max(1, 16 / n_columns), 5)
     return Linear(), Gaussian([float(f"{rate:.2g}") for rate in rates])
@@ -69,6 +69,7 @@ class _MKL(KernelEstimator):
     approximation: str = "nystroem"
 
     _linear_coef_: np.ndarray = dataclasses.field(init=False)
+    _default_max_iter: ClassVar[int] = 200
 
     def predict_per_view(self, X: Any) -> dict[str, np.ndarray]:
         """Each view's part of f, by name. With `intercept_` the parts sum to f + b.
@@ -77,7 +78,7 @@ class _MKL(KernelEstimator):
         precomputed kernel counts as a view.
         """
         check_is_fitted(self)
-        rows = self._read_X(X, reset=False)[0]
+        rows = self._read_X(X)[0]
         with widest_precision():
             parts = self._parts(rows)
         shape = (len(rows), *self.dual_coef_.shape[1:])
@@ -90,9 +91,23 @@ class _MKL(KernelEstimator):
     def _is_precomputed(self) -> bool:
         return isinstance(self.kernels, str) and self.kernels == "precomputed"
 
-    def _read_X(self, X: Any, reset: bool) -> tuple[np.ndarray, None]:
+    @property
+    def _chooses_kernels(self) -> bool:
+        """The other options each speak of a list of kernels, which is then `_fixed_kernels`."""
+        is_plain = self.p == 1 and self.constraint is None and self._flag("squared")
+        return self.kernels is None and is_plain and self._flag("scale")
+
+    def _read_X(self, X: Any) -> tuple[np.ndarray, np.ndarray | None]:
+        return (self._read_stack(X, False), None) if self._is_precomputed else super()._read_X(X)
+
+    def _read_training_X(self, X: Any, weight: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
         if not self._is_precomputed:
-            return super()._read_X(X, reset)[0], None
+            return super()._read_training_X(X, weight)
+        stack = self._read_stack(X, True)
+        self._check_rows(len(stack), len(weight))
+        return stack, None
+
+    def _read_stack(self, X: Any, reset: bool) -> np.ndarray:
         stack = check_array(X, dtype=np.float64, allow_nd=True, input_name="X", estimator=self)
         if reset and stack.ndim == 3 and stack.shape[0] == stack.shape[1] and stack.size:
             self.n_features_in_ = len(stack)
@@ -103,10 +118,10 @@ class _MKL(KernelEstimator):
                 "rows, then training rows, then kernels. For a stack with the kernels first, use "
                 "np.moveaxis(grams, 0, -1); for a single kernel, gram[:, :, None]."
             )
-        return stack, None
+        return stack
 
     def _kinds(self) -> tuple[Kind, ...]:
-        kernels = _default_kernels(self.n_features_in_) if self.kernels is None else self.kernels
+        kernels = _fixed_kernels(self.n_features_in_) if self.kernels is None else self.kernels
         kinds = tuple(kernels) if isinstance(kernels, Sequence) else (kernels,)
         if not kinds or not all(isinstance(kind, Kind) for kind in kinds):
             raise ValueError(
@@ -115,33 +130,79 @@ class _MKL(KernelEstimator):
             )
         return kinds
 
-    def _stack(self, training: Training) -> KernelOperator:
-        """The operator for precomputed kernels."""
-        if self.n_components is not None or not (
-            isinstance(self.views, str) and self.views == "all"
-        ):
+    def _prepare(self, training: Training) -> None:
+        X, weight, labels = training.X, training.weight, getattr(self, "feature_names_in_", None)
+        if self._is_precomputed:
+            return self._check_stack(training)
+        names, columns = resolve_views(
+            self.views, self.n_features_in_, None if labels is None else tuple(labels)
+        )
+        coded = self._coding_.by_column()
+        columns = tuple(tuple(j for column in view for j in coded[column]) for view in columns)
+        self.view_names_, self.storage_ = distinct(names), self._storage(training, columns)
+        if self._chooses_kernels:
+            return self._choose_kernels(training, columns)
+        names = tuple(self.view_names_)
+        self._views_ = ScaledViews(names, columns, np.zeros(X.shape[1]), np.ones(len(columns)))
+        if self._flag("scale"):
+            scaling = (
+                self._coding_.standardising if self.kernels is None else self._coding_.taming_times
+            )
+            self._views_ = ScaledViews.of(names, columns, X, weight, scaling(X, weight))
+
+    def _choose_kernels(self, training: Training, columns: Views) -> None:
+        pooled = training.pooled()
+        sample = pooled.take(pooled.sample(self._strata(pooled), SAMPLE_ROWS))
+        sample = sample.take(sample.shuffled(self._strata(sample)))
+        options = isinstance(self, Classifier), self._flag("fit_intercept")
+        with _solving.fit_bar(MAX_ITER, "Choosing kernels", "step", self._flag("progress")) as bar:
+            chosen = _chosen.ChosenKernels.of(sample, self._coding_, columns, *options, bar.update)
+        if self.storage_ == "low-rank":
+            rows, approximation = self._landmarks(training.weight)
+            chosen = chosen.approximated(training.X[rows], self.n_components or 0, **approximation)
+        self._chosen_ = chosen
+
+    def _choose_alpha(self, training: Training, posed: Posed) -> tuple[float, HeldOut | None]:
+        """For the square loss, the noise that was chosen, and whatever the landmarks miss."""
+        is_random = self.storage_ == "low-rank" and self.approximation == "fourier"
+        if not self._chooses_kernels or not self._has_square_loss() or is_random:
+            return super()._choose_alpha(training, posed)
+        alpha, pooled = float(self._chosen_.kernel.gamma), training.pooled()
+        if self.storage_ == "low-rank":
+            sample = pooled.take(pooled.sample(self._strata(pooled), SAMPLE_ROWS))
+            alpha += sample.weight.mean() * self._chosen_.lost_variance(sample.X)
+        return alpha, None
+
+    def _check_stack(self, training: Training) -> None:
+        is_whole = isinstance(self.views, str) and self.views == "all"
+        if self.n_components is not None or not is_whole:
             raise ValueError(
                 "views and n_components need columns, and precomputed kernels have none: drop them."
             )
-        n, rows = training.X.shape[2], _padding.row_cycle(len(training.X))
-        needs = self._needs(training, n, 0)
-        needs.require(needs.exact(2 * n), budget_in_bytes(self.memory_budget))
+        m, _, n = training.X.shape
+        self._require(self._needs(training, n, 0).exact(2 * n), f"{n:,} kernels of {m:,} rows")
         self.view_names_, self.storage_ = [f"kernel {j}" for j in range(n)], "stored"
-        stack = np.empty((n, len(rows), len(rows)))
-        for j, gram in enumerate(stack):
-            gram[:] = training.X[:, :, j][np.ix_(rows, rows)]
-        return as_kernels(jax.device_put(stack), "X")
+        rows = np.resize(np.flatnonzero(training.weight), _padding.round_size(m))
+        for j in range(n):
+            if not is_psd(training.X[:, :, j][np.ix_(rows, rows)]):
+                raise ValueError(
+                    f"X[:, :, {j}] is not symmetric and positive semidefinite, so it is no kernel. "
+                    "Turn squared distances D into one with exp(-omega * D); otherwise drop it, or "
+                    "clip its negative eigenvalues to zero."
+                )
 
     def _storage(self, training: Training, columns: Views) -> str:
         """How to hold the kernels within the budget. Nothing large has been allocated yet."""
         n, rank = len(columns) * count_kernels(self._kinds()), self.n_components
         needs = self._needs(training, n, sum(map(len, columns)))
-        budget = budget_in_bytes(self.memory_budget)
+        if self._chooses_kernels:
+            needs = _chosen.needs(needs, len(columns), rank is not None)
+        budget, what = budget_in_bytes(self.memory_budget), f"{len(training.y):,} rows"
         fitting = needs.rank_within(budget)
         cure = f"With n_components={fitting}, approximate kernels would fit. " if fitting else ""
         if rank is None:
-            needs.require(needs.exact(0), budget, cure)
-            return "stored" if needs.exact(2 * n) <= budget else "tiled"
+            self._require(needs.exact(0), what, cure)
+            return "stored" if self._chooses_kernels or needs.exact(2 * n) <= budget else "tiled"
         if isinstance(rank, bool) or not isinstance(rank, numbers.Integral) or int(rank) < 1:
             raise ValueError(f"n_components must be None or a positive integer, not {rank!r}.")
         if self.approximation not in ("nystroem", "fourier"):
@@ -149,72 +210,114 @@ class _MKL(KernelEstimator):
                 f'approximation must be "nystroem" or "fourier", not {self.approximation!r}.'
             )
         rank = int(rank) if self.approximation == "fourier" else min(int(rank), needs.m)
-        needs.require(needs.low_rank(rank), budget, cure)
+        self._require(needs.low_rank(rank), what, cure)
         return "low-rank"
 
     def _operator(self, training: Training) -> KernelOperator:
-        """The `grams` of the fit: the kernels on each view of the rows, padded by `row_cycle`."""
-        X, weight, labels = training.X, training.weight, getattr(self, "feature_names_in_", None)
-        names, columns = resolve_views(
-            self.views, X.shape[1], None if labels is None else tuple(labels)
-        )
-        self.view_names_, self.storage_ = distinct(names), self._storage(training, columns)
-        self._views_ = ScaledViews.of(self.view_names_, columns, X, weight, self._flag("scale"))
-        table, views = self._views_.side_by_side(X[_padding.row_cycle(len(X))])
-
+        """The `grams` of the fit, on rows that are padded by `row_cycle`."""
+        rows, weight = _padding.row_cycle(len(training.X)), _padding.with_zero_rows(training.weight)
+        if self._is_precomputed:
+            stack = np.empty((training.X.shape[2], len(rows), len(rows)))
+            for j, gram in enumerate(stack):
+                gram[:] = training.X[:, :, j][np.ix_(rows, rows)]
+            return times(as_kernels(jax.device_put(stack)), np.ones(len(stack)))
+        if self._chooses_kernels:
+            self._factors_: Any = np.ones(1)
+            return self._chosen_.operator(training.X[rows])
+        table, views = self._views_.side_by_side(training.X[rows])
         kernels: Any
         if self.storage_ == "low-rank":
-            self._feature_map_ = self._feature_map(table, views, weight)
+            landmarks, options = self._landmarks(weight)
+            given = jax.device_put(table[landmarks]), self._kinds(), self.n_components or 0
+            self._feature_map_ = make_feature_map(*given, views=views, **options)
             kernels = self._feature_map_.kernels(table)
         else:
-            bank = make_bank(jax.device_put(table), self._kinds(), views=views)
-            kernels = as_kernels(bank.grams()) if self.storage_ == "stored" else tiled(bank)
-        self._factors_: Any = np.ones(kernels.shape[0], kernels.dtype)
-        if self.scale:
-            self._factors_ = unit_variance_factors(kernels, _padding.with_zero_rows(weight))
+            kernels = make_bank(jax.device_put(table), self._kinds(), views=views)
+            kernels = tiled(kernels) if self.storage_ == "tiled" else kernels
+        if self.storage_ == "stored":
+            kernels, factors = stack_and_factors(kernels, weight)
+        else:
+            factors = unit_variance_factors(kernels, weight)
+        self._factors_ = factors if self.scale else np.ones(factors.shape, factors.dtype)
         return times(kernels, self._factors_)
 
-    def _feature_map(self, table: np.ndarray, views: Any, weight: np.ndarray) -> FeatureMap:
-        """Its landmarks are rows of some weight: neither padding nor held out."""
-        seed, rank = self._seed(), self.n_components or 0
-        rows = np.random.default_rng(seed).permutation(np.flatnonzero(weight))[:rank]
-        options = {"method": self.approximation, "key": jax.random.key(seed), "views": views}
-        return make_feature_map(jax.device_put(table[rows]), self._kinds(), rank, **options)
+    def _landmarks(self, weight: np.ndarray) -> tuple[np.ndarray, dict[str, Any]]:
+        """Rows of some weight, so neither padding nor held out; and a feature map's options."""
+        seed = self._seed()
+        rows = np.random.default_rng(seed).permutation(np.flatnonzero(weight))[: self.n_components]
+        return rows, {"method": self.approximation, "key": jax.random.key(seed)}
 
     def _pose(self, training: Training) -> Posed:
-        options = self._options(training.weight)
-        fit: Any = functools.partial(fit_mkl, p=self.p, constraint=self.constraint)
+        solve: Any = functools.partial(fit_mkl, p=self.p, constraint=self.constraint)
         if not self._flag("squared"):
             if self.p != 1:
                 raise ValueError("squared=False has no ball for p to shape: leave p at 1.")
             constraint = Orthant() if self.constraint is None else self.constraint
-            fit = functools.partial(fit_structured_mkl, constraint=constraint)
-        kernels = self._stack(training) if self._is_precomputed else self._operator(training)
-        y = training.y[_padding.row_cycle(len(training.y))]
+            solve = functools.partial(fit_structured_mkl, constraint=constraint)
+        options, kernels = self._options(), self._operator(training)
+        (n, m), y = kernels.shape, training.y[_padding.row_cycle(len(training.y))]
+
+        def fit(alpha: Any, weight: np.ndarray, **stopping: Any) -> Any:
+            weight = _padding.with_zero_rows(weight)
+            return solve(kernels, y, alpha, sample_weight=weight, **options | stopping)
+
+        def scores(result: Any) -> jax.Array:
+            return _training_values(kernels, result._kernel_weights, result.coef, result.intercept)
 
         def attributes(result: Any) -> dict[str, Any]:
             if not isinstance(kernels, LowRankKernels):
                 return {}
             linear_coef = (np.sqrt(self._factors_) * np.asarray(kernels.linear_coef(result)).T).T
-            return {"_linear_coef_": linear_coef, "_feature_map_": self._feature_map_}
+            name = "_chosen_" if self._chooses_kernels else "_feature_map_"
+            return {"_linear_coef_": linear_coef, name: vars(self)[name]}
 
+        def left_out(result: Any, alpha: float, weight: np.ndarray) -> np.ndarray:
+            weight, noise = _padding.with_zero_rows(weight), alpha / (2 - self.squared)
+            ridge, parts = ridge_and_parts(kernels, result, weight, noise)
+            found = _left_out.left_out(
+                ridge, y, parts, result.intercept, weight, self.fit_intercept
+            )
+            return found[: len(training.y)]
+
+        size, side, read = 1.0, m, m
+        if self._is_precomputed:
+            share = training.weight / training.weight.sum()
+            size = np.mean(
+                training.X.diagonal() @ share - share @ np.tensordot(share, training.X, 1)
+            )
+        if isinstance(kernels, LowRankKernels):
+            read = kernels.features.shape[1]
+            side = min(m, n * read)
+        factoring = side**3 / 3 if self._has_square_loss() else y[0].size * m * side**2
+        work = factoring + n * m * read * (400 if self.storage_ == "tiled" else 20)
         return Posed(
-            lambda alpha, init: fit(kernels, y, alpha, init=init, **options),
-            lambda result: _training_values(
-                kernels, result._kernel_weights, result.coef, result.intercept
-            ),
-            attributes,
+            fit, scores, attributes, left_out if self._has_square_loss() else None, size, work
         )
 
+    def _alpha_range(self, training: Training, posed: Posed) -> AlphaRange:
+        alphas = super()._alpha_range(training, posed)
+        if self.squared:
+            return alphas
+        # A norm that is not squared has the units of y.
+        spread = np.hypot.reduce(
+            moments(training.y.reshape(len(training.y), -1), training.weight)[1]
+        )
+        unit = (spread or 1.0) / np.sqrt(posed.size or 1.0)
+        return AlphaRange(*(unit * alpha for alpha in alphas[:3]))
+
     def _keep(self, training: Training, result: Any) -> Any:
+        if self._chooses_kernels:
+            result = self._chosen_.by_kernel(result, training.X)
         self.weights_, self.norms_ = result._kernel_weights, result.norms
         by_view = self.weights_.reshape(len(self.view_names_), -1).sum(axis=1)
         self.view_weights_ = dict(zip(self.view_names_, by_view.tolist(), strict=True))
         if self._is_precomputed:
             self.weight_names_ = list(self.view_names_)
         else:
-            self._kinds_, self._factors_ = on_host((one_by_one(self._kinds()), self._factors_))
-            labels = [label for kind in self._kinds_ for label in kind._labels()]
+            labels = list(_chosen.LABELS)
+            if not self._chooses_kernels:
+                self._kinds_, self._factors_ = on_host((one_by_one(self._kinds()), self._factors_))
+                labels = [label for kind in self._kinds_ for label in kind._labels()]
             self.weight_names_ = distinct(
                 f"{view}: {label}" for view in self.view_names_ for label in labels
             )
@@ -224,21 +327,25 @@ class _MKL(KernelEstimator):
     def _used_views(self) -> list[int]:
         return np.flatnonzero(list(self.view_weights_.values())).tolist()
 
-    def _view_gram(self, view: int, X: np.ndarray, Z: np.ndarray) -> jax.Array:
+    def _view_kernel_to(self, view: int, Z: np.ndarray) -> RowFunction:
         weights = (self.weights_ * self._factors_).reshape(len(self.view_names_), -1)[view]
-        read = self._views_.read
-        return weighted_gram(self._kinds_, weights, read(X, view), read(Z, view))
+        read, Z = self._views_.read, self._views_.read(Z, view)
+        return lambda X: weighted_gram(self._kinds_, weights, read(X, view), Z)
 
-    def _gram(self, X: np.ndarray, Z: np.ndarray) -> np.ndarray:
+    def _kernel_to(self, Z: np.ndarray) -> RowFunction:
+        if hasattr(self, "_chosen_"):
+            return self._chosen_.kernel_to(Z)
         if self.storage_ == "low-rank":
-            left, right = (
-                np.asarray(self._feature_map_.kernels(self._views_.side_by_side(rows)[0]).features)
-                for rows in (X, Z)
-            )
-            weights = (self.weights_ * self._factors_)[:, None, None]
-            return np.tensordot(weights * left, right, ([0, 1], [0, 1]))
-        grams = (np.asarray(self._view_gram(view, X, Z)) for view in self._used_views())
-        return sum(grams, np.zeros((len(X), len(Z))))
+
+            def features(rows: np.ndarray) -> np.ndarray:
+                return np.asarray(
+                    self._feature_map_.kernels(self._views_.side_by_side(rows)[0]).features
+                )
+
+            right = (self.weights_ * self._factors_)[:, None, None] * features(Z)
+            return lambda X: np.tensordot(features(X), right, ([0, 1], [0, 1]))
+        kernels = [self._view_kernel_to(view, Z) for view in self._used_views()]
+        return lambda X: sum((np.asarray(x(X)) for x in kernels), np.zeros((len(X), len(Z))))
 
     def _parts(self, X: np.ndarray) -> dict[int, np.ndarray]:
         """The part of f that each view in use gives. All prediction goes through here."""
@@ -247,11 +354,17 @@ class _MKL(KernelEstimator):
                 j: self.weights_[j] * (X[:, self.support_, j] @ self.dual_coef_)
                 for j in self._used_views()
             }
+        if hasattr(self, "_chosen_"):
+            if self.storage_ == "low-rank":
+                parts = self._chosen_.linear_parts(X, self._linear_coef_[0])
+            else:
+                parts = self._chosen_.images(X, self.support_vectors_, self.dual_coef_)
+            return {view: parts[:, view].sum(axis=1) for view in self._used_views()}
         if self.storage_ == "low-rank":
             parts = _padding.in_batches(self._low_rank_parts, X)
             return {view: parts[:, view] for view in self._used_views()}
         return {
-            view: self._expand(functools.partial(self._view_gram, view), X)
+            view: self._expand(functools.partial(self._view_kernel_to, view), X)
             for view in self._used_views()
         }
 
@@ -264,15 +377,15 @@ class _MKL(KernelEstimator):
         constant = np.zeros((len(X), *self.dual_coef_.shape[1:])) + self.intercept_
         return sum(self._parts(X).values(), constant)
 
-    def _tunable(self, training: Training) -> dict[str, Any]:
-        tunable = super()._tunable(training)
-        if not self._is_precomputed:
-            tunable["kernels"] = [kind._cast(np.float64) for kind in self._kinds()]
-        return tunable
+    def _tunable(self) -> dict[str, Any]:
+        if self._is_precomputed or self._chooses_kernels:
+            return {}
+        return {"kernels": [kind._cast(np.float64) for kind in self._kinds()]}
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.pairwise = tags.input_tags.three_d_array = self._is_precomputed
+        tags.input_tags.allow_nan = not self._is_precomputed
         return tags
 
 
@@ -281,14 +394,15 @@ class MKLClassifier(_MKL, Classifier):
     """A classifier that learns which kernels, on which views of a table, to combine.
 
     It minimises the summed loss plus alpha ||f||^2 over the model f and over the weights of the
-    kernels, by `fit_mkl`. All classes share the weights.
+    kernels, by `fit_mkl`. All classes share the weights. With no `kernels`, the marginal
+    likelihood chooses the kernel, weights and all, and the certified fit is that of f.
 
     Args:
         loss: "square", "squared_hinge", "hinge", "logistic", or one of `ltk_jax.losses`.
         class_weight: None, "balanced", or a dict from labels to factors on their rows' weights.
         alpha, kernels, views, scale, p, constraint, squared, fit_intercept, tol, max_iter: As in
             `MKLRegressor`, which also lists the fitted attributes.
-        n_components, approximation, random_state, memory_budget: Likewise.
+        n_components, approximation, random_state, memory_budget, progress: Likewise.
 
     >>> from sklearn.datasets import load_iris
     >>> X, y = load_iris(return_X_y=True, as_frame=True)
@@ -299,21 +413,24 @@ class MKLClassifier(_MKL, Classifier):
 
 
 @dataclasses.dataclass(eq=False, repr=False, kw_only=True)
-class MKLRegressor(_MKL, Regressor):
+class MKLRegressor(_MKL, KernelRegressor):
     """A regressor that learns which kernels, on which views of a table, to combine.
 
     It minimises the summed loss plus alpha ||f||^2 over the model f and over the weights of the
-    kernels, by `fit_mkl`. Several outputs share the weights.
+    kernels, by `fit_mkl`. Several outputs share the weights. With no `kernels`, the marginal
+    likelihood chooses the kernel, weights and all, and the certified fit is that of f.
 
     Args:
-        alpha: The penalty's strength, which the functions call gamma.
-        kernels: The kernels to put on each view, as in `make_bank`; by default a linear one and
-            five Gaussians. With "precomputed", X is a stack (m, m, n) to fit and (m_test, m, n) to
-            predict, and is used as it is.
+        alpha: The penalty's strength, which the functions call gamma. None chooses it.
+        kernels: The kernels to put on each view, as in `make_bank`. With "precomputed", X is a
+            stack (m, m, n) to fit and (m_test, m, n) to predict, and is used as it is. None chooses
+            the kernels, their weights and each column's scale by the marginal likelihood; but if
+            `scale`, `p`, `constraint` or `squared` is set, it is a linear one and five Gaussians.
         views: "all", "columns", "all+columns", a list of views, or a dict of them by name. A view
             is a list of column names or positions.
         scale: Whether to centre each view and give it a total variance of 1, and then give each
-            kernel a variance of 1 in feature space. Columns within a view keep their proportions.
+            kernel a variance of 1 in feature space. Under kernels that are given, the columns of a
+            view keep their proportions.
         p: The norm that bounds the weights. At 1 few kernels are kept; at `inf`, all.
         constraint: A set from `ltk_jax.constraints`, with a coordinate for each kernel.
         squared: False gives the penalty of `fit_structured_mkl`, which can drop every kernel.
@@ -327,9 +444,11 @@ class MKLRegressor(_MKL, Regressor):
         memory_budget: Bytes, or a size such as "4GB"; by default 80% of the device's memory. Exact
             kernels are stored if they fit in it, and otherwise recomputed in tiles. A fit that
             still needs more raises `MemoryError` before it starts.
+        progress: Whether a step that has taken ten seconds shows a progress bar.
 
     Attributes:
         weights_: The weight of each kernel, (n,), named by `weight_names_`.
+        alpha_: The alpha that was used.
         view_weights_: The total weight of each view, by name.
         norms_: The norm of each kernel's part of f, (n,).
         support_: The training rows that the model uses; `dual_coef_` holds their coefficients.

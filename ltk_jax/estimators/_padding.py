@@ -1,18 +1,33 @@
 """Few shapes, and so few compilations: tables grow to round sizes in ways that change no answer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
+import jax
 import numpy as np
 
 ROW_STEP = 64
 COLUMN_STEP = 8
 # Prediction holds this many rows' kernels at a time.
-_BATCH_ROWS = 512
+_BATCH_ROWS = 128
+# JAX keeps every program, at tens of megabytes and hundreds of memory mappings for each shape.
+_MOST_SHAPES = 20
+_shapes: set[Hashable] = set()
+
+
+def _rounded(size: int, least_step: int) -> int:
+    """A fixed number of sizes in each doubling: more where extra work could outlast compiling."""
+    per_doubling = 2 if size <= 512 else 4 if size <= 2048 else 16
+    step = max(least_step, 2 ** (int(size).bit_length() - 1) // per_doubling)
+    return size + -size % step
 
 
 def round_size(n_rows: int) -> int:
-    return n_rows + -n_rows % ROW_STEP
+    return _rounded(n_rows, ROW_STEP)
+
+
+def round_width(n_columns: int) -> int:
+    return _rounded(n_columns, COLUMN_STEP)
 
 
 def row_cycle(n_rows: int) -> np.ndarray:
@@ -22,16 +37,26 @@ def row_cycle(n_rows: int) -> np.ndarray:
 
 def with_zero_rows(array: np.ndarray) -> np.ndarray:
     """Weights or coefficients under which the extra rows of `row_cycle` count for nothing."""
-    return np.pad(array, [(0, -len(array) % ROW_STEP)] + [(0, 0)] * (array.ndim - 1))
+    return np.pad(array, [(0, round_size(len(array)) - len(array))] + [(0, 0)] * (array.ndim - 1))
 
 
 def with_zero_columns(X: np.ndarray) -> np.ndarray:
     """X with the same distances and inner products, and a round number of columns."""
-    return np.pad(X, [(0, 0), (0, -X.shape[1] % COLUMN_STEP)])
+    return np.pad(X, [(0, 0), (0, round_width(X.shape[1]) - X.shape[1])])
 
 
 def in_batches(function: Callable[[np.ndarray], Any], X: np.ndarray) -> np.ndarray:
-    """A function of each row by itself, called on batches of one round size."""
-    size = min(round_size(len(X)), _BATCH_ROWS)
-    batches = (np.arange(start, start + size) % len(X) for start in range(0, len(X), size))
+    """A function of each row by itself, called on batches of one size."""
+    batches = ((start + np.arange(_BATCH_ROWS)) % len(X) for start in range(0, len(X), _BATCH_ROWS))
     return np.concatenate([np.asarray(function(X[rows])) for rows in batches])[: len(X)]
+
+
+def note_programs(shapes: Hashable) -> None:
+    _shapes.add(shapes)
+
+
+def release_programs_if_many() -> None:
+    """JAX has no way to release only some, so those that are needed again are compiled again."""
+    if len(_shapes) >= _MOST_SHAPES:
+        _shapes.clear()
+        jax.clear_caches()

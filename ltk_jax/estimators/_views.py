@@ -17,41 +17,39 @@ from ltk_jax._base.arrays import divide, root
 from ltk_jax._base.compiling import compiled
 from ltk_jax._base.inputs import is_traced
 from ltk_jax._base.pytrees import pytree
-from ltk_jax.estimators import _padding
+from ltk_jax.estimators import _coding, _left_out, _padding
+from ltk_jax.kernels import Bank, _bank
 from ltk_jax.kernels._kinds import Kind
-from ltk_jax.kernels._measures import Measure
+from ltk_jax.kernels._measures import Measure, compiled_for_pairs
 from ltk_jax.kernels._rows import Views
 from ltk_jax.operators import LowRankKernels
 from ltk_jax.operators._protocol import Gram, KernelOperator
+from ltk_jax.operators._stored import StoredKernels
 
 
 @dataclasses.dataclass(frozen=True)
 class ScaledViews:
-    """Each view's columns, less `origin` (d,) and times that view's entry of `factors`."""
+    """Each view's columns, less `origin` (d,), times `column_factors` and the view's `factors`."""
 
     names: tuple[str, ...]
     columns: Views
     origin: np.ndarray
     factors: np.ndarray
+    column_factors: Any = 1.0
 
     @classmethod
     def of(
-        cls, names: Sequence[str], columns: Views, X: np.ndarray, weight: np.ndarray, scale: bool
+        cls, names: Sequence[str], columns: Views, X: np.ndarray, weight: np.ndarray, stretch: Any
     ) -> Self:
-        """With `scale`, each view is centred and the variances of its columns sum to 1."""
-        if not scale:
-            return cls(tuple(names), columns, np.zeros(X.shape[1]), np.ones(len(columns)))
-        # Measured from one of its values, a constant column has no variance at all.
-        anchor, share = X[weight.argmax()], weight / weight.sum()
-        mean = share @ (X - anchor)
-        variances = share @ (X - anchor - mean) ** 2
-        spreads = np.sqrt([variances[list(view)].sum() for view in columns])
-        factors = np.divide(1, spreads, out=np.zeros_like(spreads), where=spreads > 0)
-        return cls(tuple(names), columns, anchor + mean, factors)
+        """Each view is centred, and after `stretch` the variances of its columns sum to 1."""
+        mean, deviations = _coding.moments(X, weight)
+        spreads = np.array([np.hypot.reduce((deviations * stretch)[list(v)]) for v in columns])
+        return cls(tuple(names), columns, mean, _coding.reciprocal(spreads), stretch)
 
     def read(self, X: np.ndarray, view: int) -> np.ndarray:
         columns = list(self.columns[view])
-        block = (X[:, columns] - self.origin[columns]) * self.factors[view]
+        factors = np.broadcast_to(self.column_factors, X.shape[1])[columns] * self.factors[view]
+        block = (X[:, columns] - self.origin[columns]) * factors
         return _padding.with_zero_columns(block) if len(self.columns) == 1 else block
 
     def side_by_side(self, X: np.ndarray) -> tuple[np.ndarray, dict[str, range]]:
@@ -93,7 +91,7 @@ def _stretched(features: jax.Array, factors: jax.Array) -> jax.Array:
 _stretched_in_place = jax.jit(_stretched, donate_argnums=0)
 
 
-def times(kernels: KernelOperator, factors: jax.Array) -> KernelOperator:
+def times(kernels: KernelOperator, factors: Any) -> KernelOperator:
     """Each kernel times its factor, with no copy. Low-rank `kernels` are used up."""
     if isinstance(kernels, LowRankKernels):  # The fit has a quicker way for this very class.
         # Reverse mode will read the features again.
@@ -109,6 +107,42 @@ def unit_variance_factors(kernels: KernelOperator, weight: Any) -> jax.Array:
     size = kernels.diagonals() @ share
     variance = size - kernels.apply(share[:, None])[:, :, 0] @ share
     return divide(1, jnp.where(variance > 100 * jnp.finfo(size.dtype).eps * size, variance, 0))
+
+
+@compiled_for_pairs
+def stack_and_factors(bank: Bank, weight: Any) -> tuple[StoredKernels, jax.Array]:
+    """A bank's kernels, and their `unit_variance_factors`, in one program."""
+    kernels = StoredKernels(_bank._stack(bank, None, None))
+    return kernels, unit_variance_factors(kernels, weight)
+
+
+@compiled()
+def _combined(kernels: KernelOperator, weights: Any, coef: Any) -> tuple[jax.Array, jax.Array]:
+    learned: Any = kernels.combine(weights)
+    return learned.matrix, kernels.apply(coef, weights != 0)
+
+
+def ridge_and_parts(kernels: Any, result: Any, weight: np.ndarray, noise: float) -> tuple[Any, Any]:
+    """What `left_out` takes: the learned kernel's ridge, and each part of f that has a weight."""
+    weights, coef = result._kernel_weights, result.coef.reshape(len(weight), -1)
+    used = np.flatnonzero(weights)
+    if isinstance(kernels, LowRankKernels):
+        features = np.asarray(kernels.features)[used]
+        images = features.mT @ (features @ coef)
+        features *= np.sqrt(weights[used])[:, None, None]
+        ridge = _left_out.feature_ridge(features.reshape(-1, len(weight)), weight, noise)
+    elif isinstance(kernels.members, StoredKernels):  # Here NumPy spares a program.
+        grams, factors = map(np.asarray, jax.tree.leaves(kernels))
+        images = np.reshape([factors[j] * (grams[j] @ coef) for j in used], (-1, *coef.shape))
+        ridge = _left_out.kernel_ridge(np.tensordot(weights * factors, grams, 1), weight, noise)
+    else:
+        gram, images = _combined(kernels, weights, coef)
+        ridge, images = (
+            _left_out.kernel_ridge(np.array(gram), weight, noise),
+            np.asarray(images)[used],
+        )
+    parts = np.tensordot(_left_out.tied(weights[used]) * weights[used], images, 1)
+    return ridge, parts.reshape(-1, *result.coef.shape)
 
 
 def count_kernels(kinds: Sequence[Kind]) -> int:
@@ -129,7 +163,7 @@ def one_by_one(kinds: Sequence[Kind]) -> tuple[Kind, ...]:
     return tuple(single._cast(np.float64) for kind in kinds for single in split(kind))
 
 
-@compiled()
+@compiled_for_pairs
 def weighted_gram(kinds: tuple[Kind, ...], weights: jax.Array, X: Any, Z: Any) -> jax.Array:
     """sum_j weights_j K_j(X, Z), evaluating no kernel and no distance whose weight is zero."""
 

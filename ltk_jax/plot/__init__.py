@@ -11,15 +11,19 @@ except ModuleNotFoundError as error:
         "ltk_jax.plot needs matplotlib: run pip install matplotlib.", name=error.name
     ) from error
 
+from ltk_jax.plot._explaining import calibration, effect, importances
 from ltk_jax.plot._landscape import landscape
 from ltk_jax.plot._progress import convergence, cross_validation, path
 from ltk_jax.plot._tasks import relatedness, spectrum
 from ltk_jax.plot._weights import coefficients, weight_image, weights
 
 __all__ = [
+    "calibration",
     "coefficients",
     "convergence",
     "cross_validation",
+    "effect",
+    "importances",
     "landscape",
     "path",
     "relatedness",

@@ -69,3 +69,16 @@ def legend(ax: Axes, handles: list[Any], names: list[str]) -> None:
     texts = ax.legend(handles, ["name"] * len(names), fontsize="small").get_texts()
     for text, name in zip(texts, names, strict=True):
         text.set(text=name, **LITERAL)
+
+
+def largest_as_bars(values: np.ndarray, labels: list[str], top: int, ax: Axes | None) -> Axes:
+    """Up to `top` of the values that are not zero, from the top down."""
+    if top < 1:
+        raise ValueError(f"top must be at least 1, not {top}.")
+    shown = np.argsort(-values, kind="stable")[: min(int(np.count_nonzero(values)), top)]
+    longest = max((len(labels[j]) for j in shown), default=0)
+    ax = axes(ax, (5 + 0.08 * longest, 1.2 + 0.28 * max(len(shown), 3)))
+    ax.barh(range(len(shown)), values[shown])
+    ax.set_yticks(range(len(shown)), [labels[j] for j in shown], **LITERAL)
+    ax.yaxis.set_inverted(True)
+    return ax

@@ -44,7 +44,9 @@ def relatedness(
         raise ValueError(f"This plot needs a linear multi-task fit, not a {type(model).__name__}.")
     coef = np.asarray(result.coef, float)
     coef = np.moveaxis(coef, -2, 0).reshape(coef.shape[-2], -1)
-    labels = as_names(getattr(model, "tasks_", None) if names is None else names, len(coef))
+    if names is None and hasattr(model, "tasks_"):
+        names = model.tasks_[: len(coef)]  # Those of `adapt` follow.
+    labels = as_names(names, len(coef))
     lengths = np.linalg.norm(coef, axis=1, keepdims=True)
     units, order = coef / np.where(lengths > 0, lengths, 1), np.arange(len(coef))
     if reorder and len(coef) > 2:

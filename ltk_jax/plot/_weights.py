@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from ltk_jax.plot._common import (
-    LITERAL,
     Axes,
     as_names,
     axes,
+    largest_as_bars,
     name_ticks,
     named_weights,
     result_of,
@@ -28,15 +28,7 @@ def weights(
         top: The most bars to draw.
     """
     values, labels = named_weights(model, names)
-    if top < 1:
-        raise ValueError(f"top must be at least 1, not {top}.")
-    kept = np.count_nonzero(values)
-    shown = np.argsort(-values, kind="stable")[: min(kept, top)]
-    longest = max((len(labels[j]) for j in shown), default=0)
-    ax = axes(ax, (5 + 0.08 * longest, 1.2 + 0.28 * max(len(shown), 3)))
-    ax.barh(range(len(shown)), values[shown])
-    ax.set_yticks(range(len(shown)), [labels[j] for j in shown], **LITERAL)
-    ax.yaxis.set_inverted(True)
+    ax, kept = largest_as_bars(values, labels, top, ax), np.count_nonzero(values)
     hidden = f", the {top} heaviest shown" if kept > top else ""
     ax.set(xlabel="weight λ", title=f"{kept} of {len(values)} kept{hidden}")
     return ax
@@ -84,15 +76,18 @@ def coefficients(model: Any, names: Iterable[Any] | None = None, *, ax: Axes | N
         names: One for each column. An estimator has its own.
     """
     result, (band, _) = result_of(model, "weights", "a sparse fit"), named_weights(model, None)
-    coef = np.asarray(result.coef)
+    coef, factors = np.asarray(result.coef), np.asarray(getattr(model, "_column_factors_", 1))
+    if hasattr(model, "coef_names_") and hasattr(model, "constraint"):  # A word has its own.
+        band = np.asarray(model._constraint()._spread(result.weights, len(coef)))
     if type(result).__name__ != "SparseResult" or len(band) != len(coef):
         raise ValueError(
             "This plot needs a sparse fit with a weight for each coefficient. For a result with "
             "one for each group, use plot.weights."
         )
     if names is None and hasattr(model, "feature_names_in_"):
-        names = model.feature_names_in_
-    label = "β" if coef.ndim == 1 else "‖β‖ across outputs"
+        names = getattr(model, "coef_names_", model.feature_names_in_)
+    label, coef = "β" if coef.ndim == 1 else "‖β‖ across outputs", (coef.T / factors).T
+    label += "" if np.all(factors == 1) else ", of standardised columns"
     coef = coef if coef.ndim == 1 else np.linalg.norm(coef, axis=1)
     # At the optimum Omega is both the sum of lambda and the sum of beta^2 / lambda.
     used = band > 0

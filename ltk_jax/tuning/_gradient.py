@@ -11,7 +11,8 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 
 from ltk_jax._base.inputs import as_float
-from ltk_jax.tuning._jobs import Error, EstimatorJob, is_estimator, progress_bar
+from ltk_jax._base.progress import progress_bar
+from ltk_jax.tuning._jobs import Error, EstimatorJob, is_estimator, scores_along
 
 # No step multiplies or divides a parameter by more than e to this power.
 _LONGEST_STEP = 2.0
@@ -168,13 +169,17 @@ def tune_estimator(
     def mean_error(params: dict[str, Any]) -> jax.Array:
         errors = [
             job.mean_error(scores, held_out, error)
-            for fitted, held_out in folds
-            for scores in job.scores([params["alpha"]], fitted, **params)
+            for (model, training), (_, held_out) in zip(prepared, folds, strict=True)
+            for scores in scores_along(model._with(**params), training, [params["alpha"]])
         ]
         return jnp.mean(jnp.stack(errors))
 
     with job.precision():
-        tuned = tune(mean_error, job.estimator._tunable(job.training), **options)
+        prepared = [job.prepared(fold) for fold in folds]
+        if (alpha := estimator._given_alpha()) is None:
+            model, training = prepared[0]
+            alpha = model._choose_alpha(training, model._pose(training))[0]
+        tuned = tune(mean_error, {"alpha": alpha, **job.estimator._tunable()}, **options)
         params = jax.tree.map(
             lambda leaf: np.array(leaf) if leaf.ndim else float(leaf), tuned.params
         )

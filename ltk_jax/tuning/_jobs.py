@@ -20,13 +20,6 @@ Error = Callable[[Any, Any], Any]
 Fold = tuple[np.ndarray, np.ndarray]
 
 
-def progress_bar(total: int, description: str, progress: bool) -> Any:
-    """A bar that only appears once the work has taken two seconds."""
-    from tqdm import tqdm
-
-    return tqdm(total=total, desc=description, unit="fit", delay=2, disable=not progress)
-
-
 class Job(abc.ABC):
     """Rows are held out by a weight of zero, so every fold has the same shapes."""
 
@@ -44,8 +37,8 @@ class Job(abc.ABC):
         """The fit to all the rows at each gamma, each started from the one before."""
 
     @abc.abstractmethod
-    def scores(self, gammas: Iterable[float], weight: np.ndarray) -> Iterator[jax.Array]:
-        """The values at every row of such fits under other weights."""
+    def scores(self, gammas: Iterable[float], fold: Fold) -> Iterator[jax.Array]:
+        """The values at every row of such fits on one fold."""
 
     def folds(self, cv: Any) -> list[Fold]:
         from sklearn.model_selection import KFold, StratifiedKFold, check_cv
@@ -136,9 +129,9 @@ class FunctionJob(Job):
     def fits(self, gammas: Iterable[float]) -> Iterator[Any]:
         return self._fits(gammas)
 
-    def scores(self, gammas: Iterable[float], weight: np.ndarray) -> Iterator[jax.Array]:
+    def scores(self, gammas: Iterable[float], fold: Fold) -> Iterator[jax.Array]:
         inputs = [self.given[name] for name in self.inputs]
-        return (result.predict(*inputs) for result in self._fits(gammas, sample_weight=weight))
+        return (result.predict(*inputs) for result in self._fits(gammas, sample_weight=fold[0]))
 
 
 class EstimatorJob(Job):
@@ -147,13 +140,20 @@ class EstimatorJob(Job):
     def __init__(self, estimator: Any, data: tuple[Any, ...], options: dict[str, Any]) -> None:
         from sklearn.base import clone, is_classifier
 
+        from ltk_jax.estimators._targets import read_sample_weight
+
         if len(data) != 2 or not set(options) <= {"sample_weight"}:
             raise ValueError(
                 "An estimator takes X, y and at most sample_weight. Set its other options on it."
             )
-        self.estimator = clone(estimator)
-        self.training = self.estimator._read_training(*data, options.get("sample_weight"))
-        self.y, self.weight, self.loss = self.training.y, self.training.weight, estimator._loss()
+        # With a number for alpha, it reads the data as it will in each of the fits.
+        self.estimator, self.data = clone(estimator).set_params(alpha=1.0, progress=False), data
+        self.progress = estimator.progress
+        self.sample_weight = options.get("sample_weight")
+        self.training = self.estimator._read_training(*data, self.sample_weight)
+        # Errors are weighted by these alone: `class_weight` belongs to the fit.
+        self.weight = read_sample_weight(self.sample_weight, len(self.training.y))
+        self.y, self.loss = self.training.y, estimator._loss()
         self.strata = _strata(self.y, is_classifier(estimator), self.training.task)
 
     def precision(self) -> contextlib.AbstractContextManager[Any]:
@@ -162,14 +162,33 @@ class EstimatorJob(Job):
         return widest_precision()
 
     def fits(self, gammas: Iterable[float]) -> Iterator[Any]:
-        gammas, estimator = list(gammas), self.estimator._with()
-        posed = estimator._pose(self.training)
-        for alpha, result in zip(gammas, _warm_started(posed.solve, gammas), strict=True):
-            yield estimator._with(alpha=alpha)._finish(self.training, posed, result, alpha)
+        gammas, (estimator, training) = list(gammas), self.prepared()
+        posed = estimator._pose(training)
+        for alpha, result in zip(gammas, _along(estimator, posed, gammas, training), strict=True):
+            fitted = estimator._with(alpha=alpha)._finish(training, posed, result, alpha)
+            yield fitted._with(progress=self.progress)
 
-    def scores(self, gammas: Iterable[Any], weight: np.ndarray, **changes: Any) -> Iterator[Any]:
-        posed = self.estimator._with(**changes)._pose(self.training._replace(weight=weight))
-        return (posed.scores(fit)[: len(weight)] for fit in _warm_started(posed.solve, gammas))
+    def prepared(self, fold: Fold | None = None) -> tuple[Any, Any]:
+        """An estimator and its rows. Codes, scales and kernels come from the rows to fit alone."""
+        estimator, training = self.estimator._with(), self.training
+        if fold is not None:
+            estimator = estimator._unfitted()
+            training = estimator._read_training(*self.data, fold[0], scored=fold[1] > 0)
+        estimator._prepare(training)
+        return estimator, training
+
+    def scores(self, gammas: Iterable[float], fold: Fold) -> Iterator[Any]:
+        return scores_along(*self.prepared(fold), gammas)
+
+
+def _along(estimator: Any, posed: Any, alphas: Iterable[Any], training: Any) -> Iterator[Any]:
+    return _warm_started(lambda x, init: estimator._solve(posed, x, training.weight, init), alphas)
+
+
+def scores_along(estimator: Any, training: Any, alphas: Iterable[Any]) -> Iterator[Any]:
+    """A `prepared` estimator's values at every row, for each alpha."""
+    posed, m = estimator._pose(training), len(training.y)
+    return (posed.scores(fit)[:m] for fit in _along(estimator, posed, alphas, training))
 
 
 def is_estimator(model: Any) -> bool:

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from ltk_jax._base.inputs import cast
-from ltk_jax.tuning._jobs import Error, make_job, progress_bar
+from ltk_jax._base.progress import progress_bar
+from ltk_jax.tuning._jobs import Error, make_job
 
 
 @dataclasses.dataclass(frozen=True)
@@ -121,7 +122,7 @@ def cross_validate(
     errors = np.empty((len(folds), len(gammas)))
     with job.precision(), progress_bar(errors.size + 1, "Cross-validation", progress) as bar:
         for row, (fitted, held_out) in zip(errors, folds, strict=True):
-            values = job.scores(gammas[order].tolist(), fitted)
+            values = job.scores(gammas[order].tolist(), (fitted, held_out))
             for position, scores in zip(order, values, strict=True):
                 row[position] = job.mean_error(scores, held_out, error)
                 bar.update()

@@ -35,9 +35,8 @@ CITIES = np.array(["lima", "oslo", "pune"])[TASK]
         TABLE.set_axis(range(100, 20, -2)),
         TABLE.astype({"age": int, "smokes": bool}),
         TABLE.astype({"age": "Int64", "dose": "Float32", "smokes": "boolean"}),
-        TABLE.astype({"age": "category"}),
     ],
-    ids=range(10),
+    ids=range(9),
 )
 def test_any_table_gives_the_same_model(table):
     expected = MKLRegressor().fit(X, Y).predict(X)
@@ -91,13 +90,7 @@ def changed(values, value):
     [
         (MKLRegressor(views=[["age", "wieght"]]), TABLE, Y, "'wieght'.*'age', 'dose', 'smokes'"),
         (MKLRegressor(views=[["age"]]), X, Y, "X has no column names"),
-        (MKLRegressor(), TABLE.assign(city=CITIES), Y, "Column 'city' holds text"),
-        (MKLRegressor(), TABLE.assign(day=pd.Timestamp("2020-01-01")), Y, "'day' holds dates"),
-        (MKLRegressor(), TABLE.assign(dose=changed(Y, np.nan)), Y, "'dose' has 1 missing"),
-        (MKLRegressor(), TABLE.assign(dose=pd.array(changed(TASK, None))), Y, "'dose' has 1 miss"),
         (MKLRegressor(), TABLE.assign(dose=changed(Y, np.inf)), Y, "'dose' holds infinity"),
-        (MKLRegressor(), np.where(X == 0, np.nan, X), Y, "X contains NaN"),
-        (MKLRegressor(), np.ma.masked_equal(X, 0), Y, "X has masked entries"),
         (MKLRegressor(), X, changed(Y, None), "y has 1 missing"),
         (MKLRegressor(), X, np.ma.masked_array(Y, np.arange(40) == 0), "y has 1 missing"),
         (MKLRegressor(), X, CITIES, "y must hold numbers.*use a classifier"),
@@ -122,7 +115,6 @@ def changed(values, value):
         (StructuredSparseRegressor(constraint=Wedge), X, Y, "Wedge"),
         (MultiTaskRegressor(task_column="town"), TABLE, Y, "'town'.*'age', 'dose'"),
         (MultiTaskRegressor(task_column=3), X, Y, "a position below 3"),
-        (MultiTaskRegressor(), TABLE.assign(city=CITIES), Y, "'city' holds text"),
         (
             MultiTaskRegressor(task_column="city"),
             TABLE.assign(city=changed(CITIES, None)),
@@ -151,13 +143,9 @@ def test_a_bad_prediction_names_its_cause():
         MultiTaskRegressor(task_column="city").fit(table, Y),
     )
     for fitted, rows, message in [
-        (model, TABLE[["dose", "age", "smokes"]], "must be in the same order"),
         (model, TABLE.rename(columns={"dose": "mg"}), "unseen at fit time:\n- mg"),
         (model, table, "unseen at fit time:\n- city"),
-        (model, TABLE.assign(age=np.nan), "'age' has 40 missing"),
-        (tasks, table.assign(city="rome"), "The task 'rome' was not seen in fit"),
         (tasks, TABLE, "yet now missing:\n- city"),
-        (tasks, table[["city", "age", "dose", "smokes"]], "must be in the same order"),
     ]:
         with pytest.raises(ValueError, match=message):
             fitted.predict(rows)

@@ -62,8 +62,8 @@ def test_a_low_rank_estimator_is_tuned_by_gradient():
 @pytest.mark.parametrize(
     ("model", "message"),
     [
-        (MKLRegressor(memory_budget="4GB"), r"needs about 2\.6 TB.* is 4\.0 GB.*n_components=200,"),
-        (MKLRegressor(memory_budget="4GB", n_components=2000), "n_components=200,"),
+        (MKLRegressor(memory_budget="4GB"), r"needs about 2\.7 TB.* is 4\.0 GB.*n_components=500,"),
+        (MKLRegressor(memory_budget="4GB", n_components=2000), "n_components=500,"),
         (ContinuousKernelRegressor(memory_budget=4e9), "needs about .* TB.*n_components"),
     ],
 )
@@ -90,7 +90,7 @@ assert _memory.budget_in_bytes(None) == 0.8 * cap
 MKLRegressor().fit(np.ones((200_000, 2)), np.ones(200_000))
 """
     run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert "MemoryError: This fit on about 200,000 rows needs" in run.stderr
+    assert "MemoryError: This fit on 200,000 rows needs" in run.stderr
 
 
 def test_budgets_as_people_write_them():

@@ -85,7 +85,7 @@ def test_the_hinge_is_an_svm_and_keeps_only_its_support_vectors():
 def test_views_and_kernels_are_brought_to_unit_variance():
     table = pd.DataFrame(X * [1, 100, 1e-3, 1] + 7, columns=list("abcd"))
     views, kinds = {"one": ["a"], "rest": ["b", 2, "d"]}, [Linear(), Laplacian(1), Polynomial(2)]
-    model = MKLRegressor(kernels=kinds, views=views).fit(table, Y)
+    model = MKLRegressor(1.0, kernels=kinds, views=views).fit(table, Y)
 
     grams = []
     for block in (table.to_numpy()[:, :1], table.to_numpy()[:, 1:]):
@@ -93,7 +93,7 @@ def test_views_and_kernels_are_brought_to_unit_variance():
         products, distances = block @ block.T, np.abs(block[:, None] - block).sum(axis=2)
         for gram in (products, np.exp(-distances), (products + 1) ** 2):
             grams.append(gram / (gram.diagonal().mean() - gram.mean()))
-    peer = MKLRegressor(kernels="precomputed").fit(np.stack(grams, axis=-1), Y)
+    peer = MKLRegressor(1.0, kernels="precomputed").fit(np.stack(grams, axis=-1), Y)
     close(model.weights_, peer.weights_)
     close(model.predict(table), peer.predict(np.stack(grams, axis=-1)))
     close(model.learned_kernel(table), np.stack(grams, axis=-1) @ model.weights_, 1e-9)
@@ -177,7 +177,8 @@ def test_the_default_sparse_alpha_follows_the_units(constraint):
     ],
 )
 def test_the_multi_task_regressor_is_the_task_fit(structure, fit, options, names):
-    model = MultiTaskRegressor(task_column="city", structure=structure).fit(with_tasks(X, TASKS), Y)
+    model = MultiTaskRegressor(1.0, task_column="city", structure=structure)
+    model.fit(with_tasks(X, TASKS), Y)
     task = np.unique(TASKS, return_inverse=True)[1]
     result = fit(X, Y, task, 1.0, fit_intercept=True, **options)
     assert model.tasks_.tolist() == ["lima", "oslo", "pune"]
@@ -187,20 +188,22 @@ def test_the_multi_task_regressor_is_the_task_fit(structure, fit, options, names
 
 def test_outputs_are_tasks_when_there_is_no_task_column():
     outputs = np.column_stack([Y, -2 * Y, X[:, 2]])[:16]
-    wide = MultiTaskRegressor().fit(X[:16], outputs)
-    long = MultiTaskRegressor(task_column="city")
+    wide = MultiTaskRegressor(1.0).fit(X[:16], outputs)
+    long = MultiTaskRegressor(1.0, task_column="city")
     long.fit(with_tasks(np.tile(X[:16], (3, 1)), np.repeat([0, 1, 2], 16)), outputs.T.ravel())
     close(wide.coef_, long.coef_, 3e-3)
     close(wide.predict(X_NEW)[:, 1], long.predict(with_tasks(X_NEW, 1)), 3e-3)
 
 
 def test_each_class_of_a_multi_task_classifier_is_a_binary_fit():
-    table, model = with_tasks(X, TASKS), MultiTaskClassifier(task_column=1)
+    table, model = with_tasks(X, TASKS), MultiTaskClassifier(1.0, task_column=1)
     scores = clone(model).fit(table, THREE).decision_function(table)
     close(scores[:, 2], model.fit(table, THREE == "top").decision_function(table), 1e-9)
 
 
-@pytest.mark.parametrize("model", [MKLClassifier(loss="logistic"), StructuredSparseClassifier()])
+@pytest.mark.parametrize(
+    "model", [MKLClassifier(1.0, loss="logistic"), StructuredSparseClassifier(1.0)]
+)
 def test_the_logistic_loss_gives_probabilities(model):
     scores = model.fit(X, LABELS).decision_function(X_NEW)
     close(model.predict_proba(X_NEW)[:, 1], 1 / (1 + np.exp(-scores)), 1e-12)
@@ -270,9 +273,9 @@ def test_a_parallel_search_slices_precomputed_stacks():
     close(search.best_score_, np.mean(scores), 1e-6)
 
 
-def test_a_failed_fit_leaves_no_model():
+def test_a_failed_refit_leaves_the_earlier_model():
     model = MKLRegressor().fit(X, Y)
-    with pytest.raises(ValueError, match="alpha must be"):
-        model.set_params(alpha=0).fit(X, Y)
-    with pytest.raises(ValueError, match="not fitted"):
-        model.predict(X)
+    before = model.predict(X)
+    with pytest.raises(ValueError, match="views has the position 9"):
+        model.set_params(views=[9]).fit(X[:, :3], Y)
+    assert np.array_equal(model.predict(X), before)

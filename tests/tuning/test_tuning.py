@@ -117,7 +117,7 @@ def test_misclassification_is_one_less_the_accuracy():
     found = tuning.cross_validate(
         MKLClassifier(), [1], X, labels, cv=FOLDS, error=tuning.misclassified
     )
-    accuracy = cross_val_score(MKLClassifier(), X, labels, cv=FOLDS)
+    accuracy = cross_val_score(MKLClassifier(1), X, labels, cv=FOLDS)
     np.testing.assert_allclose(found.errors[:, 0], 1 - accuracy)
 
 

@@ -1,47 +1,15 @@
-"""From tables, labels and weights as people hold them to arrays, or to a message."""
+"""From labels, responses and weights as people hold them to arrays, or to a message."""
 
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from sklearn.utils import _safe_indexing, check_array
+from sklearn.utils import check_array
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import column_or_1d
 
-
-def read_numbers(X: Any, owner: Any) -> np.ndarray:
-    """X (m, d) in float64. A DataFrame's column that is to blame is named."""
-    if np.ma.is_masked(X):
-        raise ValueError("X has masked entries. Drop those rows, or fill them.")
-    for label, dtype in zip(getattr(X, "columns", ()), getattr(X, "dtypes", ()), strict=False):
-        if getattr(dtype, "kind", None) in ("m", "M"):
-            raise ValueError(f"Column {label!r} holds dates or times. Turn them into numbers.")
-    try:
-        return check_array(X, dtype=np.float64, input_name="X", estimator=owner)
-    except (TypeError, ValueError):
-        _blame_column(X)
-        raise
-
-
-def _blame_column(X: Any) -> None:
-    for position, label in enumerate(getattr(X, "columns", ())):
-        column = np.asarray(_safe_indexing(X, position, axis=1))
-        if count := int(is_missing(column).sum()):
-            raise ValueError(
-                f"Column {label!r} has {count} missing value(s) (NaN). Drop those rows, or fill "
-                "them, for example with sklearn.impute.SimpleImputer."
-            ) from None
-        try:
-            finite = np.isfinite(column.astype(float)).all()
-        except (TypeError, ValueError) as error:
-            raise ValueError(
-                f"Column {label!r} holds text or other values that are not numbers ({error}). Drop "
-                "it, or encode it, for example with pandas.get_dummies."
-            ) from None
-        if not finite:
-            raise ValueError(
-                f"Column {label!r} holds infinity. Drop or cap those values."
-            ) from None
+# With more classes than this, most rows must share their class with another.
+_FEW_CLASSES = 20
 
 
 def is_missing(values: np.ndarray) -> np.ndarray:
@@ -86,6 +54,11 @@ def read_classes(y: Any) -> tuple[np.ndarray, np.ndarray]:
         classes = np.array(classes.tolist())
     if classes.dtype.kind == "f" and not np.isfinite(classes).all():
         raise ValueError("y holds infinity, which is no label. Drop those rows.")
+    if len(classes) > max(_FEW_CLASSES, len(index) / 2):
+        raise ValueError(
+            f"y has {len(classes):,} classes in {len(index):,} rows, so it looks like an "
+            "identifier or a continuous measurement. Choose another target, or use a regressor."
+        )
     check_classification_targets(classes[index])
     return classes, index
 

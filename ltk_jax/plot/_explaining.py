@@ -1,0 +1,120 @@
+"""What an estimator makes of each column, and how far its probabilities can be trusted."""
+
+from typing import Any
+
+import numpy as np
+from sklearn.base import is_classifier
+from sklearn.calibration import CalibrationDisplay
+from sklearn.inspection import PartialDependenceDisplay
+from sklearn.utils import Bunch
+
+from ltk_jax.estimators import _coding
+from ltk_jax.plot._common import LITERAL, Axes, axes, largest_as_bars, legend, name_ticks, result_of
+
+# An effect is averaged over this many rows, at this many values of the column.
+_ROWS, _GRID = 200, 40
+
+
+def _check_fitted(model: Any) -> None:
+    if result_of(model, "coef", "a fitted estimator") is model:
+        raise ValueError(f"This plot needs a fitted estimator, not a {type(model).__name__}.")
+
+
+def importances(model: Any, *, top: int = 20, ax: Axes | None = None) -> Axes:
+    """A bar for each of an estimator's `feature_importances_`, with the largest on top.
+
+    Args:
+        model: A fitted estimator.
+        top: The most bars to draw.
+    """
+    _check_fitted(model)
+    ax = largest_as_bars(model.feature_importances_, model._column_names(), top, ax)
+    ax.set(xlabel="importance")
+    return ax
+
+
+def _class_position(model: Any, target: Any) -> int:
+    classes = model.classes_.tolist()
+    if target is None and len(classes) == 2:
+        return 1
+    if target not in classes:
+        raise ValueError(f"target must be one of the classes {classes}, not {target!r}.")
+    return classes.index(target)
+
+
+def effect(model: Any, X: Any, column: Any, *, target: Any = None, ax: Axes | None = None) -> Axes:
+    """The mean prediction as one column is varied and the others stay: its partial dependence.
+
+    Args:
+        model: A fitted estimator. A classifier shows a probability, or if it has none its score.
+        X: Rows like those of the fit.
+        column: A name or a position. Words get bars, and numbers and dates a curve.
+        target: The class to show, if there are more than two; or the position of an output.
+    """
+    _check_fitted(model)
+    (rows, task), names, coding = model._read_X(X), model._column_names(), model._table_coding
+    features = [names[j] for j in model._feature_positions()]
+    name = names[column] if isinstance(column, int) and abs(column) < len(names) else column
+    if name not in features or rows.ndim != 2:
+        raise ValueError(f"column must be one of {features}, or its position, not {column!r}.")
+    position = names.index(name)
+    own, sample = coding.source == position, np.random.default_rng(0).permutation(len(rows))[:_ROWS]
+
+    def mean_at(value: Any) -> float:
+        changed = rows[sample]
+        changed[:, own] = value
+        values = model._responses(changed, None if task is None else task[sample])
+        if is_classifier(model) and values.ndim == 1:
+            values = np.stack([-values, values], axis=1)
+        place = _class_position(model, target) if is_classifier(model) else target or 0
+        return float(values.reshape(len(values), -1)[:, place].mean())
+
+    ax, values = axes(ax), _coding.Column.of(model._checked_table(X, False), position, name)
+    if position in coding.encoders:
+        words, first = np.unique(values.words(), return_index=True)
+        ax.bar(range(len(words)), [mean_at(rows[i, own]) for i in first])
+        name_ticks(
+            ax.xaxis, [word or "missing" for word in words.tolist()], rotation=30, ha="right"
+        )
+    else:
+        numbers = rows[values.present | ~values.present.any(), own.argmax()]
+        grid = np.unique(np.quantile(numbers, np.linspace(0.02, 0.98, _GRID), method="nearest"))
+        means = [mean_at(np.r_[x, np.zeros(own.sum() - 1)]) for x in grid]
+        curve = {"grid_values": [grid], "average": np.array([means])}
+        deciles = {0: np.quantile(numbers, np.arange(1, 10) / 10)}
+        options = {"features": [(0,)], "feature_names": ["x"], "target_idx": 0, "deciles": deciles}
+        PartialDependenceDisplay([Bunch(**curve)], **options).plot(ax=[ax])
+        if position in coding.times and str(values.values[values.present][0])[:4].isdigit():
+            ax.xaxis.set_major_formatter(lambda x, _: str(np.datetime64(int(x), "s"))[:10])
+            ax.tick_params(axis="x", rotation=30)
+    ax.set_xlabel(name, **LITERAL)
+    is_probability = hasattr(model, "predict_proba")
+    shown = (
+        "prediction" if not is_classifier(model) else "probability" if is_probability else "score"
+    )
+    of = f" of {model.classes_[_class_position(model, target)]}" if is_classifier(model) else ""
+    ax.set_ylabel(f"mean {shown}{of}", **LITERAL)
+    return ax
+
+
+def calibration(model: Any, X: Any, y: Any, *, n_bins: int = 10, ax: Axes | None = None) -> Axes:
+    """How often a class occurs, against the probability that it was given.
+
+    Args:
+        model: A fitted classifier with `predict_proba`. With over two classes each has a curve.
+        X, y: Rows that the fit has not seen, and their labels.
+        n_bins: The number of groups of rows, which are of equal size.
+    """
+    _check_fitted(model)
+    if not hasattr(model, "predict_proba"):
+        raise ValueError(f"This plot needs predict_proba, which this {type(model).__name__} lacks.")
+    probabilities, is_class = model.predict_proba(X), model._read_more_y(y, None)[0] > 0
+    shown, ax = range(len(model.classes_) == 2, len(model.classes_)), axes(ax)
+    options = {"n_bins": n_bins, "strategy": "quantile", "ax": ax}
+    lines = [
+        CalibrationDisplay.from_predictions(truth, probabilities[:, j], **options).line_
+        for j, truth in zip(shown, is_class.reshape(len(is_class), -1).T, strict=True)
+    ]
+    legend(ax, lines, [str(model.classes_[j]) for j in shown])
+    ax.set(xlabel="predicted probability", ylabel="share of rows in the class")
+    return ax
