@@ -135,7 +135,7 @@ class ChosenKernels:
         edges = np.cumsum([0, *(block.shape[1] for block in blocks)])
         table, views = jax.device_put(np.hstack(blocks)), list(map(range, edges, edges[1:]))
         feature_map = make_feature_map(table, MATERNS, rank, views=views, **options)
-        return dataclasses.replace(self, feature_map=feature_map)
+        return dataclasses.replace(self, feature_map=on_host(feature_map))
 
     def _feature_blocks(self, X: np.ndarray) -> dict[tuple[int, int], np.ndarray]:
         """The features (r, m) of each kernel in use, by its view and its place in `LABELS`."""

@@ -268,8 +268,8 @@ class _MKL(KernelEstimator):
             if not isinstance(kernels, LowRankKernels):
                 return {}
             linear_coef = (np.sqrt(self._factors_) * np.asarray(kernels.linear_coef(result)).T).T
-            name = "_chosen_" if self._chooses_kernels else "_feature_map_"
-            return {"_linear_coef_": linear_coef, name: vars(self)[name]}
+            held = {} if self._chooses_kernels else {"_feature_map_": self._feature_map_}
+            return {"_linear_coef_": linear_coef, **held}
 
         def left_out(result: Any, alpha: float, weight: np.ndarray) -> np.ndarray:
             weight, noise = _padding.with_zero_rows(weight), alpha / (2 - self.squared)

@@ -5,11 +5,21 @@ import subprocess
 import sys
 import tracemalloc
 
+import jax
 import numpy as np
 import pytest
+from sklearn.base import clone
 
 import ltk_jax as ltk
-from ltk_jax.estimators import ContinuousKernelRegressor, MKLClassifier, MKLRegressor
+from ltk_jax.estimators import (
+    ContinuousKernelRegressor,
+    MKLClassifier,
+    MKLRegressor,
+    MultiTaskRegressor,
+    _memory,
+    _padding,
+    _solving,
+)
 from ltk_jax.estimators._memory import budget_in_bytes
 from ltk_jax.kernels import Gaussian
 
@@ -25,7 +35,10 @@ VIEWS = {"a": [0], "b": [1, 2]}
     [({"memory_budget": "0.5MB"}, "tiled"), ({"n_components": 60}, "low-rank")],
 )
 def test_tiles_and_full_rank_give_the_stored_answer(options, storage, tmp_path):
-    stored, model = (MKLRegressor(views=VIEWS, **chosen).fit(X, Y) for chosen in ({}, options))
+    stored, model = (
+        MKLRegressor(0.1, kernels=Gaussian([0.1, 0.3, 1, 3, 9]), views=VIEWS, **chosen).fit(X, Y)
+        for chosen in ({}, options)
+    )
     assert (stored.storage_, model.storage_) == ("stored", storage)
     np.testing.assert_allclose(model.weights_, stored.weights_, atol=1e-3)
     for name, part in stored.predict_per_view(X_NEW).items():
@@ -99,3 +112,59 @@ def test_budgets_as_people_write_them():
     for wrong in ["4", "lots", "4,5GB", 0, -1, np.nan]:
         with pytest.raises(ValueError, match="memory_budget must be"):
             budget_in_bytes(wrong)
+
+
+@pytest.mark.parametrize("name", ltk.estimators.__all__)
+def test_every_estimator_honours_its_budget_and_refuses_an_identifier(name):
+    cls = getattr(ltk.estimators, name)
+    with pytest.raises(MemoryError, match=r"memory budget is 1\.0 kB"):
+        cls(memory_budget="1kB").fit(X, Y > 0)
+    if name.endswith("Classifier"):
+        with pytest.raises(ValueError, match="y has 50,000 classes"):
+            cls().fit(np.zeros((50_000, 1)), np.arange(50_000))
+
+
+@pytest.mark.parametrize(
+    ("line", "file"),
+    [("0::/pod/job", "pod/memory.max"), ("4:memory:/job", "memory/job/memory.limit_in_bytes")],
+)
+def test_the_default_budget_sees_a_containers_limit(line, file, tmp_path, monkeypatch):
+    (tmp_path / "own").write_text(f"1:cpu:/other\n{line}\n")
+    (tmp_path / "pod/job").mkdir(parents=True)
+    (tmp_path / "pod/job/memory.max").write_text("max\n")
+    (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
+    (tmp_path / file).write_text("1000000\n")
+    monkeypatch.setattr(_memory, "_OWN_GROUPS", tmp_path / "own")
+    monkeypatch.setattr(_memory, "_GROUPS_ROOT", tmp_path)
+    with jax.default_device(jax.devices("cpu")[0]):
+        assert budget_in_bytes(None) == 800_000
+
+
+def test_the_shapes_grow_as_the_logarithm_of_the_rows_and_are_not_kept_for_ever(monkeypatch):
+    sizes = {_padding.round_size(m) for m in range(1, 2049)}
+    assert len(sizes) <= 14
+    assert all(m <= _padding.round_size(m) <= 1.07 * m for m in range(2049, 10**5, 97))
+    cleared = []
+    monkeypatch.setattr(jax, "clear_caches", lambda: cleared.append(True))
+    monkeypatch.setattr(_padding, "_shapes", set(range(_padding._MOST_SHAPES - 1)))
+    MKLRegressor(1.0, kernels=Gaussian(1)).fit(X, Y).fit(X, Y)
+    assert cleared == [True]
+
+
+@pytest.mark.parametrize(
+    "model", [MKLRegressor(0.1, kernels=Gaussian([0.1, 1, 9])), MultiTaskRegressor(0.1)]
+)
+def test_a_long_fit_runs_in_short_calls_and_an_interrupted_one_changes_nothing(model, monkeypatch):
+    y = np.c_[Y, X[:, 2]]
+    before = model.fit(X, y).predict(X)
+    monkeypatch.setattr(_solving, "_WORK_OF_A_CALL", 1)
+    monkeypatch.setattr(_solving, "_FEWEST_ITERATIONS", 2)
+    np.testing.assert_allclose(clone(model).fit(X, y).predict(X), before, atol=5e-3)
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(_solving, "_joined", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        model.fit(X, -y)
+    assert np.array_equal(model.predict(X), before)

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn import exceptions
 from sklearn.base import clone
 from sklearn.kernel_ridge import KernelRidge
 from sklearn.linear_model import Lasso
@@ -279,3 +280,16 @@ def test_a_failed_refit_leaves_the_earlier_model():
     with pytest.raises(ValueError, match="views has the position 9"):
         model.set_params(views=[9]).fit(X[:, :3], Y)
     assert np.array_equal(model.predict(X), before)
+
+
+def test_scikit_learns_filter_sees_a_fit_that_stops_short():
+    with pytest.warns(exceptions.ConvergenceWarning, match="MAX_ITER") as caught:
+        MKLRegressor(0.01, kernels="precomputed", max_iter=1).fit(stack(X), Y)
+    assert [issubclass(x.category, ltk.ConvergenceWarning) for x in caught] == [True]
+
+
+def test_every_precomputed_kernel_is_checked_in_full():
+    grams = stack(X)
+    grams[[46, 47], [47, 46], 1] += 0.3
+    with pytest.raises(ValueError, match=r"X\[:, :, 1\] is not symmetric and positive"):
+        MKLRegressor(kernels="precomputed").fit(grams, Y)

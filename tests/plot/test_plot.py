@@ -156,3 +156,25 @@ def test_misuse_is_explained(mkl):
         with pytest.raises(ValueError, match=message):
             call()
     assert not pyplot.get_fignums()
+
+
+def test_importances_effects_and_calibration():
+    random = np.random.default_rng(0)
+    table = pd.DataFrame({"$_$": random.normal(size=300), "town": random.choice(["_a", "b"], 300)})
+    y = 2 * table["$_$"] + 3 * (table["town"] == "b")
+    model = ltk.estimators.StructuredSparseRegressor(1e-3).fit(table, y)
+    bars = ltk.plot.importances(model).patches
+    assert [bar.get_width() for bar in bars] == sorted(model.feature_importances_)[::-1]
+    curve = ltk.plot.effect(model, table, "$_$")
+    assert np.polyfit(*curve.lines[0].get_data(), 1)[0] == pytest.approx(2, abs=1e-3)
+    curve.figure.canvas.draw()
+    low, high = ltk.plot.effect(model, table, 1).patches
+    assert high.get_height() - low.get_height() == pytest.approx(3, abs=1e-3)
+    with pytest.raises(ValueError, match="column must be one of"):
+        ltk.plot.effect(model, table, "city")
+
+    labels = np.where(y + random.logistic(size=300) > 1, "yes", "no")
+    model = ltk.estimators.StructuredSparseClassifier(0.1).fit(table, labels)
+    given, found = ltk.plot.calibration(model, table, labels, n_bins=4).lines[-1].get_data()
+    np.testing.assert_allclose(found, given, atol=0.08)
+    assert ltk.plot.effect(model, table, 0).get_ylabel() == "mean probability of yes"

@@ -19,6 +19,7 @@ from ltk_jax.estimators import (
     MKLClassifier,
     MKLRegressor,
     MultiTaskRegressor,
+    StructuredSparseClassifier,
     StructuredSparseRegressor,
 )
 from ltk_jax.kernels import Gaussian
@@ -110,6 +111,22 @@ def test_an_estimators_folds_are_scikit_learns(model, table):
     )
     np.testing.assert_allclose(found.errors[:, 1], -scores, rtol=1e-2)
     assert found.best.alpha == found.best_gamma
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        StructuredSparseClassifier(class_weight="balanced"),
+        pytest.param(MKLClassifier(), marks=pytest.mark.slow),
+    ],
+)
+def test_nothing_is_learned_from_held_out_rows_and_class_weights_stay_out_of_the_error(model):
+    labels, (train, test) = Y > np.quantile(Y, 0.7), next(FOLDS.split(X))
+    table = np.where(np.arange(len(X))[:, None] % 7 == 0, np.nan, X)
+    found = tuning.cross_validate(model, [0.5], table, labels, cv=[(train, test)])
+    alone = model.set_params(alpha=0.5).fit(table[train], labels[train])
+    losses = alone._loss()(np.where(labels[test], 1, -1), alone.decision_function(table[test]))
+    assert found.errors[0, 0] == pytest.approx(np.mean(np.asarray(losses)), rel=1e-3)
 
 
 def test_misclassification_is_one_less_the_accuracy():

@@ -1,0 +1,119 @@
+"""The marginal likelihood against SciPy, and the kernel that it chooses."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import integrate, optimize, stats
+from sklearn.gaussian_process.kernels import Matern
+
+import ltk_jax as ltk
+from ltk_jax._evidence import search
+from ltk_jax.tuning import choose_kernel, log_marginal_likelihood
+
+rng = np.random.default_rng(0)
+X = rng.normal(size=(40, 3))
+Y = np.sin(2 * X[:, 0]) + X[:, 1] + 0.1 * rng.normal(size=40)
+GRAM = np.exp(-((X[:, None] - X) ** 2).sum(axis=2) / 2)
+
+
+@given(st.integers(0, 10**6), st.floats(0.01, 100))
+def test_the_criterion_is_a_normal_density_at_its_best_scale(seed, gamma):
+    weight = np.random.default_rng(seed).choice([0, 0.5, 3], 40)
+    kept = weight > 0
+    covariance = GRAM[kept][:, kept] / gamma + np.diag(1 / weight[kept])
+    best = optimize.minimize_scalar(
+        lambda s: -stats.multivariate_normal.logpdf(7 * Y[kept], cov=np.exp(s) * covariance)
+    )
+    found = log_marginal_likelihood(GRAM, np.where(kept, 7 * Y, 1e20), gamma, sample_weight=weight)
+    assert found == pytest.approx(-best.fun, rel=1e-8)
+
+
+def test_an_intercept_is_integrated_out():
+    def cost(s):
+        density = stats.multivariate_normal(cov=np.exp(s) * (GRAM / 0.3 + np.eye(40)))
+        return -np.log(integrate.quad(lambda b: density.pdf(Y - b), -9, 9, epsabs=0)[0])
+
+    best = optimize.minimize_scalar(cost, bounds=(-4, 1))
+    found = log_marginal_likelihood(GRAM, Y + 1e6, 0.3, fit_intercept=True)
+    assert found == pytest.approx(-best.fun, rel=1e-7)
+
+
+def test_the_criterion_has_the_right_derivatives():
+    def value(x):
+        options = {"sample_weight": 1 + x * np.abs(Y), "fit_intercept": True}
+        return log_marginal_likelihood(GRAM**x, Y + x * X[:, 2], x, **options)
+
+    both = jax.jit(jax.vmap(lambda x: jax.jvp(jax.value_and_grad(value), (x,), (1.0,))))
+    (values, slopes), (_, bends) = np.array(both(np.array([0.499, 0.5, 0.501, -1])))
+    assert slopes[1] == pytest.approx((values[2] - values[0]) / 2e-3, rel=1e-4)
+    assert bends[1] == pytest.approx((slopes[2] - slopes[0]) / 2e-3, rel=1e-4)
+    assert np.isnan(slopes[3])
+
+
+def test_the_chosen_kernel_is_what_its_fields_say():
+    kernel = choose_kernel(X, Y)
+    gram, scaled = np.asarray(kernel.gram(X)), X * np.sqrt(kernel.rates)
+    rest = gram
+    for weight, kind in zip(
+        kernel.weights[0], (Matern(1, nu=1.5), Matern(3**-0.5, nu=0.5)), strict=False
+    ):
+        rest = rest - weight * kind(scaled) / (1 - kind(scaled).mean())
+    assert np.linalg.matrix_rank(rest, tol=1e-6) <= 3
+    assert np.trace(rest) / 40 == pytest.approx(float(kernel.weights[0, 2]))
+    assert kernel.rates[0] > 5 * kernel.rates[2]
+    evidence = log_marginal_likelihood(gram, Y / Y.std(), kernel.gamma, fit_intercept=True)
+    assert kernel.log_evidence == pytest.approx(float(evidence))
+    assert evidence > log_marginal_likelihood(GRAM, Y / Y.std(), 0.01, fit_intercept=True) + 10
+
+
+def test_units_origins_and_absent_rows_change_nothing():
+    weight, moved = np.arange(40) % 5 > 0, X * [1e-9, 1e6, -1] + [0, 1.7e9, 2000]
+    moved[~weight] = 1e20
+    plain = choose_kernel(X, Y, sample_weight=weight)
+    other = choose_kernel(moved, 1e-8 * Y + 1e-6, sample_weight=3 * weight)
+    np.testing.assert_allclose(
+        other.gram(moved[weight]), plain.gram(X[weight]), rtol=1e-4, atol=1e-5
+    )
+    assert other.gamma == pytest.approx(3 * float(plain.gamma), rel=1e-4)
+
+
+def test_bad_input_names_its_cause():
+    for arguments, message in [
+        ((X[:, 0], Y), r"shape \(m, d\)"),
+        ((X * [1, 1, np.nan], Y), "X contains NaN"),
+        ((X, Y[1:]), "y must have shape"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            choose_kernel(*arguments)
+    with pytest.raises(ValueError, match="positive semidefinite"):
+        log_marginal_likelihood(-GRAM, Y, 100.0)
+
+
+@pytest.mark.slow
+def test_views_in_blocks_and_in_float32(monkeypatch):
+    monkeypatch.setattr(search, "_BLOCK", 64)
+    rows = rng.normal(size=(150, 3))
+    y = np.sin(2 * rows[:, 0]) + 0.1 * rng.normal(size=150)
+    with jax.enable_x64(False):
+        kernel = choose_kernel(rows.astype("f"), y.astype("f"), views="columns")
+        fit = ltk.fit_kernel(kernel.gram(rows), y, kernel.gamma, fit_intercept=True)
+        errors = fit.predict(kernel.gram(X, rows)) - np.sin(2 * X[:, 0])
+    assert kernel.weights.dtype == np.float32
+    assert not kernel.weights[1:].any()
+    assert np.median(np.abs(errors)) < 0.05
+
+
+@pytest.mark.slow
+def test_the_search_can_be_compiled_batched_and_differentiated():
+    def read(x):
+        kernel = choose_kernel(X + x * X**2, Y + x * X[:, 2], tol=1e-12, max_iter=300)
+        return jnp.stack([kernel.gamma, kernel.log_evidence, kernel.gram(X[:2])[0, 1]])
+
+    both = jax.jit(jax.vmap(lambda x: (read(x), jax.jacrev(read)(x))))
+    values, slopes = both(np.array([0.099, 0.1, 0.101, np.nan]))
+    np.testing.assert_allclose(values[1], read(0.1), rtol=1e-4)
+    np.testing.assert_allclose(slopes[1], (values[2] - values[0]) / 2e-3, rtol=0.02)
+    assert np.isnan([values[3], slopes[3]]).all()
