@@ -53,6 +53,16 @@ def low_rank() -> dict:
     return found | {"peak_bytes": 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss}
 
 
+def growth(m: int) -> dict:
+    """Friedman's first function on m rows, at rank 200. The time is that of a second fit."""
+    X, y = datasets.make_friedman1(m + 2000, noise=1, random_state=0)
+    model = MKLRegressor(n_components=200).fit(X[:m], y[:m])
+    start = time.perf_counter()
+    model.fit(X[:m], y[:m])
+    found = {"fit_seconds": time.perf_counter() - start, "score": model.score(X[m:], y[m:])}
+    return found | {"peak_bytes": 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss}
+
+
 def refusal() -> dict:
     """An exact fit on 200,000 rows of 20 columns, with the address space capped at 16 GB."""
     resource.setrlimit(resource.RLIMIT_AS, (16 * 10**9, 16 * 10**9))
@@ -77,6 +87,7 @@ def import_time() -> dict:
 STUDIES = {
     **{name: (accuracy, name) for name in ("wine", "breast_cancer", "digits", "diabetes")},
     "low_rank": (low_rank,),
+    **{f"rows_{m}": (growth, m) for m in (2000, 20_000)},
     "refusal": (refusal,),
     "import": (import_time,),
 }

@@ -7,7 +7,7 @@ from typing import Any
 _HEADER = """\
 # Speed
 
-`python -m benchmarks` writes this page. [Benchmarks](benchmarks.md) gives the method, the targets
+`python -m benchmarks` writes this page. [Benchmarks](benchmarks.md) gives the method
 and where the time goes. A ratio is the peer's time over ours, so above 1 we are ahead.
 
 ![Each peer's time over ours](figures/speed.png)

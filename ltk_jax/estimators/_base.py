@@ -461,7 +461,7 @@ class Estimator(BaseEstimator, abc.ABC):
         self.gap_ = float(result.gap.max())
         self.status_ = Status(int(result.status.max()))
         self.certified_ = bool(result.certified.all())
-        self.n_iter_ = int(result.n_iter.max())
+        self.n_iter_ = max(1, int(result.n_iter.max()))  # A closed form counts as one.
         self.result_ = result
         return self
 

@@ -121,7 +121,7 @@ def test_an_estimators_folds_are_scikit_learns(model, table):
     ],
 )
 def test_nothing_is_learned_from_held_out_rows_and_class_weights_stay_out_of_the_error(model):
-    labels, (train, test) = Y > np.quantile(Y, 0.7), next(FOLDS.split(X))
+    labels, (train, test) = np.quantile(Y, 0.7) < Y, next(FOLDS.split(X))
     table = np.where(np.arange(len(X))[:, None] % 7 == 0, np.nan, X)
     found = tuning.cross_validate(model, [0.5], table, labels, cv=[(train, test)])
     alone = model.set_params(alpha=0.5).fit(table[train], labels[train])
