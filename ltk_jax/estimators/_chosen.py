@@ -24,7 +24,9 @@ from ltk_jax.operators._stored import StoredKernels
 
 LABELS = "matern(nu=1.5)", "matern(nu=0.5)", "linear", "additive"
 # The prior deviation of each column's log rate. Labels are far from normal, and so overstate it.
-_DEVIATION, _DEVIATION_FOR_CLASSES = 1.0, 0.5
+_DEVIATION, _DEVIATION_FOR_CLASSES = 1.0, 0.4
+# The two linear kernels need no approximation, so the two Materns have the rank of all four.
+RANK_FACTOR = 2
 
 _gram: Any = compiled()(total_gram)
 
@@ -43,7 +45,9 @@ def needs(of_table: Needs, n_views: int, is_approximate: bool) -> Needs:
     """The memory that chosen kernels take, before it is known which views they use."""
     linear = of_table.columns + min(TOTAL_RAMPS, RAMPS * of_table.columns)
     sizes: Any = {"columns": of_table.columns + linear, "exact_features": linear * is_approximate}
-    return dataclasses.replace(of_table, n=len(MATERNS) * n_views, **sizes)
+    return dataclasses.replace(
+        of_table, n=len(MATERNS) * n_views * (RANK_FACTOR if is_approximate else 1), **sizes
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,15 +114,19 @@ class ChosenKernels:
             return LowRankKernels(jax.device_put(self.features(X)[None]))
         return times(StoredKernels(_stack(self.kernel._stacks, self.columns(X))), np.ones(1))
 
-    def by_kernel(self, result: MKLResult, X: np.ndarray) -> MKLResult:
+    def by_kernel(self, result: MKLResult, X: np.ndarray, linear_coef: Any) -> MKLResult:
         """The result of a fit on `operator`, with a weight and a norm for each of the kernels."""
         weights, coef = self.kernel.weights, np.asarray(result.coef)[: len(X)]
+        forms = np.zeros(weights.shape)
         if self.feature_map is None:
-            images = self.images(X, X, coef)
+            flat = coef.reshape(len(X), -1)
+            forms = np.einsum("mvjk,mk->vj", self.images(X, X, flat), flat)
         else:
-            images = self.linear_parts(X, self.features(X) @ coef)
-        forms = np.einsum("mvj...,m...->vj...", images, coef).reshape(weights.size, -1).sum(axis=1)
-        norms = np.sqrt(weights.ravel() * np.maximum(forms, 0))
+            for kernel, (_, part) in self._with_coefficients(
+                _padding.one_batch(X), linear_coef[0]
+            ).items():
+                forms[kernel] = np.sum(part**2)
+        norms = np.sqrt(weights * np.maximum(forms, 0)).ravel()
         return dataclasses.replace(result, weights=weights.ravel(), norms=norms)
 
     def _views_in_use(self) -> list[ViewKernels]:
@@ -151,18 +159,23 @@ class ChosenKernels:
             blocks |= {(int(view.view), j): block for j, block in enumerate(each)}
         return blocks
 
+    def _with_coefficients(self, X: np.ndarray, coef: np.ndarray) -> dict[Any, Any]:
+        """Each of `_feature_blocks`, with its rows of `coef`."""
+        blocks = self._feature_blocks(X)
+        parts = np.split(coef, np.cumsum([len(block) for block in blocks.values()])[:-1])
+        return dict(zip(blocks, zip(blocks.values(), parts, strict=True), strict=True))
+
     def features(self, X: np.ndarray) -> np.ndarray:
         """F, (R, m), whose F'F approximates the whole kernel."""
-        found = _padding.in_batches(lambda x: np.vstack([*self._feature_blocks(x).values()]).T, X)
-        return found.T
+        return _padding.in_batches(lambda x: np.vstack([*self._feature_blocks(x).values()]).T, X).T
 
     def linear_parts(self, X: np.ndarray, coef: np.ndarray) -> np.ndarray:
         """Each kernel's part of F'coef, for a row of `coef` for each feature; as `images`."""
 
         def of_batch(rows: np.ndarray) -> np.ndarray:
-            parts, start = np.zeros((len(rows), *self.kernel.weights.shape, *coef.shape[1:])), 0
-            for (view, j), block in self._feature_blocks(rows).items():
-                parts[:, view, j] = block.T @ coef[start : (start := start + len(block))]
+            parts = np.zeros((len(rows), *self.kernel.weights.shape, *coef.shape[1:]))
+            for (view, j), (block, own) in self._with_coefficients(rows, coef).items():
+                parts[:, view, j] = block.T @ own
             return parts
 
         return _padding.in_batches(of_batch, X)

@@ -158,8 +158,9 @@ class _MKL(KernelEstimator):
         with _solving.fit_bar(MAX_ITER, "Choosing kernels", "step", self._flag("progress")) as bar:
             chosen = _chosen.ChosenKernels.of(sample, self._coding_, columns, *options, bar.update)
         if self.storage_ == "low-rank":
-            rows, approximation = self._landmarks(training.weight)
-            chosen = chosen.approximated(training.X[rows], self.n_components or 0, **approximation)
+            rank = _chosen.RANK_FACTOR * (self.n_components or 0)
+            rows, approximation = self._landmarks(training.weight, rank)
+            chosen = chosen.approximated(training.X[rows], rank, **approximation)
         self._chosen_ = chosen
 
     def _choose_alpha(self, training: Training, posed: Posed) -> tuple[float, HeldOut | None]:
@@ -227,7 +228,7 @@ class _MKL(KernelEstimator):
         table, views = self._views_.side_by_side(training.X[rows])
         kernels: Any
         if self.storage_ == "low-rank":
-            landmarks, options = self._landmarks(weight)
+            landmarks, options = self._landmarks(weight, self.n_components)
             given = jax.device_put(table[landmarks]), self._kinds(), self.n_components or 0
             self._feature_map_ = make_feature_map(*given, views=views, **options)
             kernels = self._feature_map_.kernels(table)
@@ -241,10 +242,10 @@ class _MKL(KernelEstimator):
         self._factors_ = factors if self.scale else np.ones(factors.shape, factors.dtype)
         return times(kernels, self._factors_)
 
-    def _landmarks(self, weight: np.ndarray) -> tuple[np.ndarray, dict[str, Any]]:
+    def _landmarks(self, weight: np.ndarray, count: Any) -> tuple[np.ndarray, dict[str, Any]]:
         """Rows of some weight, so neither padding nor held out; and a feature map's options."""
         seed = self._seed()
-        rows = np.random.default_rng(seed).permutation(np.flatnonzero(weight))[: self.n_components]
+        rows = np.random.default_rng(seed).permutation(np.flatnonzero(weight))[:count]
         return rows, {"method": self.approximation, "key": jax.random.key(seed)}
 
     def _pose(self, training: Training) -> Posed:
@@ -307,7 +308,7 @@ class _MKL(KernelEstimator):
 
     def _keep(self, training: Training, result: Any) -> Any:
         if self._chooses_kernels:
-            result = self._chosen_.by_kernel(result, training.X)
+            result = self._chosen_.by_kernel(result, training.X, vars(self).get("_linear_coef_"))
         self.weights_, self.norms_ = result._kernel_weights, result.norms
         by_view = self.weights_.reshape(len(self.view_names_), -1).sum(axis=1)
         self.view_weights_ = dict(zip(self.view_names_, by_view.tolist(), strict=True))

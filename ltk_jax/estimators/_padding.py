@@ -45,10 +45,18 @@ def with_zero_columns(X: np.ndarray) -> np.ndarray:
     return np.pad(X, [(0, 0), (0, round_width(X.shape[1]) - X.shape[1])])
 
 
+def one_batch(X: np.ndarray, start: int = 0) -> np.ndarray:
+    return X[(start + np.arange(_BATCH_ROWS)) % len(X)]
+
+
 def in_batches(function: Callable[[np.ndarray], Any], X: np.ndarray) -> np.ndarray:
     """A function of each row by itself, called on batches of one size."""
-    batches = ((start + np.arange(_BATCH_ROWS)) % len(X) for start in range(0, len(X), _BATCH_ROWS))
-    return np.concatenate([np.asarray(function(X[rows])) for rows in batches])[: len(X)]
+    for start in range(0, len(X), _BATCH_ROWS):
+        values = np.asarray(function(one_batch(X, start)))[: len(X) - start]
+        if not start:
+            whole = np.empty((len(X), *values.shape[1:]), values.dtype)
+        whole[start : start + _BATCH_ROWS] = values
+    return whole
 
 
 def note_programs(shapes: Hashable) -> None:

@@ -75,8 +75,8 @@ def test_a_low_rank_estimator_is_tuned_by_gradient():
 @pytest.mark.parametrize(
     ("model", "message"),
     [
-        (MKLRegressor(memory_budget="4GB"), r"needs about 2\.7 TB.* is 4\.0 GB.*n_components=500,"),
-        (MKLRegressor(memory_budget="4GB", n_components=2000), "n_components=500,"),
+        (MKLRegressor(memory_budget="4GB"), r"needs about 2\.7 TB.* is 4\.0 GB.*n_components=200,"),
+        (MKLRegressor(memory_budget="4GB", n_components=2000), "n_components=200,"),
         (ContinuousKernelRegressor(memory_budget=4e9), "needs about .* TB.*n_components"),
     ],
 )
