@@ -1,4 +1,4 @@
-"""What the eight estimators share: reading the data, choosing alpha, and naming the result."""
+"""What the eight estimators share: their options, the steps of a fit, and naming the result."""
 
 import abc
 import contextlib
@@ -8,25 +8,23 @@ import functools
 import numbers
 from collections import Counter
 from collections.abc import Iterable
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import numpy as np
-from sklearn.base import BaseEstimator
-from sklearn.utils import _safe_indexing
-from sklearn.utils.validation import check_is_fitted, validate_data
+from sklearn.utils.validation import check_is_fitted
 
 from ltk_jax._duality.bound import Status
-from ltk_jax.estimators import _coding, _memory, _padding, _solving
-from ltk_jax.estimators._alpha import AlphaRange, walk
+from ltk_jax.estimators import _coding, _memory, _padding, _solving, _validation
+from ltk_jax.estimators._alpha import AlphaRange
+from ltk_jax.estimators._reading import TableReader
+from ltk_jax.estimators._solving import on_host
 from ltk_jax.estimators._training import Posed, Training
+from ltk_jax.estimators._validation import HeldOut
 from ltk_jax.losses import Loss, Square
 
-# Choices are made, and uncertainty is measured, on at most this many rows.
-SAMPLE_ROWS = 2048
+# The factors by which a chosen alpha may be raised, to bring a certificate within reach.
 _RAISES = 4.0 ** np.arange(10)
-# Folds beyond those that hold out this many values would add little.
-_FOLDS, _ENOUGH_TO_CHOOSE, _ENOUGH_TO_CALIBRATE = 5, 4000, 1000
 # Starting from an earlier fit compiles a second program, which iterations of less work never repay.
 _WORTH_A_WARM_START = 5e7
 
@@ -34,16 +32,6 @@ _WORTH_A_WARM_START = 5e7
 def widest_precision() -> contextlib.AbstractContextManager[Any]:
     """Float64 for this thread and this block, if the device has it."""
     return jax.enable_x64(_memory.default_device().platform in ("cpu", "gpu"))
-
-
-def _rough_tol() -> float:
-    """The gap at which to stop a fit that is only scored on held-out rows."""
-    return 1e-4 if jax.dtypes.canonicalize_dtype(np.float64) == np.float64 else 1e-3
-
-
-def on_host(tree: Any) -> Any:
-    """With NumPy arrays of their own for leaves."""
-    return jax.tree.map(np.array, tree)
 
 
 def distinct(names: Iterable[str]) -> list[str]:
@@ -56,15 +44,8 @@ def distinct(names: Iterable[str]) -> list[str]:
     return found
 
 
-class HeldOut(NamedTuple):
-    """Some training rows, and the values of models that did not see them."""
-
-    rows: np.ndarray
-    scores: np.ndarray
-
-
 @dataclasses.dataclass(eq=False, repr=False)
-class Estimator(BaseEstimator, abc.ABC):
+class Estimator(TableReader):
     """A family of fits, for `Classifier` or `Regressor` to give a meaning to y."""
 
     alpha: Any = None
@@ -80,8 +61,6 @@ class Estimator(BaseEstimator, abc.ABC):
     weight_names_: list[str] = dataclasses.field(init=False)
     _importances_: np.ndarray = dataclasses.field(init=False)
     _losses: ClassVar[dict[str, Loss]]
-    # Whether a column with gaps gets a second coded column that says where they are.
-    _marks_gaps: ClassVar[bool] = False
     # Whether alpha is chosen by `Posed.left_out`, where there is one, rather than by folds.
     _validates_in_closed_form: ClassVar[bool] = True
     _default_max_iter: ClassVar[int]
@@ -125,14 +104,6 @@ class Estimator(BaseEstimator, abc.ABC):
 
     # What each family and each role supplies.
 
-    @abc.abstractmethod
-    def _read_y(self, y: Any, sample_weight: Any) -> tuple[np.ndarray, np.ndarray]:
-        """The `y` and `weight` of a `Training`."""
-
-    @abc.abstractmethod
-    def _read_more_y(self, y: Any, sample_weight: Any) -> tuple[np.ndarray, np.ndarray]:
-        """The same for further rows of a fitted model."""
-
     def _prepare(self, training: Training) -> None:
         """Make any choices that hold for every sample of the rows, and for every alpha."""
 
@@ -165,13 +136,6 @@ class Estimator(BaseEstimator, abc.ABC):
             raise AttributeError("This model holds no feature_importances_. Fit it again.")
         return self._importances_
 
-    def _task_position(self) -> int | None:
-        """The column of X that holds each row's task, and is no feature."""
-        return None
-
-    def _read_tasks(self, column: Any, reset: bool) -> np.ndarray:
-        raise NotImplementedError
-
     def _strata(self, training: Training) -> np.ndarray:
         """A whole number for each row. Every sample and fold has its share of each."""
         return np.zeros(len(training.y), int) if training.task is None else training.task
@@ -184,84 +148,10 @@ class Estimator(BaseEstimator, abc.ABC):
         """The most rows to choose alpha on."""
         return np.inf
 
-    # Reading.
-
     def _unfitted(self) -> Self:
         other = copy.copy(self)
         other.__dict__ = {name: x for name, x in vars(self).items() if not name.endswith("_")}
         return other
-
-    def _checked_table(self, X: Any, reset: bool) -> Any:
-        """X with its columns checked, and in the order of the fit."""
-        table, names = _coding.as_table(X, self), list(getattr(self, "feature_names_in_", ()))
-        given = list(getattr(table, "columns", ()))
-        if not reset and given != names and Counter(given) == Counter(set(names)):
-            table = table[names]
-        validate_data(self, table, reset=reset, skip_check_array=True)
-        return table
-
-    def _read_table(self, X: Any, reset: bool) -> tuple[Any, np.ndarray | None]:
-        """That table, and each row's task."""
-        table, position = self._checked_table(X, reset), self._task_position()
-        if position is None:
-            return table, None
-        return table, self._read_tasks(_safe_indexing(table, position, axis=1), reset)
-
-    def _feature_positions(self) -> list[int]:
-        task = self._task_position()
-        return [j for j in range(self.n_features_in_) if j != task]
-
-    @property
-    def _table_coding(self) -> _coding.Coding:
-        """Files of the first release hold none, since it took only numbers."""
-        if hasattr(self, "_coding_"):
-            return self._coding_
-        return _coding.Coding.of_numbers(self._column_names(), self._feature_positions())
-
-    def _read_X(self, X: Any) -> tuple[np.ndarray, np.ndarray | None]:
-        """New rows, coded, and each one's task if there are tasks."""
-        table, task = self._read_table(X, reset=False)
-        return self._table_coding(table, self._column_names()), task
-
-    def _read_training_X(self, X: Any, weight: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
-        table, task = self._read_table(X, reset=True)
-        self._check_rows(len(table), len(weight))
-        names, positions = self._column_names(), self._feature_positions()
-        if not positions:
-            raise ValueError("X must hold at least one feature besides the task column.")
-        self._coding_ = _coding.Coding.learn(table, names, positions, weight, self._marks_gaps)
-        m, width = len(weight), len(self._coding_.source)
-        self._require(4 * 8 * m * width, f"{m:,} rows and {width:,} coded columns")
-        coded = self._coding_(table, names)
-        _coding.flatten_constant_columns(coded, weight > 0)
-        return coded, task
-
-    def _check_rows(self, of_X: int, of_y: int) -> None:
-        if of_X != of_y:
-            raise ValueError(f"X has {of_X} rows but y has {of_y}: they must match.")
-
-    def _read_training(self, X: Any, y: Any, sample_weight: Any, scored: Any = False) -> Training:
-        """Rows of no weight become copies of one that counts, unless they are to be `scored`."""
-        if y is None:
-            raise ValueError(
-                f"{type(self).__name__} requires y to be passed, but the target y is None."
-            )
-        targets, weight = self._read_y(y, sample_weight)
-        rows, task = self._read_training_X(X, weight)
-        training = Training(rows, targets, weight, task)
-        if (absent := (weight == 0) & ~np.asarray(scored)).any():
-            stand_in = np.where(absent, weight.argmax(), np.arange(len(weight)))
-            training = training.take(stand_in)._replace(weight=weight, task=task)
-        _padding.release_programs_if_many()
-        return training
-
-    def _require(self, needed: float, what: str, cure: str = "") -> None:
-        """Refuse a fit on `what` that needs more bytes than `memory_budget`."""
-        _memory.require(needed, self.memory_budget, what, cure)
-
-    def _column_names(self) -> list[str]:
-        default = (f"x{j}" for j in range(self.n_features_in_))
-        return list(getattr(self, "feature_names_in_", default))
 
     # Options.
 
@@ -349,17 +239,13 @@ class Estimator(BaseEstimator, abc.ABC):
                 return float(raised), result
         return alpha, self._solve(posed, alpha, weight)
 
-    def _mean_loss(self, y: np.ndarray, scores: np.ndarray, weight: np.ndarray) -> float:
-        losses = (y - scores) ** 2 if self._has_square_loss() else self._loss()(y, scores)
-        return float(weight @ np.reshape(np.asarray(losses), (len(y), -1)).sum(1) / weight.sum())
-
     def _steepness(self, training: Training) -> float:
         """The loss of a constant, over the square loss's. It carries a regression loss's units."""
         y, weight = training.y, training.weight
         if self._has_square_loss() or self._loss().classifies:
             return 1.0
         mean, deviations = _coding.moments(y.reshape(len(y), -1), weight)
-        null = self._mean_loss(y, mean.reshape(y.shape[1:]) + 0 * y, weight)
+        null = _validation.mean_loss(self, y, mean.reshape(y.shape[1:]) + 0 * y, weight)
         return null / np.sum(deviations**2) if null > 0 and deviations.any() else 1.0
 
     def _alpha_range(self, training: Training, posed: Posed) -> AlphaRange:
@@ -367,77 +253,8 @@ class Estimator(BaseEstimator, abc.ABC):
         highest = 10 * self._steepness(training) * training.weight.sum() * (float(posed.size) or 1)
         return AlphaRange(highest * 3e-4, highest * 1e-10, highest)
 
-    def _folds(self, training: Training, enough: int) -> list[np.ndarray]:
-        """Five, or as few of them as hold out `enough` values. A row's classes count as one."""
-        folds, outputs = training.folds(self._strata(training), _FOLDS), training.y[0].size
-        outputs = 1 if hasattr(self, "classes_") else outputs
-        return folds and folds[: -(-enough // (len(folds[0]) * outputs))]
-
-    def _held_out(
-        self,
-        training: Training,
-        posed: Posed,
-        alpha: float,
-        folds: list[np.ndarray],
-        growth: float = 0.0,
-        starts: Any = None,
-    ) -> tuple[HeldOut, list[Any]]:
-        """The values of fits that lack each fold, and those fits, which can start others."""
-        results, scores = [], []
-        for rows, start in zip(folds, starts or [None] * len(folds), strict=True):
-            weight = training.weight.copy()
-            weight[rows] = 0
-            share = weight.sum() / training.weight.sum()
-            results.append(
-                self._solve_quietly(posed, alpha * share**growth, weight, _rough_tol(), start)
-            )
-            scores.append(np.asarray(posed.scores(results[-1]))[rows])
-        return HeldOut(np.concatenate(folds), np.concatenate(scores)), results
-
     def _choose_alpha(self, training: Training, posed: Posed) -> tuple[float, HeldOut | None]:
-        """The alpha of least held-out loss; and the held-out values, unless they are a sample's."""
-        part = training.pooled()
-        rows = part.sample(self._strata(part), self._sample_size(training, posed))
-        if is_sample := len(rows) < np.count_nonzero(part.weight):
-            part = part.take(rows)
-            rows, posed = np.arange(len(rows)), self._with()._pose(part)
-        alphas, folds = self._alpha_range(part, posed), self._folds(part, _ENOUGH_TO_CHOOSE)
-        if not folds:
-            return alphas.start, None
-        posed = self._for_folds(part, posed)
-
-        def trial(alpha: float, neighbour: Any) -> tuple[float, Any]:
-            starts = neighbour and neighbour[1]
-            if self._validates_in_closed_form and posed.left_out:
-                fits = self._solve_quietly(posed, alpha, part.weight, _rough_tol(), starts)
-                found = HeldOut(rows, posed.left_out(on_host(fits), alpha, part.weight)[rows])
-            else:
-                found, fits = self._held_out(part, posed, alpha, folds, alphas.growth, starts)
-            bar.update()
-            error = self._mean_loss(part.y[found.rows], found.scores, part.weight[found.rows])
-            return error, (found, fits)
-
-        with _solving.fit_bar(None, "Choosing alpha", "alpha", self._flag("progress")) as bar:
-            alpha, (found, _) = walk(trial, alphas)
-        alpha *= (training.weight.sum() / part.weight.sum()) ** alphas.growth
-        return float(alpha), None if is_sample else found
-
-    def _measure_uncertainty(
-        self, training: Training, posed: Posed, result: Any, alpha: float, found: HeldOut | None
-    ) -> None:
-        pooled, strata = training.pooled(), self._strata(training)
-        if found is None:
-            rows, folds = np.flatnonzero(pooled.weight), self._folds(pooled, _ENOUGH_TO_CALIBRATE)
-            if not folds:
-                found = HeldOut(rows, np.asarray(posed.scores(result))[rows])
-            elif posed.left_out:
-                found = HeldOut(rows, posed.left_out(on_host(result), alpha, pooled.weight)[rows])
-            else:
-                found = self._held_out(pooled, self._for_folds(pooled, posed), alpha, folds)[0]
-        scores, weight = np.zeros(training.y.shape), np.zeros(len(training.y))
-        scores[found.rows], weight[found.rows] = found.scores, pooled.weight[found.rows]
-        rows = training._replace(weight=weight).sample(strata, SAMPLE_ROWS)
-        self._calibrate(pooled.take(rows), scores[rows])
+        return _validation.choose_alpha(self, training, posed)
 
     def _finish(
         self,
@@ -454,7 +271,7 @@ class Estimator(BaseEstimator, abc.ABC):
         _padding.note_programs((type(self), type(self._loss()), *shapes))
         self.alpha_ = alpha
         if self._needs_calibration():
-            self._measure_uncertainty(training, posed, result, alpha, held_out)
+            _validation.measure_uncertainty(self, training, posed, result, alpha, held_out)
         self.__dict__.update(on_host(posed.attributes(result)))
         result = self._keep(training, on_host(result))
         self.intercept_ = result.intercept[()]

@@ -12,9 +12,9 @@ from ltk_jax._evidence import search
 from ltk_jax._evidence.kernel import MATERNS, ChosenKernel, Stacks, ViewKernels, by_view, total_gram
 from ltk_jax._mkl.results import MKLResult
 from ltk_jax.estimators import _coding, _padding
-from ltk_jax.estimators._base import on_host
 from ltk_jax.estimators._derived import RAMPS, TOTAL_RAMPS, DerivedColumns
 from ltk_jax.estimators._memory import Needs
+from ltk_jax.estimators._solving import on_host
 from ltk_jax.estimators._training import Training
 from ltk_jax.estimators._views import times
 from ltk_jax.kernels._rows import Views
@@ -126,7 +126,7 @@ class ChosenKernels:
                 _padding.one_batch(X), linear_coef[0]
             ).items():
                 forms[kernel] = np.sum(part**2)
-        norms = np.sqrt(weights * np.maximum(forms, 0)).ravel()
+        norms: Any = np.sqrt(weights * np.maximum(forms, 0)).ravel()
         return dataclasses.replace(result, weights=weights.ravel(), norms=norms)
 
     def _views_in_use(self) -> list[ViewKernels]:

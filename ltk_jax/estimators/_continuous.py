@@ -12,10 +12,12 @@ from ltk_jax._base.compiling import compiled
 from ltk_jax._continuous.fit import fit_continuous
 from ltk_jax.estimators import _left_out, _padding
 from ltk_jax.estimators._alpha import AlphaRange
-from ltk_jax.estimators._base import SAMPLE_ROWS, distinct, on_host
+from ltk_jax.estimators._base import distinct
 from ltk_jax.estimators._expansion import KernelEstimator, KernelRegressor, RowFunction
 from ltk_jax.estimators._roles import Classifier
+from ltk_jax.estimators._solving import on_host
 from ltk_jax.estimators._training import Posed, Training
+from ltk_jax.estimators._validation import SAMPLE_ROWS
 from ltk_jax.kernels import GaussianFamily, LaplacianFamily
 from ltk_jax.kernels._families import KernelFamily, RateFamily, cast_family
 

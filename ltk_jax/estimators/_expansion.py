@@ -10,10 +10,11 @@ from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted
 
 from ltk_jax.estimators import _left_out, _padding
-from ltk_jax.estimators._base import SAMPLE_ROWS, Estimator, widest_precision
+from ltk_jax.estimators._base import Estimator, widest_precision
 from ltk_jax.estimators._memory import Needs
 from ltk_jax.estimators._roles import Regressor
 from ltk_jax.estimators._training import Posed, Training
+from ltk_jax.estimators._validation import SAMPLE_ROWS
 
 RowFunction = Callable[[np.ndarray], Any]
 # Importances are measured on between these many rows: as many as this many operations pay for.

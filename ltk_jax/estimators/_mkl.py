@@ -9,22 +9,22 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from sklearn.utils import check_array
 from sklearn.utils.validation import check_is_fitted
 
 from ltk_jax._base.compiling import compiled
 from ltk_jax._evidence.search import MAX_ITER
-from ltk_jax._mkl.arguments import as_kernels
 from ltk_jax._mkl.fit import fit_mkl, fit_structured_mkl
 from ltk_jax.constraints import Orthant
-from ltk_jax.estimators import _chosen, _left_out, _padding, _solving
+from ltk_jax.estimators import _chosen, _left_out, _padding, _precomputed, _solving
 from ltk_jax.estimators._alpha import AlphaRange
-from ltk_jax.estimators._base import SAMPLE_ROWS, HeldOut, distinct, on_host, widest_precision
+from ltk_jax.estimators._base import distinct, widest_precision
 from ltk_jax.estimators._coding import moments
 from ltk_jax.estimators._expansion import KernelEstimator, KernelRegressor, RowFunction
 from ltk_jax.estimators._memory import budget_in_bytes
 from ltk_jax.estimators._roles import Classifier
+from ltk_jax.estimators._solving import on_host
 from ltk_jax.estimators._training import Posed, Training
+from ltk_jax.estimators._validation import SAMPLE_ROWS, HeldOut
 from ltk_jax.estimators._views import (
     ScaledViews,
     count_kernels,
@@ -40,7 +40,6 @@ from ltk_jax.kernels._kinds import Kind
 from ltk_jax.kernels._rows import Views, resolve_views
 from ltk_jax.operators import LowRankKernels, make_feature_map, tiled
 from ltk_jax.operators._protocol import KernelOperator
-from ltk_jax.operators._psd import is_psd
 
 
 def _fixed_kernels(n_columns: int) -> tuple[Kind, ...]:
@@ -108,16 +107,9 @@ class _MKL(KernelEstimator):
         return stack, None
 
     def _read_stack(self, X: Any, reset: bool) -> np.ndarray:
-        stack = check_array(X, dtype=np.float64, allow_nd=True, input_name="X", estimator=self)
-        if reset and stack.ndim == 3 and stack.shape[0] == stack.shape[1] and stack.size:
-            self.n_features_in_ = len(stack)
-        elif reset or stack.shape[1:] != (self.n_features_in_, len(self.weights_)):
-            wanted = "m, m, n" if reset else f"m_test, {self.n_features_in_}, {len(self.weights_)}"
-            raise ValueError(
-                f'With kernels="precomputed", X must have shape ({wanted}), not {stack.shape}: '
-                "rows, then training rows, then kernels. For a stack with the kernels first, use "
-                "np.moveaxis(grams, 0, -1); for a single kernel, gram[:, :, None]."
-            )
+        fitted = None if reset else (self.n_features_in_, len(self.weights_))
+        stack = _precomputed.read_stack(X, fitted, self)
+        self.n_features_in_ = stack.shape[1]
         return stack
 
     def _kinds(self) -> tuple[Kind, ...]:
@@ -183,14 +175,7 @@ class _MKL(KernelEstimator):
         m, _, n = training.X.shape
         self._require(self._needs(training, n, 0).exact(2 * n), f"{n:,} kernels of {m:,} rows")
         self.view_names_, self.storage_ = [f"kernel {j}" for j in range(n)], "stored"
-        rows = np.resize(np.flatnonzero(training.weight), _padding.round_size(m))
-        for j in range(n):
-            if not is_psd(training.X[:, :, j][np.ix_(rows, rows)]):
-                raise ValueError(
-                    f"X[:, :, {j}] is not symmetric and positive semidefinite, so it is no kernel. "
-                    "Turn squared distances D into one with exp(-omega * D); otherwise drop it, or "
-                    "clip its negative eigenvalues to zero."
-                )
+        _precomputed.require_kernels(training.X, training.weight)
 
     def _storage(self, training: Training, columns: Views) -> str:
         """How to hold the kernels within the budget. Nothing large has been allocated yet."""
@@ -218,10 +203,7 @@ class _MKL(KernelEstimator):
         """The `grams` of the fit, on rows that are padded by `row_cycle`."""
         rows, weight = _padding.row_cycle(len(training.X)), _padding.with_zero_rows(training.weight)
         if self._is_precomputed:
-            stack = np.empty((training.X.shape[2], len(rows), len(rows)))
-            for j, gram in enumerate(stack):
-                gram[:] = training.X[:, :, j][np.ix_(rows, rows)]
-            return times(as_kernels(jax.device_put(stack)), np.ones(len(stack)))
+            return _precomputed.operator(training.X, rows)
         if self._chooses_kernels:
             self._factors_: Any = np.ones(1)
             return self._chosen_.operator(training.X[rows])
@@ -282,10 +264,7 @@ class _MKL(KernelEstimator):
 
         size, side, read = 1.0, m, m
         if self._is_precomputed:
-            share = training.weight / training.weight.sum()
-            size = np.mean(
-                training.X.diagonal() @ share - share @ np.tensordot(share, training.X, 1)
-            )
+            size = _precomputed.mean_variance(training.X, training.weight)
         if isinstance(kernels, LowRankKernels):
             read = kernels.features.shape[1]
             side = min(m, n * read)

@@ -19,8 +19,9 @@ from ltk_jax._multitask.solve import MAX_ITER
 from ltk_jax._multitask.transfer import fit_new_tasks
 from ltk_jax.estimators import _coding, _padding, _solving, _targets
 from ltk_jax.estimators._alpha import AlphaRange
-from ltk_jax.estimators._base import Estimator, distinct, on_host, widest_precision
+from ltk_jax.estimators._base import Estimator, distinct, widest_precision
 from ltk_jax.estimators._roles import Classifier, Regressor
+from ltk_jax.estimators._solving import on_host
 from ltk_jax.estimators._training import Posed, Training
 from ltk_jax.tasks import CommonAndIndependent, EigenvalueBounds, Schatten
 

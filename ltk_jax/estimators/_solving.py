@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import jax
 import numpy as np
 from sklearn import exceptions
 
@@ -21,6 +22,11 @@ _FEWEST_ITERATIONS = 4
 
 class ConvergenceWarning(results.ConvergenceWarning, exceptions.ConvergenceWarning):
     """An estimator's fit stopped before its gap reached `tol`."""
+
+
+def on_host(tree: Any) -> Any:
+    """With NumPy arrays of their own for leaves."""
+    return jax.tree.map(np.array, tree)
 
 
 def fit_bar(total: int | None, description: str, unit: str, progress: bool) -> Any:

@@ -1,0 +1,109 @@
+"""How every estimator reads its table: in a fit, and again in the same way for new rows."""
+
+import abc
+from collections import Counter
+from typing import Any, ClassVar
+
+import numpy as np
+from sklearn.base import BaseEstimator
+from sklearn.utils import _safe_indexing
+from sklearn.utils.validation import validate_data
+
+from ltk_jax.estimators import _coding, _memory, _padding
+from ltk_jax.estimators._training import Training
+
+
+class TableReader(BaseEstimator, abc.ABC):
+    """From X, y and weights as people hold them to a `Training`, within the memory budget."""
+
+    memory_budget: Any
+    n_features_in_: int
+    # Whether a column with gaps gets a second coded column that says where they are.
+    _marks_gaps: ClassVar[bool] = False
+
+    @abc.abstractmethod
+    def _read_y(self, y: Any, sample_weight: Any) -> tuple[np.ndarray, np.ndarray]:
+        """The `y` and `weight` of a `Training`."""
+
+    @abc.abstractmethod
+    def _read_more_y(self, y: Any, sample_weight: Any) -> tuple[np.ndarray, np.ndarray]:
+        """The same for further rows of a fitted model."""
+
+    def _task_position(self) -> int | None:
+        """The column of X that holds each row's task, and is no feature."""
+        return None
+
+    def _read_tasks(self, column: Any, reset: bool) -> np.ndarray:
+        raise NotImplementedError
+
+    def _checked_table(self, X: Any, reset: bool) -> Any:
+        """X with its columns checked, and in the order of the fit."""
+        table, names = _coding.as_table(X, self), list(getattr(self, "feature_names_in_", ()))
+        given = list(getattr(table, "columns", ()))
+        if not reset and given != names and Counter(given) == Counter(set(names)):
+            table = table[names]
+        validate_data(self, table, reset=reset, skip_check_array=True)
+        return table
+
+    def _read_table(self, X: Any, reset: bool) -> tuple[Any, np.ndarray | None]:
+        """That table, and each row's task."""
+        table, position = self._checked_table(X, reset), self._task_position()
+        if position is None:
+            return table, None
+        return table, self._read_tasks(_safe_indexing(table, position, axis=1), reset)
+
+    def _feature_positions(self) -> list[int]:
+        task = self._task_position()
+        return [j for j in range(self.n_features_in_) if j != task]
+
+    @property
+    def _table_coding(self) -> _coding.Coding:
+        """Files of the first release hold none, since it took only numbers."""
+        if hasattr(self, "_coding_"):
+            return self._coding_
+        return _coding.Coding.of_numbers(self._column_names(), self._feature_positions())
+
+    def _read_X(self, X: Any) -> tuple[np.ndarray, np.ndarray | None]:
+        """New rows, coded, and each one's task if there are tasks."""
+        table, task = self._read_table(X, reset=False)
+        return self._table_coding(table, self._column_names()), task
+
+    def _read_training_X(self, X: Any, weight: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+        table, task = self._read_table(X, reset=True)
+        self._check_rows(len(table), len(weight))
+        names, positions = self._column_names(), self._feature_positions()
+        if not positions:
+            raise ValueError("X must hold at least one feature besides the task column.")
+        self._coding_ = _coding.Coding.learn(table, names, positions, weight, self._marks_gaps)
+        m, width = len(weight), len(self._coding_.source)
+        self._require(4 * 8 * m * width, f"{m:,} rows and {width:,} coded columns")
+        coded = self._coding_(table, names)
+        _coding.flatten_constant_columns(coded, weight > 0)
+        return coded, task
+
+    def _check_rows(self, of_X: int, of_y: int) -> None:
+        if of_X != of_y:
+            raise ValueError(f"X has {of_X} rows but y has {of_y}: they must match.")
+
+    def _read_training(self, X: Any, y: Any, sample_weight: Any, scored: Any = False) -> Training:
+        """Rows of no weight become copies of one that counts, unless they are to be `scored`."""
+        if y is None:
+            raise ValueError(
+                f"{type(self).__name__} requires y to be passed, but the target y is None."
+            )
+        targets, weight = self._read_y(y, sample_weight)
+        rows, task = self._read_training_X(X, weight)
+        training = Training(rows, targets, weight, task)
+        if (absent := (weight == 0) & ~np.asarray(scored)).any():
+            stand_in = np.where(absent, weight.argmax(), np.arange(len(weight)))
+            training = training.take(stand_in)._replace(weight=weight, task=task)
+        _padding.release_programs_if_many()
+        return training
+
+    def _require(self, needed: float, what: str, cure: str = "") -> None:
+        """Refuse a fit on `what` that needs more bytes than `memory_budget`."""
+        _memory.require(needed, self.memory_budget, what, cure)
+
+    def _column_names(self) -> list[str]:
+        default = (f"x{j}" for j in range(self.n_features_in_))
+        return list(getattr(self, "feature_names_in_", default))
