@@ -1,73 +1,63 @@
-"""Learn where to look, and at what width, to tell scikit-learn's handwritten digits apart.
+"""Tell three growers' wines apart with no tuning, beside a support vector machine that is tuned.
 
-Run it with `python -m ltk_jax.demo`. It needs no network.
+Run it with `python -m ltk_jax.demo`. It needs no network: the table comes with scikit-learn.
 """
 
 import time
+from typing import Any
 
-import jax
 import numpy as np
+from sklearn.calibration import CalibratedClassifierCV
+from sklearn.datasets import load_wine
+from sklearn.metrics import log_loss
+from sklearn.model_selection import GridSearchCV, RepeatedStratifiedKFold
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.svm import SVC
 
-import ltk_jax as ltk
+from ltk_jax.estimators import MKLClassifier
 
 __all__ = ["main"]
 
-_RATES = [0.03, 0.1, 0.3, 1, 3, 10]
-_GAMMA = 0.01
+
+def _tuned_svc(X: np.ndarray, y: np.ndarray) -> Any:
+    grid = {"svc__C": np.geomspace(0.1, 1e3, 5), "svc__gamma": np.geomspace(1e-3, 0.3, 5)}
+    search = GridSearchCV(make_pipeline(StandardScaler(), SVC()), grid).fit(X, y)
+    return CalibratedClassifierCV(search.best_estimator_).fit(X, y)
 
 
-def _regions() -> dict[str, np.ndarray]:
-    """The pixels of the nine overlapping 4 x 4 windows of an 8 x 8 image."""
-    pixels = np.arange(64).reshape(8, 8)
-    return {
-        f"{vertical} {horizontal}": pixels[2 * i : 2 * i + 4, 2 * j : 2 * j + 4].ravel()
-        for i, vertical in enumerate(["top", "middle", "bottom"])
-        for j, horizontal in enumerate(["left", "centre", "right"])
-    }
+def main(repeats: int = 3) -> None:
+    """Score both on `repeats` rounds of five folds, and print what was learned from all the rows."""
+    wine = load_wine()
+    X, y = wine.data, wine.target
+    print(f"{len(X)} wines, {X.shape[1]} measurements in their own units, {repeats} x 5 folds\n")
+    splits = list(RepeatedStratifiedKFold(n_repeats=repeats, random_state=0).split(X, y))
+    truth = np.concatenate([y[test] for _, test in splits])
+    for name, fit in {
+        "MKLClassifier()": MKLClassifier().fit,
+        "SVC, 25 settings": _tuned_svc,
+    }.items():
+        seconds, found = [], []
+        for train, test in splits:
+            start = time.perf_counter()
+            found.append(fit(X[train], y[train]).predict_proba(X[test]))
+            seconds.append(time.perf_counter() - start)
+        probabilities = np.vstack(found)
+        print(
+            f"{name:17} error {np.mean(probabilities.argmax(axis=1) != truth):.1%}, "
+            f"log loss {log_loss(truth, probabilities):.3f}, "
+            f"{np.median(seconds):.2f} s a fit ({seconds[0]:.1f} s for the first)",
+            flush=True,
+        )
 
-
-def main() -> None:
-    """Fit all ten digits with one set of kernel weights, and print what was learned."""
-    from sklearn.datasets import load_digits
-    from sklearn.model_selection import train_test_split
-
-    X, digits = load_digits(return_X_y=True)
-    X_train, X_test, train_digits, test_digits = train_test_split(
-        X, digits, train_size=600, stratify=digits, random_state=0
-    )
-    y = np.eye(10)[train_digits]
-    regions = _regions()
-    bank = ltk.kernels.make_bank(
-        X_train, ltk.kernels.Gaussian(_RATES), views=regions, relative=True
-    )
-    grams, test_grams, names = bank.grams(), bank.grams(X_test), bank.names
-    print(
-        f"Digits: {len(X_train)} training and {len(X_test)} test images; {len(names)} Gaussian "
-        f"kernels ({len(regions)} regions x {len(_RATES)} widths).",
-        flush=True,
-    )
-
-    start = time.perf_counter()
-    learned = jax.block_until_ready(ltk.fit_mkl(grams, y, _GAMMA))
-    seconds = time.perf_counter() - start
-    average = ltk.fit_kernel(grams.mean(axis=0), y, _GAMMA)
-
-    weights = np.asarray(learned.weights)
-    kept = np.argsort(-weights)[: np.count_nonzero(weights)]
-    print(f"\nKernels kept: {len(kept)} of {len(names)}")
-    for j in kept:
-        print(f"  {weights[j]:.3f}  {names[j]}")
-    print(
-        f"\nDuality gap: {float(learned.gap):.1e} after {int(learned.n_iter)} iterations "
-        f"({seconds:.1f} s, compilation included)\n"
-    )
-    for label, scores in [
-        ("learned combination", learned.predict(test_grams)),
-        ("plain average", average.predict(test_grams.mean(axis=0))),
-    ]:
-        print(f"Test accuracy, {label}: {np.mean(np.argmax(scores, axis=1) == test_digits):.1%}")
+    model = MKLClassifier().fit(X, y)
+    print(f"\nLearned, and certified to a gap of {model.gap_:.0e}:")
+    for kernel, weight in model.named_weights_.items():
+        print(f"  weight {weight:.3f}  {kernel}")
+    importances = model.feature_importances_
+    for j in np.argsort(-importances)[:5]:
+        print(f"  importance {importances[j]:.2f}  {wine.feature_names[j]}")
 
 
 if __name__ == "__main__":
-    jax.config.update("jax_enable_x64", True)
     main()
