@@ -133,6 +133,8 @@ def solve(
         vanishes = is_final & (x * (curvature + level) < z) & is_simplex
         retreat = jnp.where(state.on_boundary, state.interior, (state.interior + state.base) / 2)
         interior = jnp.where(accepted, interior, retreat)
+        # Until the scores settle, every other step scans, and so does the one after a find.
+        unsettled = gap > working_set.UNSETTLED_GAP * objective
         base = select(
             accepted,
             (weights, objective, jnp.minimum(gap, objective)),
@@ -142,7 +144,7 @@ def solve(
             weights=weight_set.normalised(jnp.where(accepted & vanishes, 0, interior)),
             interior=interior,
             on_boundary=accepted & is_final,
-            scans=is_final | state.on_boundary | (gap > working_set.UNSETTLED_GAP * objective),
+            scans=is_final | state.on_boundary | (unsettled & (~scanned | (gap > kept_gap))),
             returned=returned,
             base=base[0],
             base_objective=base[1],
