@@ -7,13 +7,13 @@ import pytest
 from ltk_jax import demo
 
 
-def test_demo_learns_a_sparse_certified_accurate_model(capsys):
-    demo.main()
+def test_the_demo_beats_its_peer_with_a_certified_model(capsys):
+    demo.main(repeats=1)
     printed = capsys.readouterr().out
-    kept, offered = map(int, re.search(r"kept: (\d+) of (\d+)", printed).groups())
-    weights = [float(weight) for weight in re.findall(r"(\S+)  .*: gaussian", printed)]
-    assert len(weights) == kept < offered / 2
+    ours, peer = map(float, re.findall(r"log loss (\S+),", printed))
+    assert ours < peer
+    assert float(re.search(r"error (\S+)%", printed)[1]) < 3
+    weights = map(float, re.findall(r"weight (\S+)", printed))
     assert sum(weights) == pytest.approx(1, abs=0.01)
-    assert float(re.search(r"gap: (\S+)", printed)[1]) <= 1e-6
-    learned, average = map(float, re.findall(r"accuracy, .*: (.*)%", printed))
-    assert min(learned, average) > 95
+    assert float(re.search(r"gap of (\S+):", printed)[1]) <= 1e-6
+    assert "flavanoids" in printed

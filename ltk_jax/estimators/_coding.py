@@ -21,14 +21,23 @@ _IDENTIFIER_COUNT, _IDENTIFIER_SHARE = 10, 0.8
 # A number as people write it: with separators, a currency sign or a percent sign.
 _WRITTEN_NUMBER = re.compile(r"[-+(]?[$€£¥]? ?[-+]?[.,]?\d[\d.,' \xa0]*([eE][-+]?\d+)? ?[%$€£¥)]?")
 _ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d.*)?")
+# A date in any other order or with a month's name. Which part is the day cannot be told.
+_WRITTEN_DATE = re.compile(
+    r"(\d{1,2}[-./]\d{1,2}[-./]\d\d(\d\d)?|\d{4}[-./]\d{1,2}[-./]\d{1,2}|(\d{1,2}[-. ]+)?"
+    r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*[-., ]+(\d{1,2}[, ]+)?\d\d(\d\d)?)"
+    r"([T ]\d{1,2}:\d\d.*)?",
+    re.IGNORECASE,
+)
 _EPOCH = datetime.datetime(1970, 1, 1)
 
 
 def as_table(X: Any, owner: Any) -> Any:
     """A DataFrame as it is, and anything else as an array (m, d) whose entries keep their types."""
-    if hasattr(X, "columns") and 0 not in X.shape:
-        return X
-    if np.ma.is_masked(X):
+    if hasattr(X, "columns"):
+        if 0 not in X.shape:
+            return X
+        X = np.empty(X.shape)
+    elif np.ma.is_masked(X):
         X = X.astype(float if X.dtype.kind in "biuf" else object).filled(np.nan)
     elif isinstance(X, list | tuple) and np.asarray(X).dtype.kind == "U":
         X = np.asarray(X, dtype=object)
@@ -116,7 +125,10 @@ class Column:
         return np.where(self.present, [str(x) for x in whole], "")[:, None]
 
     def refuse(self, value: Any, is_time: bool) -> ValueError:
-        kind, cure = "dates", "Write every date as 2024-12-31, or convert the column."
+        kind, cure = (
+            "dates",
+            "Write every date as 2024-12-31, or convert the column to a date type.",
+        )
         if not is_time:
             kind, cure = "numbers", 'Read it with options such as na_values="?" or decimal=",".'
         return ValueError(
@@ -131,11 +143,13 @@ class Column:
             return False
         words = self.words()[self.present & counted, 0]
         found, counts = np.unique(words, return_counts=True)
-        if not self.is_categorical and len(found):
-            pattern = _ISO_DATE if is_time else _WRITTEN_NUMBER
+        patterns = {True: _WRITTEN_DATE} | ({} if is_time else {False: _WRITTEN_NUMBER})
+        for are_dates, pattern in (
+            patterns.items() if len(found) and not self.is_categorical else ()
+        ):
             matches = np.array([bool(pattern.fullmatch(word)) for word in found])
             if max(matches.mean(), np.average(matches, weights=counts)) > 0.5:
-                raise self.refuse(self.values[is_text][0], is_time)
+                raise self.refuse(self.values[is_text][0], are_dates)
         if len(found) >= max(_IDENTIFIER_COUNT, _IDENTIFIER_SHARE * len(words)):
             raise ValueError(
                 f"Column {self.name!r} holds text that differs in nearly every row, such as "

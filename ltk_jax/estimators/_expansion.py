@@ -19,6 +19,7 @@ from ltk_jax.estimators._validation import SAMPLE_ROWS
 RowFunction = Callable[[np.ndarray], Any]
 # Importances are measured on between these many rows: as many as this many operations pay for.
 _FEWEST_SHUFFLED, _MOST_SHUFFLED, _SHUFFLING_WORK = 16, 256, 2e10
+_MOST_COLUMNS, _GROUPS = 1024, 256
 
 
 @dataclasses.dataclass(eq=False, repr=False, kw_only=True)
@@ -87,17 +88,35 @@ class KernelEstimator(Estimator):
         """It takes a prediction for each column, so it waits until it is asked for."""
         if not hasattr(self, "_typical_rows_"):
             raise AttributeError("feature_importances_ needs a fit on a table, by this release.")
-        source, changes = self._coding_.source, np.zeros(self.n_features_in_)
-        count = _SHUFFLING_WORK / (len(changes) * len(source) * min(len(self.support_), 2048))
+        source, d = self._coding_.source, self.n_features_in_
+        count = _SHUFFLING_WORK / (d * len(source) * min(len(self.support_), 2048))
         rows = self._typical_rows_[: max(_FEWEST_SHUFFLED, int(count))]
-        others, step = np.roll(rows, 1, axis=0), max(1, 2048 // len(rows))
-        with widest_precision():
-            before = self._values(rows, None)
-            for some in np.split(np.arange(len(changes)), range(step, len(changes), step)):
-                shuffled = np.vstack([np.where(source == j, others, rows) for j in some])
-                after = self._values(shuffled, None).reshape(len(some), *before.shape)
-                changes[some] = np.sum((after - before).reshape(len(some), -1) ** 2, axis=1)
+        others, step = np.roll(rows, 1, axis=0), max(1, _MOST_SHUFFLED // len(rows))
+        before, changes = self._values_at(rows), np.zeros(d)
+
+        def measure(groups: list[np.ndarray]) -> None:
+            for some in (groups[start : start + step] for start in range(0, len(groups), step)):
+                shuffled = np.vstack([np.where(np.isin(source, x), others, rows) for x in some])
+                after = self._values_at(shuffled).reshape(len(some), *before.shape)
+                for group, values in zip(some, after, strict=True):
+                    changes[group] = np.sum((values - before) ** 2) / len(group)
+
+        # A very wide table is shuffled in groups, of which the heaviest are split again and again.
+        measure(groups := np.array_split(np.arange(d), d if d <= _MOST_COLUMNS else _GROUPS))
+        for _ in range(int(np.ceil(np.log2(len(groups[0])) / 2))):
+            groups = sorted((x for x in groups if len(x) > 1), key=lambda x: -changes[x].sum())
+            heaviest, groups = groups[: _GROUPS // 8], groups[_GROUPS // 8 :]
+            measure(
+                parts := [
+                    x for group in heaviest for x in np.array_split(group, min(4, len(group)))
+                ]
+            )
+            groups += parts
         return np.where(changes > 1e-20 * np.sum((before - self.intercept_) ** 2), changes, 0)
+
+    def _values_at(self, rows: np.ndarray) -> np.ndarray:
+        with widest_precision():
+            return self._values(rows, None)
 
 
 class KernelRegressor(KernelEstimator, Regressor):

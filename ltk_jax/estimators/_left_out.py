@@ -13,6 +13,8 @@ from scipy import linalg
 
 # A leverage is taken to be at most 1 less this, where rounding would decide.
 _SLACK = 1e-12
+# The first order fails where the free weights would take nearly all that a row has left.
+_LEAST_SHARE = 0.1
 # From whitened targets (m, q) to their residuals, and that map's diagonal.
 _Ridge = tuple[Callable[[np.ndarray], np.ndarray], np.ndarray]
 
@@ -81,6 +83,7 @@ def left_out(
         sizes = np.sqrt(np.maximum(np.diag(inner), np.finfo(float).tiny))
         inverse = linalg.pinvh(inner / sizes / sizes[:, None], rtol=1e-9, check_finite=False)
         moved = moved / sizes
-        slack = slack - np.sum(moved @ inverse * moved, axis=1).reshape(m, k).mean(axis=1)
+        taken = np.sum(moved @ inverse * moved, axis=1).reshape(m, k).mean(axis=1)
+        slack = np.maximum(slack - taken, _LEAST_SHARE * slack)
     residuals = y - parts.sum(axis=0) - intercept
     return y - (residuals.T / np.maximum(slack, _SLACK)).T

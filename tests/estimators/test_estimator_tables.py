@@ -76,6 +76,10 @@ def test_rows_may_lack_a_whole_view():
         (["?", *map(str, range(59))], "'x' holds numbers, but also the text '\\?'"),
         ([f"{j},5" for j in range(60)], "'x' holds numbers, but also the text '0,5'"),
         ([f"house {j}" for j in range(60)], "'x' holds text that differs.*'house 0'"),
+        *(
+            (TABLE["sold"].dt.strftime(style), "'x' holds dates.*2024-12-31")
+            for style in ("%d/%m/%Y", "%d.%m.%y", "%Y/%m/%d %H:%M", "%d %b %Y", "%B %d, %Y")
+        ),
         (["soon", *TABLE["sold"].astype(str)[1:]], "'x' holds dates, but also the text 'soon'"),
     ],
 )
