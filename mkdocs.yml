@@ -27,6 +27,7 @@ nav:
   - choosing.md
   - Using it:
       - estimators.md
+      - defaults.md
       - tuning.md
       - plots.md
       - saving.md

@@ -14,17 +14,22 @@ FIGURES = Path(__file__).parents[1] / "docs" / "figures"
 
 def main() -> None:
     X, y = datasets.load_wine(return_X_y=True, as_frame=True)
-    mkl = estimators.MKLClassifier(views="columns").fit(X, y)
-    plot.weights(mkl).figure.savefig(FIGURES / "weights.png", dpi=80)
+    wine = estimators.MKLClassifier().fit(X, y)
+    plot.importances(wine).figure.savefig(FIGURES / "importances.png", dpi=80)
 
-    figure, grid = pyplot.subplots(4, 2, figsize=(12, 15), layout="constrained")
+    figure, grid = pyplot.subplots(5, 2, figsize=(12, 18), layout="constrained")
     panels = iter(grid.flat)
 
-    def draw(function, subject, data: str) -> None:
-        function(subject, ax=next(panels)).set_title(f"{function.__name__}: {data}")
+    def draw(function, subject, data: str, *more, **options) -> None:
+        function(subject, *more, **options, ax=next(panels)).set_title(
+            f"{function.__name__}: {data}"
+        )
 
-    draw(plot.weight_image, mkl, "wine")
+    draw(plot.effect, wine, "wine", X, "proline", target=0)
+    draw(plot.weight_image, estimators.MKLClassifier(views="columns").fit(X, y), "wine")
     X, y = datasets.load_diabetes(return_X_y=True, as_frame=True)
+    high = estimators.MKLClassifier().fit(X[::2], y[::2] > 140)
+    draw(plot.calibration, high, "diabetes, above the median", X[1::2], y[1::2] > 140, n_bins=6)
     lasso, alphas = estimators.StructuredSparseRegressor(), np.geomspace(2000, 2, 25)
     groups = ltk.constraints.Groups([0, 1, 2, 2, 3, 3, 3, 4, 4, 4])
     grouped = estimators.StructuredSparseRegressor(300, constraint=groups).fit(X, y)
@@ -37,7 +42,7 @@ def main() -> None:
     continuous = estimators.ContinuousKernelClassifier(0.01, blocks=halves).fit(X, y % 2)
     draw(plot.landscape, continuous, "odd against even digits")
     draw(plot.convergence, continuous, "the same fit")
-    tasks = estimators.MultiTaskRegressor().fit(X / 16, np.eye(10)[y])
+    tasks = estimators.MultiTaskRegressor(1.0).fit(X / 16, np.eye(10)[y])
     draw(plot.spectrum, tasks, "a task for each digit")
     draw(plot.relatedness, tasks, "the same fit")
     figure.savefig(FIGURES / "plots.png", dpi=70)

@@ -21,6 +21,11 @@ def _bands(X: jax.Array, axis: int) -> list[jax.Array]:
     return jnp.split(jnp.pad(X, padding), _BANDS, axis)
 
 
+def _larger(a: jax.Array, b: jax.Array) -> jax.Array:
+    """`jnp.maximum` would join the reduction that follows, which copies each of its inputs."""
+    return jnp.where((a > b) | jnp.isnan(a), a, b)
+
+
 @pytree
 class Columns:
     """X * `scale`, (m, d), with zeros outside the rows `kept`, (m, 1)."""
@@ -32,7 +37,7 @@ class Columns:
     @classmethod
     def of(cls, X: jax.Array, row_weights: jax.Array) -> tuple["Columns", jax.Array, jax.Array]:
         """With the unit that X is divided by, and each row's largest entry."""
-        folded = functools.reduce(jnp.maximum, map(jnp.abs, _bands(lax.stop_gradient(X), 1)))
+        folded = functools.reduce(_larger, map(jnp.abs, _bands(lax.stop_gradient(X), 1)))
         sizes = jnp.max(folded, axis=1, keepdims=True)
         largest = jnp.max(sizes, where=row_weights > 0, initial=0)
         unit = power_of_two(largest)
