@@ -41,13 +41,11 @@ def _images(stacks: Stacks, X: Any, Z: Any, coef: Any) -> jax.Array:
     return by_view(lambda view: view.images(X, Z, coef), stacks)
 
 
-def needs(of_table: Needs, n_views: int, is_approximate: bool) -> Needs:
+def needs(of_table: Needs, n_views: int) -> Needs:
     """The memory that chosen kernels take, before it is known which views they use."""
     linear = of_table.columns + min(TOTAL_RAMPS, RAMPS * of_table.columns)
-    sizes: Any = {"columns": of_table.columns + linear, "exact_features": linear * is_approximate}
-    return dataclasses.replace(
-        of_table, n=len(MATERNS) * n_views * (RANK_FACTOR if is_approximate else 1), **sizes
-    )
+    sizes: Any = {"columns": of_table.columns + linear, "exact_features": linear}
+    return dataclasses.replace(of_table, n=len(MATERNS) * n_views * RANK_FACTOR, **sizes)
 
 
 @dataclasses.dataclass(frozen=True)

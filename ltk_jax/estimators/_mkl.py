@@ -182,7 +182,7 @@ class _MKL(KernelEstimator):
         n, rank = len(columns) * count_kernels(self._kinds()), self.n_components
         needs = self._needs(training, n, sum(map(len, columns)))
         if self._chooses_kernels:
-            needs = _chosen.needs(needs, len(columns), rank is not None)
+            needs = _chosen.needs(needs, len(columns))
         budget, what = budget_in_bytes(self.memory_budget), f"{len(training.y):,} rows"
         fitting = needs.rank_within(budget)
         cure = f"With n_components={fitting}, approximate kernels would fit. " if fitting else ""

@@ -20,7 +20,7 @@ _WORK_OF_A_CALL = 1e11
 _FEWEST_ITERATIONS = 4
 
 
-class ConvergenceWarning(results.ConvergenceWarning, exceptions.ConvergenceWarning):
+class EstimatorConvergenceWarning(results.ConvergenceWarning, exceptions.ConvergenceWarning):
     """An estimator's fit stopped before its gap reached `tol`."""
 
 
@@ -90,5 +90,5 @@ def warn_if_short(result: Any, name: str) -> None:
         warn(
             f"{name} stopped with status {status.name} at a relative gap of "
             f"{_most(result.gap):.2g}. Raise {cure.get(status, 'tol or alpha')}.",
-            ConvergenceWarning,
+            EstimatorConvergenceWarning,
         )
