@@ -27,7 +27,7 @@ def _tuned_svc(X: np.ndarray, y: np.ndarray) -> Any:
 
 
 def main(repeats: int = 3) -> None:
-    """Score both on `repeats` rounds of five folds, and print what was learned from all the rows."""
+    """Score both on `repeats` rounds of five folds, and print what all the rows teach."""
     wine = load_wine()
     X, y = wine.data, wine.target
     print(f"{len(X)} wines, {X.shape[1]} measurements in their own units, {repeats} x 5 folds\n")
