@@ -49,7 +49,9 @@ def typical_task(
     share, largest = divide(mass, jnp.sum(mass)), jnp.argmax(mass)
     # Differences from one task are exact for a column that is constant, however large.
     centres = jnp.broadcast_to(centres, W.shape)
-    places = (centres - centres[largest]) / units.features
+    # The centres are constants, so it is the rows' own means, of zero, that carry the derivatives.
+    drift = rows.centred(risk.weight[: len(rows.X)])[1]
+    places = (centres - centres[largest]) / units.features + drift
     mean_place = share @ places
     places -= mean_place
 
@@ -61,7 +63,7 @@ def typical_task(
     level, deviations = share @ means, W - coef
     if len(rows.X) > 1:  # Tasks with the same rows have no column of their own.
         scale = root(risk.weight)
-        X = (scale[..., None] * (rows.X + layout.spread(places))).reshape(scale.size, -1)
+        X = (scale[..., None] * (rows.X + layout.spread(places - drift))).reshape(scale.size, -1)
         coef = _pooled_ridge(X, (scale * (target - level)).ravel(), n_rows)
 
     loss = jnp.maximum(divide(solution.objective, n_rows), jnp.finfo(W.dtype).eps)

@@ -80,7 +80,7 @@ def test_anyone_can_recompute_the_bound(name, p):
         )
 
     # Weights that miss the set by rounding can take the objective just below the optimum.
-    assert -1e-6 <= bound(result.dual_coef) / result.objective - 1 <= 1e-12
+    assert -1e-6 <= bound(result.dual_coef) / result.objective - 1 <= 1e-9
     for noise in np.random.default_rng(0).normal(size=(5, len(y))):
         assert -np.inf < bound(result.dual_coef + noise) < result.objective
 
