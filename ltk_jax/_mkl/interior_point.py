@@ -8,7 +8,7 @@
 A step is dropped if its factorisation failed, or if it was linearised at a crossover that missed.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -30,6 +30,7 @@ _ROUGH_GAP, _PRICED_ROUGH_GAP = 0.7, 0.2
 _SCAN_FALL = 0.2  # Stage 2 scans each time that the gap has fallen by this factor.
 _PATIENCE = 12  # iterations without progress that count as a stall
 _LAG = 0.01  # The equations are not linear, so a step aims no further below the gap than this.
+_DAMPING = 0.6  # A step of this length makes about a third of the error in the scores.
 _CROSSOVER = 30  # One step gains about this factor, so a crossover may start so far above `tol`.
 
 
@@ -291,4 +292,11 @@ class _InteriorPoint:
         must_cross = may_cross & ((gap <= 1e-3 * jnp.minimum(self.tol, penalty)) | (idle > 1))
         floor = _LAG * jnp.minimum(seen.distance, state.progress.least_gap)
         clearance = self.pairs.clearance(state.point, 2 * seen.error)
-        return Target(floor, may_cross, must_cross, _LAG * self.tol * seen.scale, clearance)
+        longest: Any = 1
+        if self.problem.weight_set.ball is Ball.NONE:
+            # Weights near zero give c no curvature, so whole steps keep carrying a score past the
+            # price. That shows in the gap and not in the distance, and calls for damping.
+            longest = jnp.where(seen.gap > 2 * seen.distance, _DAMPING, 1)
+        return Target(
+            floor, may_cross, must_cross, _LAG * self.tol * seen.scale, clearance, longest
+        )

@@ -5,7 +5,7 @@ from an interior point nearby. So that model may lie on the boundary without was
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -152,6 +152,7 @@ class Target(NamedTuple):
         must_cross: Whether to do so even if it is not.
         margin: What the other pairs keep then, so that a hinge's margins stay above 1.
         clearance: The least product for each pair. With less, rounding could cross a kink.
+        longest: The most of the step to take.
     """
 
     floor: jax.Array
@@ -159,6 +160,7 @@ class Target(NamedTuple):
     must_cross: jax.Array
     margin: jax.Array
     clearance: jax.Array
+    longest: Any
 
 
 class _Correction(NamedTuple):
@@ -214,6 +216,6 @@ def predict_and_correct(
     yes = jnp.asarray(True)
     start = _Correction(jnp.int32(0), yes, -products, products, point, now, products, yes)
     found = lax.while_loop(lambda correction: correction.goes_on, turn, start)
-    length = jnp.minimum(_BOUNDARY_FRACTION * found.reach, 1)
+    length = jnp.minimum(_BOUNDARY_FRACTION * found.reach, target.longest)
     stepped, end = (point.moved(found.direction, x) for x in (length, 1))
     return stepped, end, found.trend, found.crosses

@@ -51,7 +51,7 @@ def along_a_path(name, loss_name, gamma):
             sample_weight=reference.weights() * (1 + step[3] * np.cos(np.arange(M))),
             loss=jax.tree.map(lambda parameter: parameter + step[4], loss),
             fit_intercept=True,
-            tol=1e-11,
+            tol=1e-14 if loss_name == "log-cosh" else 1e-11,  # Gradient steps stop right at tol.
             **static,
             **jax.tree.map(moved, numeric),
         )
@@ -81,6 +81,7 @@ def assert_close(ours, expected, tolerance=3e-4):
         pytest.param("clusters", "logistic", 0.1, marks=slow),
         pytest.param("schatten", "huber", 1.0, marks=slow),
         pytest.param("kernel", "square", 1.0, marks=slow),
+        pytest.param("new", "square", 1.0, marks=slow),
         *(
             pytest.param(name, loss, 0.3, marks=slow)
             for name in ("pair", "full", "clusters", "kernel", "new")
