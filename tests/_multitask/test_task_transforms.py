@@ -51,14 +51,16 @@ def along_a_path(name, loss_name, gamma):
             sample_weight=reference.weights() * (1 + step[3] * np.cos(np.arange(M))),
             loss=jax.tree.map(lambda parameter: parameter + step[4], loss),
             fit_intercept=True,
-            tol=1e-14 if loss_name == "log-cosh" else 1e-11,  # Gradient steps stop right at tol.
+            tol=1e-11 if loss.has_kinks else 1e-14,  # Differences magnify the solver's error.
             **static,
             **jax.tree.map(moved, numeric),
         )
         learned = [getattr(result, key, ()) for key in ("weights", "feature_kernel", "importances")]
-        fields = [result.objective, result.predict(test_rows, other_task[:5]), *learned]
+        # One task has one class, so the logistic loss fixes its probabilities but no intercept.
+        link = jax.nn.sigmoid if loss_name == "logistic" else jnp.asarray
+        fields = [result.objective, link(result.predict(test_rows, other_task[:5])), *learned]
         if name != "kernel":
-            fields += [result.coef, result.intercept]
+            fields += [result.coef, link(result.intercept)]
         return jnp.concatenate([jnp.ravel(jnp.asarray(x)) for x in fields]), result.gap
 
     return outcome
