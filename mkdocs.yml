@@ -43,6 +43,8 @@ nav:
       - multitask-experiments.md
       - sparse.md
       - sparse-experiments.md
+      - covariates.md
+      - many-targets.md
       - constraints.md
       - talk.md
   - Scale and speed:

@@ -72,13 +72,13 @@ def in_fresh_process(function: Callable[..., Any], *arguments: Any) -> Any:
         return pool.submit(function, *arguments).result()
 
 
-def _timed(call: Callable[[], Any]) -> tuple[float, Any]:
+def timed(call: Callable[[], Any]) -> tuple[float, Any]:
     start = time.perf_counter()
     answer = jax.block_until_ready(call())
     return time.perf_counter() - start, answer
 
 
-def _watch_memory() -> Callable[[], int | None]:
+def watch_memory() -> Callable[[], int | None]:
     """Start watching; the function returned gives the peak in bytes above the present use.
 
     An accelerator reports its own peak, which cannot be reset. On a CPU it is the resident size of
@@ -108,8 +108,8 @@ def time_ours(workload: Workload, dtype: str, repeats: int) -> dict[str, Any]:
     on_device = jax.block_until_ready(jax.device_put(on_host))
 
     def measure(arrays: Sequence[Any], calls: int) -> tuple[float, int | None, Any]:
-        peak = _watch_memory()
-        runs = [_timed(lambda: workload.fit(problem, tol, *arrays)) for _ in range(calls)]
+        peak = watch_memory()
+        runs = [timed(lambda: workload.fit(problem, tol, *arrays)) for _ in range(calls)]
         return statistics.median(seconds for seconds, _ in runs), peak(), runs[-1][1]
 
     first, first_peak, _ = measure(on_device, 1)
@@ -140,12 +140,12 @@ def time_peer(workload: Workload, peer: Peer, dtype: str, repeats: int) -> dict[
     problem, tol, trials = workload.build(), TOLERANCE[dtype], []
     if peer.uses_jax:
         jax.config.update("jax_enable_x64", True)
-        _timed(lambda: peer.solve(problem, tol))
+        timed(lambda: peer.solve(problem, tol))
     for threads in (None,) if peer.uses_jax else (1, 2):  # XLA's threads cannot be limited
         times: list[float] = []
         with threadpool_limits(threads):
             while len(times) < repeats and sum(times) < 10:  # a slow peer is run fewer times
-                seconds, answer = _timed(lambda: peer.solve(problem, tol))
+                seconds, answer = timed(lambda: peer.solve(problem, tol))
                 times.append(seconds)
         gap = workload.gap(problem, jax.device_get(answer) if peer.uses_jax else answer)
         trial = {"threads": threads, "seconds": statistics.median(times), "runs": len(times)}
@@ -209,7 +209,7 @@ def write(path: Path, results: dict[str, Any], packages: Sequence[str] = ()) -> 
     print(f"Wrote {path}")
 
 
-def run_studies(studies: dict, module: str, description: str) -> None:
+def run_studies(studies: dict, module: str, description: str, packages: Sequence[str] = ()) -> None:
     """A command that runs studies, each in a fresh process, and writes a JSON file for each.
 
     A study is a function followed by its arguments.
@@ -223,4 +223,4 @@ def run_studies(studies: dict, module: str, description: str) -> None:
     for name in options.names or studies:
         found = in_fresh_process(*studies[name])
         print(name, found, flush=True)
-        write(options.output / f"{module}-{name}.json", found)
+        write(options.output / f"{module}-{name}.json", found, packages)

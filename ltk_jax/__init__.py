@@ -11,6 +11,8 @@ from ltk_jax._duality.bound import Status
 from ltk_jax._duality.result import ConvergenceWarning, Result
 from ltk_jax._io.saving import load, save
 from ltk_jax._mkl.fit import fit_kernel, fit_mkl, fit_structured_mkl
+from ltk_jax._mkl.per_target.fit import fit_mkl_per_target
+from ltk_jax._mkl.per_target.results import PerTargetResult
 from ltk_jax._mkl.results import KernelResult, MKLResult
 from ltk_jax._multitask.fit import fit_task_clusters, fit_task_features, fit_task_mixture
 from ltk_jax._multitask.nonlinear import fit_kernel_task_features
@@ -34,6 +36,7 @@ __all__ = [
     "KernelResult",
     "KernelTaskFeaturesResult",
     "MKLResult",
+    "PerTargetResult",
     "Result",
     "SearchResult",
     "SparseResult",
@@ -48,6 +51,7 @@ __all__ = [
     "fit_kernel",
     "fit_kernel_task_features",
     "fit_mkl",
+    "fit_mkl_per_target",
     "fit_new_tasks",
     "fit_sparse",
     "fit_sparse_alternating",

@@ -1,4 +1,4 @@
-"""The six losses L(y, z), where z is the prediction and r = y - z.
+"""The eight losses L(y, z), where z is the prediction and r = y - z.
 
 Each is called as `loss(y, z)`, elementwise, and is a pytree, so its parameters can be batched
 and differentiated.
@@ -26,6 +26,8 @@ __all__ = [
     "Logistic",
     "Loss",
     "Pieces",
+    "Poisson",
+    "Quantile",
     "Square",
     "SquaredHinge",
 ]
@@ -37,7 +39,8 @@ class Pieces(NamedTuple):
     Attributes:
         sign, gain: Each has one leading axis, over the pieces, and then the shape of y. A sign is
             -1 or +1. There is one piece, or two of opposite signs with `lower` = 0.
-        lower, upper: Numbers with lower <= 0 <= upper. `upper` may be None, for no bound.
+        lower, upper: Numbers, or arrays shaped like y, with lower <= 0 <= upper. `upper` may be
+            None, for no bound.
     """
 
     sign: jax.Array
@@ -57,6 +60,8 @@ class Loss(abc.ABC):
         classifies: Whether y must be -1 or +1.
         of_residual: Whether the loss depends on y - z alone, so that y may be centred.
         degree: The d with loss(u y, u z) = u^d `in_units_of(u)`(y, z), if y may be rescaled so.
+        log_link: Whether z is the logarithm of a mean y >= 0, with loss(u y, z + log u) equal to
+            u loss(y, z).
 
     >>> import ltk_jax as ltk
     >>> class Absolute(Loss):
@@ -72,6 +77,7 @@ class Loss(abc.ABC):
     classifies: ClassVar[bool] = False
     of_residual: ClassVar[bool] = False
     degree: ClassVar[int | None] = None
+    log_link: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
         pytree(cls)
@@ -84,7 +90,7 @@ class Loss(abc.ABC):
     def pieces(self, y: jax.Array) -> Pieces:
         """The loss's dual form at these targets."""
 
-    def conjugate(self, t: jax.Array) -> jax.Array:
+    def conjugate(self, y: jax.Array, t: jax.Array) -> jax.Array:
         """psi, elementwise: strictly convex, and finite at the bounds. Left out, it is 0."""
         return jnp.zeros_like(t)
 
@@ -108,10 +114,10 @@ class Loss(abc.ABC):
         return type(self).conjugate is Loss.conjugate
 
     def _conjugate_derivatives(
-        self, t: jax.Array, headroom: jax.Array
+        self, y: jax.Array, t: jax.Array, headroom: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
-        """The slope and curvature of psi; `headroom` is upper - t, free of cancellation."""
-        slope = jax.grad(lambda t: jnp.sum(self.conjugate(t)))
+        """The slope and curvature of psi. `headroom` is upper - t, or else t - lower, exactly."""
+        slope = jax.grad(lambda t: jnp.sum(self.conjugate(y, t)))
         # Rounding may have put t on a bound, where both can be infinite.
         return jax.jvp(slope, (t * (1 - jnp.finfo(t.dtype).eps),), (jnp.ones_like(t),))
 
@@ -140,7 +146,7 @@ class Square(Loss):
     def pieces(self, y: jax.Array) -> Pieces:
         return Pieces(jnp.ones_like(y)[None], y[None], None, None)
 
-    def conjugate(self, t: jax.Array) -> jax.Array:
+    def conjugate(self, y: jax.Array, t: jax.Array) -> jax.Array:
         return t**2 / 4
 
 
@@ -162,7 +168,7 @@ class Huber(Loss):
     def pieces(self, y: jax.Array) -> Pieces:
         return Pieces(jnp.ones_like(y)[None], y[None], -2 * self.delta, 2 * self.delta)
 
-    def conjugate(self, t: jax.Array) -> jax.Array:
+    def conjugate(self, y: jax.Array, t: jax.Array) -> jax.Array:
         return t**2 / 4
 
     def in_units_of(self, unit: jax.Array) -> Self:
@@ -199,6 +205,74 @@ class EpsilonInsensitive(Loss):
         return Faults({message: ~((self.epsilon >= 0) & (self.epsilon < np.inf))})
 
 
+class Quantile(Loss):
+    """level * max(r, 0) + (1 - level) * max(-r, 0), whose best constant is that quantile of y.
+
+    >>> Quantile(0.75)(0.0, [-2.0, 2.0]).tolist()
+    [1.5, 0.5]
+    """
+
+    level: Any
+    of_residual = True
+    degree = 1
+
+    def __call__(self, y: Any, z: Any) -> jax.Array:
+        r = _residual(y, z)
+        return jnp.where(r > 0, self.level, self.level - 1) * r
+
+    def pieces(self, y: jax.Array) -> Pieces:
+        return Pieces(jnp.ones_like(y)[None], y[None], self.level - 1, self.level)
+
+    def faults(self, y: jax.Array) -> Faults:
+        message = "Quantile's level must lie strictly between 0 and 1, such as 0.5 for the median."
+        return Faults({message: ~((self.level > 0) & (self.level < 1))})
+
+
+def _positive(y: Any) -> jax.Array:
+    """y, with 1 in place of 0, so that its logarithm and that one's derivatives are finite."""
+    return jnp.where(y > 0, y, 1)
+
+
+class Poisson(Loss):
+    """exp(z) - y z - y + y log y, for counts or rates y >= 0. The predicted mean is exp(z).
+
+    >>> Poisson()([0, 1], 0.0).tolist()
+    [1.0, 0.0]
+    """
+
+    log_link = True
+
+    def __call__(self, y: Any, z: Any) -> jax.Array:
+        y, z = jnp.asarray(y) * 1.0, jnp.asarray(z)
+        excess = z - jnp.log(_positive(y))  # In these terms nothing cancels for a large y.
+        # Far beyond any count it goes on as a straight line, since 0 times infinity is NaN.
+        most = np.log(jnp.finfo(excess.dtype).max).item() / 2
+        near, beyond = jnp.minimum(excess, most), float(np.exp(most)) * jax.nn.relu(excess - most)
+        return (
+            jnp.where(y > 0, y * (jnp.expm1(near) - near), jnp.exp(near) - y * z)
+            + _positive(y) * beyond
+        )
+
+    def pieces(self, y: jax.Array) -> Pieces:
+        """t is the mean less y."""
+        return Pieces(-jnp.ones_like(y)[None], -jnp.log(_positive(y))[None], -y, None)
+
+    def conjugate(self, y: jax.Array, t: jax.Array) -> jax.Array:
+        mean, share = y + t, t / _positive(y)
+        is_near = (y > 0) & (share > -0.5)
+        far = jnp.log(_positive(mean) / _positive(y))
+        return mean * jnp.where(is_near, jnp.log1p(jnp.where(is_near, share, 0)), far) - t
+
+    def _conjugate_derivatives(
+        self, y: jax.Array, t: jax.Array, headroom: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        return jnp.log(headroom / _positive(y)), 1 / headroom
+
+    def faults(self, y: jax.Array) -> Faults:
+        message = "y has negative entries, but the Poisson loss needs counts or rates of 0 or more."
+        return Faults({message: (y < 0).any()})
+
+
 class Logistic(Loss):
     """log(1 + exp(-y z)), for y in {-1, +1}.
 
@@ -214,11 +288,11 @@ class Logistic(Loss):
     def pieces(self, y: jax.Array) -> Pieces:
         return Pieces(y[None], jnp.zeros_like(y)[None], 0.0, 1.0)
 
-    def conjugate(self, t: jax.Array) -> jax.Array:
+    def conjugate(self, y: jax.Array, t: jax.Array) -> jax.Array:
         return xlogy(t, t) + xlog1py(1 - t, -t)
 
     def _conjugate_derivatives(
-        self, t: jax.Array, headroom: jax.Array
+        self, y: jax.Array, t: jax.Array, headroom: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
         return jnp.log(t / headroom), 1 / t + 1 / headroom
 
@@ -254,5 +328,5 @@ class SquaredHinge(Loss):
     def pieces(self, y: jax.Array) -> Pieces:
         return Pieces(y[None], jnp.ones_like(y)[None], 0.0, None)
 
-    def conjugate(self, t: jax.Array) -> jax.Array:
+    def conjugate(self, y: jax.Array, t: jax.Array) -> jax.Array:
         return t**2 / 4

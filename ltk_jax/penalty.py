@@ -81,8 +81,8 @@ def _prox(v: jax.Array, constraint: Constraint, scaling: Any, gamma: Any) -> tup
         faults[f"{name} must be finite and not negative."] = not_finite(value) | (value < 0)
     shift = scaling * gamma / unit
     weights, _, converged = constraint._step(squares, shift, unit)
+    weights = constraint._spread(weights, len(v)).reshape(-1, *[1] * (v.ndim - 1))
     kept = jnp.where(weights + shift == 0, 1, divide(weights, weights + shift))
-    kept = constraint._spread(kept, len(v)).reshape(-1, *[1] * (v.ndim - 1))
     return _unless_faulty(jnp.where(kept == 0, 0, v * kept), faults, converged)
 
 

@@ -34,6 +34,10 @@ def over_gammas(gammas):
     return jax.vmap(lambda gamma: ltk.fit_mkl(GRAMS[:4], Y, gamma))(gammas)
 
 
+def per_target(y):
+    return ltk.fit_mkl_per_target(GRAMS[:3], y, fit_intercept=True)
+
+
 def search(c):
     family = ltk.kernels.GaussianFamily(0.01, 10, blocks=[0, 1, 2])
     return ltk.search_kernel(family, X[:, :3], c)
@@ -44,6 +48,7 @@ JOBS = {
     "stack": (on_stack, GRAMS, P("d")),
     "features": (on_features, FEATURES, P(None, None, "d")),
     "batch": (over_gammas, np.array([0.1, 1, 2, 3]), P("d")),
+    "targets": (per_target, np.sin(X[:, :3]) @ rng.normal(size=(3, 400)) + X, P(None, "d")),
     "search": (search, Y, P()),
 }
 
@@ -59,12 +64,14 @@ def on_four_devices(name, axis_type):
     mesh = jax.make_mesh((4,), ("d",), axis_types=(AxisType[axis_type],))
     with jax.set_mesh(mesh):
         sharded = jax.device_put(argument, spec)
-        program = jax.jit(function).lower(sharded).compile()
+        lowered = jax.jit(function).lower(sharded)
+        program = lowered.compile()
         result = program(sharded)
     memory = program.memory_analysis()
     return {
         "numbers": numbers(result),
         "share": (memory.argument_size_in_bytes + memory.temp_size_in_bytes) / argument.nbytes,
+        "divides": "sdy.manual_computation" in lowered.as_text(),
         "communicates": any(word in program.as_text() for word in ("all-gather", "all-reduce")),
     }
 

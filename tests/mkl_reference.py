@@ -17,6 +17,7 @@ LOSSES = {
     "hinge": losses.Hinge(),
     "squared_hinge": losses.SquaredHinge(),
 }
+MORE_LOSSES = {"quantile": losses.Quantile(0.8), "poisson": losses.Poisson()}
 CLASSIFIERS = (losses.Logistic, losses.Hinge, losses.SquaredHinge)
 
 
@@ -30,7 +31,14 @@ def problem(loss=LOSSES["square"], seed=0, m=M, n=N, outputs=()):
         [np.exp(-cdist(v, v, "sqeuclidean") / w) for v, w in zip(views, widths, strict=True)]
     )
     y = (np.sin(2 * X[:, 0]) + 0.7 * X[:, min(2, n)] + 0.3 * rng.normal(size=(*outputs, m))).T + 0.2
-    return grams, np.sign(y) if isinstance(loss, CLASSIFIERS) else y
+    return grams, suited(loss, y)
+
+
+def suited(loss, y):
+    """Classes or counts, some of them 0, if the loss needs them."""
+    if isinstance(loss, losses.Poisson):
+        return np.round(np.exp(np.tanh(y / 2) * 2))
+    return np.sign(y) if isinstance(loss, CLASSIFIERS) else y
 
 
 def weights(seed=0, m=M):
@@ -38,13 +46,24 @@ def weights(seed=0, m=M):
     return np.random.default_rng(seed).uniform(0.5, 2, m) * (np.arange(m) % (m // 2) != 3)
 
 
+def _poisson(y, z):
+    unit = np.where(y > 0, y, 1)
+    excess = z - np.log(unit)
+    return cp.multiply(unit, cp.exp(excess) - cp.multiply(y > 0, 1 + excess))
+
+
 def summed_loss(loss, y, z, sample_weight=None):
     """Q as a CVXPY expression, for y and z of the same shape."""
+    if sample_weight is not None:  # A row of no weight would still strain the solver.
+        kept = np.flatnonzero(sample_weight)
+        y, z, sample_weight = y[kept], z[kept], np.asarray(sample_weight)[kept]
     margin = cp.multiply(y, z)
     each = {
         losses.Square: lambda: cp.square(y - z),
         losses.Huber: lambda: cp.huber(y - z, loss.delta),
         losses.EpsilonInsensitive: lambda: cp.pos(cp.abs(y - z) - loss.epsilon),
+        losses.Quantile: lambda: loss.level * cp.pos(y - z) + (1 - loss.level) * cp.pos(z - y),
+        losses.Poisson: lambda: _poisson(y, z),
         losses.Logistic: lambda: cp.logistic(-margin),
         losses.Hinge: lambda: cp.pos(1 - margin),
         losses.SquaredHinge: lambda: cp.square(cp.pos(1 - margin)),
@@ -52,16 +71,22 @@ def summed_loss(loss, y, z, sample_weight=None):
     return cp.sum(each if sample_weight is None else np.asarray(sample_weight, float) @ each)
 
 
-def functions(grams, y, fit_intercept):
+def unpenalised(y, fit_intercept, covariates=None):
+    """Z a + b, as an expression shaped like y (m, k)."""
+    Z = np.column_stack(
+        [np.full(len(y), 1.0 * fit_intercept), *[covariates][: covariates is not None]]
+    )
+    return Z @ cp.Variable((Z.shape[1], y.shape[1])) if Z.any() else 0
+
+
+def functions(grams, y, fit_intercept, covariates=None):
     """One variable per kernel whose norm is ||f_j||, and the predictions that they give."""
     values, vectors = np.linalg.eigh(grams)
     kept = values >= 1e-13 * values[:, -1:]
     roots = [u[:, k] * np.sqrt(s[k].clip(0)) for s, u, k in zip(values, vectors, kept, strict=True)]
     parts = [cp.Variable((root.shape[1], y.shape[1])) for root in roots]
     z = sum(root @ part for root, part in zip(roots, parts, strict=True))
-    if fit_intercept:
-        z = z + np.ones((len(y), 1)) @ cp.Variable((1, y.shape[1]))
-    return parts, z
+    return parts, z + unpenalised(y, fit_intercept, covariates)
 
 
 def minimise(objective, constraints=()):
@@ -79,10 +104,19 @@ def _by_clarabel(objective, constraints):
     raise cp.SolverError("Clarabel found no optimum.")
 
 
-def optimum(grams, y, gamma, p=1, loss=LOSSES["square"], sample_weight=None, fit_intercept=False):
+def optimum(
+    grams,
+    y,
+    gamma,
+    p=1,
+    loss=LOSSES["square"],
+    sample_weight=None,
+    fit_intercept=False,
+    covariates=None,
+):
     """min of loss + gamma (sum_j ||f_j||^q)^(2/q), with q = 2p / (p + 1)."""
     y = np.reshape(y, (len(y), -1))
-    parts, z = functions(np.asarray(grams, float), y, fit_intercept)
+    parts, z = functions(np.asarray(grams, float), y, fit_intercept, covariates)
     norms = cp.hstack([cp.norm(part, "fro") for part in parts])
     if p == np.inf:
         penalty = sum(map(cp.sum_squares, parts))
@@ -91,10 +125,12 @@ def optimum(grams, y, gamma, p=1, loss=LOSSES["square"], sample_weight=None, fit
     return minimise(summed_loss(loss, y, z, sample_weight) + gamma * penalty)
 
 
-def constrained_optimum(case, p, grams, y, gamma, loss, sample_weight, fit_intercept):
+def constrained_optimum(
+    case, p, grams, y, gamma, loss, sample_weight, fit_intercept, covariates=None
+):
     """Both fits as cone programmes, in which lambda_j t_j >= ||f_j||^2."""
     y = np.reshape(y, (len(y), -1))
-    parts, z = functions(grams, y, fit_intercept)
+    parts, z = functions(grams, y, fit_intercept, covariates)
     member = np.eye(len(grams)) if case.groups is None else case.groups
     w, t = cp.Variable(len(member), nonneg=True), cp.Variable(len(member))
     rules = list(case.rules(w))
@@ -130,6 +166,11 @@ def _loss_and_dual(loss, y, z, a):
             return value, t - a**2 / 4, abs(a) / (2 * delta) - 1
         case losses.EpsilonInsensitive(epsilon):
             return (abs(r) - epsilon).clip(0), t - epsilon * abs(a), abs(a) - 1
+        case losses.Quantile(level):
+            return np.maximum(level * r, (level - 1) * r), t, np.maximum(a - level, level - 1 - a)
+        case losses.Poisson():
+            mean, least = (y - a).clip(1e-300), y * np.log(y.clip(1e-300)) - y
+            return np.exp(z) - margin + least, mean - mean * np.log(mean) + least, (a - y) / (1 + y)
         case losses.Hinge():
             return (1 - margin).clip(0), t, np.maximum(-t, t - 1)
         case losses.SquaredHinge():
@@ -147,6 +188,7 @@ def recomputed_gap(
     loss=LOSSES["square"],
     sample_weight=None,
     fit_intercept=False,
+    covariates=None,
     highest_form=0,
     eps=None,
 ):
@@ -164,7 +206,13 @@ def recomputed_gap(
         for x in (y, w, result.coef, result.dual_coef)
     )
     fitted = np.tensordot(weights, grams, 1) @ coef
-    value, dual, excess = _loss_and_dual(loss, y, fitted + b, 2 * gamma * c / np.where(w, w, 1))
+    level = b
+    if covariates is not None:
+        level = b + covariates @ np.asarray(result.covariate_coef, np.longdouble).reshape(
+            covariates.shape[1], -1
+        )
+        assert np.all(abs(covariates.T @ c) <= rounding * abs(covariates).max() * abs(c).sum(0))
+    value, dual, excess = _loss_and_dual(loss, y, fitted + level, 2 * gamma * c / np.where(w, w, 1))
     assert weights.min() >= 0
     assert np.linalg.norm(weights, p) <= 1 + rounding
     assert excess.max() <= rounding

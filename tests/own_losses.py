@@ -16,7 +16,7 @@ class LogCosh(Loss):
     def pieces(self, y):
         return Pieces(jnp.ones_like(y)[None], y[None], -1.0, 1.0)
 
-    def conjugate(self, t):
+    def conjugate(self, y, t):
         return (xlog1py(1 + t, t) + xlog1py(1 - t, -t)) / 2
 
 

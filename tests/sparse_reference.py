@@ -2,8 +2,10 @@
 
 import cvxpy as cp
 import numpy as np
-from constraint_cases import _norms_model, _omega_model, make_cases, reference_omega
-from mkl_reference import CLASSIFIERS, LOSSES, minimise, summed_loss
+from constraint_cases import Case, _norms_model, _omega_model, make_cases, reference_omega
+from mkl_reference import CLASSIFIERS, LOSSES, minimise, suited, summed_loss, unpenalised
+
+from ltk_jax.constraints import OverlappingGroups
 
 M, D = 9, 12
 CASES = make_cases(D)
@@ -18,22 +20,58 @@ def problem(loss=LOSSES["square"], seed=0, m=M, d=D, outputs=(), correlation=0.3
     y = X @ beta + 0.3 * rng.normal(size=(m, *outputs)) + 0.5
     if isinstance(loss, CLASSIFIERS):
         y = np.where(y > np.quantile(y, 0.4, axis=0), 1.0, -1.0)
-    return X, y
+    return X, suited(loss, y)
+
+
+def overlapping(d=D):
+    """Windows of five columns, each sharing two with the next, and one group inside another."""
+    groups = [list(range(start, min(start + 5, d))) for start in range(0, d - 2, 3)] + [[1, 2]]
+    return Case(OverlappingGroups(groups), lambda w: [])
 
 
 def optimum(
-    X, y, gamma, case, squared=False, loss=LOSSES["square"], sample_weight=None, fit_intercept=False
+    X,
+    y,
+    gamma,
+    case,
+    squared=False,
+    loss=LOSSES["square"],
+    sample_weight=None,
+    fit_intercept=False,
+    covariates=None,
+    penalty_factors=None,
+    ridge=0.0,
 ):
     """The minimum of `fit_sparse`'s objective, and a beta that attains it."""
     beta, y = cp.Variable((X.shape[1], *np.shape(y)[1:])), np.reshape(y, (len(y), -1))
     z = cp.reshape(X @ beta, y.shape, order="C")
-    if fit_intercept:
-        z = z + np.ones((len(y), 1)) @ cp.Variable((1, y.shape[1]))
-    norms, links = _norms_model(case, beta)
-    omega, rules, _ = _omega_model(case, norms)
-    penalty = cp.square(omega) if squared else omega
-    value = minimise(summed_loss(loss, y, z, sample_weight) + gamma * penalty, rules + links)
+    z += unpenalised(y, fit_intercept, covariates)
+    if isinstance(case.constraint, OverlappingGroups):
+        omega, rules = _latent_model(case.constraint.groups, beta, penalty_factors)
+    else:
+        factors = np.ones(X.shape[1]) if penalty_factors is None else penalty_factors
+        factors = factors if len(factors) == X.shape[1] else factors @ case.groups
+        norms, links = _norms_model(case, np.diag(factors) @ beta)
+        omega, rules, _ = _omega_model(case, norms)
+        rules += links
+    penalty = gamma * (cp.square(omega) if squared else omega)
+    penalty += ridge * cp.sum_squares(beta) if ridge else 0
+    value = minimise(summed_loss(loss, y, z, sample_weight) + penalty, rules)
     return value, beta.value
+
+
+def _latent_model(groups, beta, factors):
+    d = beta.shape[0]
+    parts = [cp.Variable((len(group), *beta.shape[1:])) for group in groups]
+    factors = np.ones(d) if factors is None else factors
+    omega = total = 0
+    for g, (group, part) in enumerate(zip(map(list, groups), parts, strict=True)):
+        scaled = np.diag(factors[group]) @ part if len(factors) == d else factors[g] * part
+        omega, total = (
+            omega + cp.norm(cp.vec(scaled, order="C")),
+            total + np.eye(d)[:, group] @ part,
+        )
+    return omega, [beta == total]
 
 
 def objective_of(

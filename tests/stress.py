@@ -1,8 +1,8 @@
 """Random small problems for every fit, each judged without the library's help.
 
-    python tests/stress.py [--programs 50] [--each 40] [--seed 0]
+    python tests/stress.py [--programs 88] [--each 25] [--seed 0]
 
-A program is a choice of what needs compiling: the fit, loss, set, operator and precision. Each
+A program is a choice of what needs compiling: the fit, its options and the precision. Each
 then meets `--each` problems, which differ in data, gamma, units, origins and weights. The exit
 status is 1 if any fit is converged and certified but wrong.
 """
@@ -20,15 +20,17 @@ import cvxpy as cp
 import jax
 import mkl_reference
 import numpy as np
+import scipy.sparse
 import sparse_reference
 import task_reference
 from constraint_cases import make_cases
 from mkl_hard_cases import KINDS, hard_problem
-from mkl_reference import CLASSIFIERS, LOSSES, M
+from mkl_reference import CLASSIFIERS, LOSSES, MORE_LOSSES, M, suited
 from scipy.optimize import minimize_scalar
 
 import ltk_jax as ltk
 
+EVERY_LOSS = LOSSES | MORE_LOSSES
 TOL = {np.float64: 1e-6, np.float32: 1e-3}
 
 
@@ -39,6 +41,7 @@ class Setting(NamedTuple):
     loss: str
     fit_intercept: bool
     dtype: type
+    covariates: bool = False
 
     def choose(self, options):
         return list(options)[self.index % len(options)]
@@ -53,14 +56,15 @@ class Draw:
 
     def __init__(self, setting, rng):
         self.dtype, self.seed = setting.dtype, int(rng.integers(2**31))
-        self.rng, self.loss = rng, LOSSES[setting.loss]
+        self.rng, self.loss = rng, EVERY_LOSS[setting.loss]
+        self.has_covariates = setting.covariates
         self.gamma = self.rounded(10 ** rng.uniform(-4, 3))
         self.options = {"loss": self.loss, "fit_intercept": setting.fit_intercept}
         reach = 45 if self.dtype == np.float32 else 300
         extreme = rng.choice(["features", "y", "neither"])
         spread = reach if extreme == "features" else 9
         self.unit = 2.0 ** rng.integers(-spread, spread)
-        regresses = not isinstance(self.loss, CLASSIFIERS)
+        regresses = self.loss.of_residual
         self.y_unit = 2.0 ** (rng.integers(-reach, reach) * (regresses and extreme == "y"))
         sizes = [0, 2000, 2**18, 1e6 if self.dtype == np.float32 else 1.7e9]
         self.offset, y_offset = rng.choice(sizes, 2) * setting.fit_intercept
@@ -89,19 +93,43 @@ class Draw:
         grams, absent = self.rounded(grams), weight == 0
         return grams, self.filled(self.unit**2 * grams, absent[:, None] | absent)
 
-    def targets(self, y, weight, priced=False):
+    def covariates(self, weight, offset):
+        """Z for the judge, and for the fit. Its last column may follow from the others."""
+        Z = np.round(8 * self.rng.normal(size=(len(weight), 3))) / 8
+        Z[:, 2] = [Z[:, 2], Z[:, 0] - 2 * Z[:, 1], Z[:, 2] > 0.5][self.seed % 3]
+        self.covariate_units = 2.0 ** self.rng.integers(-20, 20, 3)
+        return Z, self.filled(self.covariate_units * (Z + offset), (weight == 0)[:, None])
+
+    def targets(self, y, weight, priced=False, may_shift=False):
         """y and the options for the judge; then y, gamma and the options for the fit."""
+        if self.loss.log_link:
+            y = suited(self.loss, 2 * (y - np.median(y))) * self.rng.choice([0.125, 1, 8])
         moved, unit, loss = self.rounded(y + self.y_offset), self.y_unit, self.loss
-        self.factor = unit ** (1 if isinstance(loss, ltk.losses.EpsilonInsensitive) else 2)
+        self.factor = unit ** (loss.degree or 0)
         gamma = self.gamma * self.factor * (self.unit / unit) ** (1 if priced else 2)
         options = self.options | {"sample_weight": weight}
-        given = options | {"loss": jax.tree.map(lambda parameter: unit * parameter, loss)}
+        given = options | {"loss": loss.in_units_of(1 / unit)}
+        if self.has_covariates:
+            both = self.covariates(weight, min(self.offset, 2**18) * may_shift)
+            options["covariates"], given["covariates"] = both
         return moved - self.y_offset, options, self.filled(unit * moved, weight == 0), gamma, given
 
     def against(self, result, optimum):
-        """The relative distance to CVXPY's optimum, whose error below 1e-3 is absolute."""
-        objective = float(result.objective) / self.factor
-        return lambda: abs(objective - optimum()) / max(objective, 1e-3)
+        """The relative distance to CVXPY's optimum, whose error below `least` is absolute."""
+        objective, least = (
+            float(result.objective) / self.factor,
+            1 if self.loss.log_link else 1e-3,
+        )
+
+        def distance():
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                found = abs(objective - optimum()) / max(objective, least)
+            if found > TOL[self.dtype] and any("inaccurate" in str(x.message) for x in caught):
+                raise cp.SolverError("CVXPY disagrees, but doubts its own answer.")
+            return found
+
+        return distance
 
     def true_gap(self, result, grams, y, **options):
         """That of the result's own arrays, with the intercept free within its rounding."""
@@ -109,6 +137,10 @@ class Draw:
         plain = {
             name: np.asarray(getattr(result, name), float) / unit for name in ("coef", "dual_coef")
         }
+        if self.has_covariates:
+            plain["covariate_coef"] = (
+                np.asarray(result.covariate_coef, float) * self.covariate_units / self.y_unit
+            )
         intercept = float(result.intercept) / self.y_unit - self.y_offset
 
         def gap(step):
@@ -159,7 +191,7 @@ def constrained(setting, draw):
     draw.unit = draw.unit if case.is_cone else 1
     (grams, y), weight = mkl_reference.problem(draw.loss, draw.seed, n=8), draw.weights(M)
     grams, given = draw.stack(grams, weight)
-    y, options, *arguments, more = draw.targets(y, weight, priced=p != 1)
+    y, options, *arguments, more = draw.targets(y, weight, priced=p != 1, may_shift=True)
     fit = partial(ltk.fit_mkl, p=1) if p == 1 else ltk.fit_structured_mkl
     result = fit(given, *arguments, constraint=case.constraint, **more)
     optimum = partial(mkl_reference.constrained_optimum, case, p, grams, y, draw.gamma, **options)
@@ -168,20 +200,52 @@ def constrained(setting, draw):
 
 def sparse(setting, draw):
     names = ["orthant", "tree", "box", "group_lasso", "wedge2", "image", "wedge", "composite_wedge"]
-    case = sparse_reference.CASES[setting.choose(names)]
-    squared = case.is_cone and setting.index % 3 == 0
+    cases = [*(sparse_reference.CASES[name] for name in names), sparse_reference.overlapping()]
+    case, extras = setting.choose(cases), np.random.default_rng(setting.index).random(3) < 0.5
+    squared = case.is_cone and setting.index % 4 == 0
     draw.y_unit = draw.y_unit if case.is_cone else 1
     draw.unit = draw.unit if case.is_cone else 1
     correlation = draw.rng.choice([0, 0.5, 0.99])
-    X, y = sparse_reference.problem(draw.loss, draw.seed, correlation=correlation)
-    X, given = draw.table(X, weight := draw.weights(len(y)))
-    y, options, *arguments, more = draw.targets(y, weight, priced=not squared)
+    X, y = sparse_reference.problem(
+        draw.loss, draw.seed, 9 + 6 * setting.covariates, correlation=correlation
+    )
+    if extras[0]:  # The same number of gaps each time, and an offset only in a column with none.
+        X.ravel()[
+            np.flatnonzero(np.arange(X.size) % 12 % 5 != np.arange(X.size) // 12 % 5)[::2]
+        ] = 0
+    offset = draw.offset * np.all(X, axis=0)
+    X, given = draw.table(X, weight := draw.weights(len(y)), offset)
+    y, options, *arguments, more = draw.targets(y, weight, priced=not squared, may_shift=True)
+    if extras[1]:
+        factors = draw.rounded(10 ** draw.rng.uniform(-1, 1, X.shape[1]))
+        options["penalty_factors"] = more["penalty_factors"] = factors
+    if extras[2]:
+        options["ridge"] = draw.rounded(10 ** draw.rng.uniform(-4, 2))
+        more["ridge"] = options["ridge"] * draw.factor * (draw.unit / draw.y_unit) ** 2
+    given = scipy.sparse.csr_array(given) if extras[0] else given
     result = ltk.fit_sparse(given, *arguments, case.constraint, squared=squared, **more)
     optimum = partial(sparse_reference.optimum, X, y, draw.gamma, case, squared, **options)
     return result, draw.against(result, lambda: optimum()[0])
 
 
+def per_target(setting, draw):
+    """The one target's gamma is the fit's own choice."""
+    draw.loss = draw.options["loss"] = LOSSES["square"]
+    grams, y, weight = hard_problem(draw.rng.choice(KINDS), draw.loss, draw.seed, n=5)
+    grams, given = draw.stack(grams, weight := draw.rounded(weight))
+    y, options, given_y, _, more = draw.targets(y, weight)
+    del more["loss"]
+    result = ltk.fit_mkl_per_target(given, given_y[:, None], **more)
+    draw.gamma = float(result.gamma[0]) / draw.unit**2
+    alone = jax.tree.map(lambda x: np.asarray(x).squeeze(), result)
+    gram = np.tensordot(np.asarray(alone.weights, np.longdouble), grams, 1)[None]
+    return alone, partial(
+        draw.true_gap, dataclasses.replace(alone, weights=np.ones(1)), gram, y, **options
+    )
+
+
 def tasks(setting, draw):
+    draw.has_covariates = False
     model = task_reference.MODELS[setting.choose(task_reference.MODELS)]
     X, y, task = task_reference.problem(draw.loss, draw.seed, rank=draw.rng.integers(1, 4))
     X, given = draw.table(X, weight := draw.weights(len(y)))
@@ -208,7 +272,19 @@ def continuous(setting, draw):
     return result, gap
 
 
-FITS = stored, sparse, tasks, constrained, operators, stored, sparse, tasks, continuous
+FITS = (
+    stored,
+    sparse,
+    tasks,
+    constrained,
+    operators,
+    stored,
+    sparse,
+    tasks,
+    continuous,
+    sparse,
+    per_target,
+)
 
 
 def run(programs, each, seed):
@@ -217,20 +293,22 @@ def run(programs, each, seed):
     turns = collections.Counter()
     for number in range(programs):
         fit, dtype = FITS[number % len(FITS)], np.float32 if number % 2 else np.float64
-        setting = Setting(
-            seed + turns[fit], str(rng.choice(list(LOSSES))), rng.random() < 0.5, dtype
-        )
+        loss, (intercept, covariates) = str(rng.choice(list(EVERY_LOSS))), rng.random(2) < 0.5
+        setting = Setting(seed + turns[fit], loss, bool(intercept), dtype, bool(covariates))
         turns[fit] += 1
         for turn in range(each):
             draw = Draw(setting, np.random.default_rng([seed, number, turn]))
             result, error = fit(setting, draw)
             outcome = "uncertified" if result.converged else "unconverged"
+            outcome = "separated" if result.status == ltk.Status.SEPARATED else outcome
             if result.converged and result.certified:
                 try:
                     # The judge is allowed a tenth of the tolerance for its own error.
                     outcome = "right" if abs(error()) <= 1.1 * TOL[dtype] else "wrong"
                 except cp.SolverError:
                     outcome = "unjudged"
+                except AssertionError:  # The result's arrays are not feasible.
+                    outcome = "wrong"
             tallies[f"{fit.__name__}, {dtype.__name__}"].append(outcome)
             if outcome != "right":
                 status = ltk.Status(int(result.status)).name
@@ -242,7 +320,7 @@ def run(programs, each, seed):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    for name, default in (("programs", 50), ("each", 40), ("seed", 0)):
+    for name, default in (("programs", 88), ("each", 25), ("seed", 0)):
         parser.add_argument(f"--{name}", type=int, default=default)
     jax.config.update("jax_enable_x64", True)
     warnings.simplefilter("ignore")

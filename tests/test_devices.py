@@ -51,6 +51,8 @@ def on_one_device(name):
         pytest.param("features", "Explicit", marks=slow),
         pytest.param("batch", "Auto", marks=slow),
         pytest.param("search", "Explicit", marks=slow),
+        pytest.param("targets", "Explicit", marks=slow),
+        pytest.param("targets", "Auto", marks=slow),
     ],
 )
 def test_four_devices_give_what_one_gives(name, axis_type):
@@ -58,6 +60,8 @@ def test_four_devices_give_what_one_gives(name, axis_type):
     np.testing.assert_allclose(report["numbers"], on_one_device(name), rtol=1e-6, atol=1e-8)
     if name in ("stack", "features"):
         assert report["share"] < 0.75  # so no device ever holds the whole
+    if name == "targets":
+        assert report["divides"]
     if name == "search":
         assert report["communicates"]  # its input is replicated, so the starts were divided
 
@@ -96,6 +100,16 @@ FITS = {
         bank(X).grams(), y, 1.0, constraints.Wedge()
     ),
     "fit_sparse": lambda X, y: ltk.fit_sparse(X, y, 1.0, constraints.Tree([-1, 0, 0, 1])),
+    "fit_sparse, with options": lambda X, y: ltk.fit_sparse(
+        X,
+        y,
+        1.0,
+        constraints.OverlappingGroups([[0, 1, 2], [2, 3]]),
+        covariates=X**2,
+        ridge=1.0,
+        loss=losses.Poisson(),
+    ),
+    "fit_mkl_per_target": lambda X, y: ltk.fit_mkl_per_target(bank(X).grams(), X, covariates=y),
     "fit_continuous": lambda X, y: ltk.fit_continuous(kernels.GaussianFamily(0.1, 10), X, y, 1.0),
     "fit_task_mixture": lambda X, y: ltk.fit_task_mixture(X, y, TASK, 1.0, n_tasks=3),
     "fit_task_features": lambda X, y: ltk.fit_task_features(X, y, TASK, 1.0, n_tasks=3, **HINGE),

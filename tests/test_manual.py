@@ -18,12 +18,18 @@ def test_the_guides_name_every_fit_and_nothing_that_is_missing(page):
     names = re.findall(r"`(fit_\w+|(?:plot|tasks|dual|penalty|constraints|datasets)\.\w+)", text)
     assert all(functools.reduce(getattr, name.split("."), ltk) for name in names)
     left_out = {name for name in ltk.__all__ if name.startswith("fit_")} - set(names)
-    assert left_out == {"choosing": {"fit_sparse_alternating"}, "talk": {"fit_new_tasks"}}[page]
+    assert (
+        left_out
+        == {
+            "choosing": {"fit_sparse_alternating"},
+            "talk": {"fit_new_tasks", "fit_mkl_per_target"},
+        }[page]
+    )
 
 
 def test_notebooks_hold_no_outputs_and_set_their_source_once():
     files = list((ROOT / "notebooks").glob("*.ipynb"))
-    assert len(files) == 6
+    assert len(files) == 8
     for file in files:
         cells = json.loads(file.read_text(encoding="utf-8"))["cells"]
         code = ["".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"]

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 NOTEBOOKS = sorted((Path(__file__).parents[1] / "notebooks").glob("*.ipynb"))
-FIRST, BENCHMARKS = NOTEBOOKS[0], NOTEBOOKS[-1]
+FIRST, BENCHMARKS = NOTEBOOKS[0], NOTEBOOKS[5]
 # The stand-in builds itself, so that pip needs no index.
 PROJECT = '[build-system]\nrequires = []\nbuild-backend = "backend"\nbackend-path = ["."]\n'
 BACKEND = """
@@ -74,8 +74,8 @@ def run_cell(environment):
         shutil.rmtree(installed)
 
 
-def test_the_first_five_notebooks_share_their_first_cell():
-    assert len({first_cell(notebook) for notebook in NOTEBOOKS[:5]}) == 1
+def test_the_other_notebooks_share_their_first_cell():
+    assert len({first_cell(notebook) for notebook in NOTEBOOKS if notebook != BENCHMARKS}) == 1
 
 
 def test_nothing_is_installed_over_the_package(tmp_path, monkeypatch):

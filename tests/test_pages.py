@@ -38,7 +38,9 @@ def the_sparse_set_serves_long_vectors(names):
     assert beta[0] > beta[1000] > 0
 
 
-CLAIMS = dict.fromkeys(["README", "mkl", "kernels", "large-problems", "devices"], the_fit_converged)
+CLAIMS = dict.fromkeys(
+    ["README", "mkl", "kernels", "large-problems", "devices", "covariates"], the_fit_converged
+)
 CLAIMS |= {
     "sparse": the_support_is_found,
     "multitask": two_features_are_shared,

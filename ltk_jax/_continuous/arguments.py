@@ -44,11 +44,18 @@ class ContinuousArguments:
 
 
 def continuous_arguments(
-    family: Any, X: Any, y: Any, gamma: Any, loss: Loss, sample_weight: Any, fit_intercept: bool
+    family: Any,
+    X: Any,
+    y: Any,
+    gamma: Any,
+    loss: Loss,
+    sample_weight: Any,
+    fit_intercept: bool,
+    covariates: Any,
 ) -> ContinuousArguments:
     like = cast_family(family, X)[1]
     standard, outputs = standard_form(
-        y, len(like), like.dtype, gamma, loss, sample_weight, fit_intercept
+        y, len(like), like.dtype, gamma, loss, sample_weight, fit_intercept, covariates=covariates
     )
     rows = family_rows(family, X, standard.risk.weight > 0)
     standard = standard._replace(faults=screened(standard.faults))

@@ -29,12 +29,13 @@ def continuous_lower_bound(
     loss: Loss = Square(),
     sample_weight: Any = None,
     fit_intercept: bool = False,
+    covariates: Any = None,
 ) -> jax.Array:
     """The bound that c proves on the optimum of `fit_continuous` with the same arguments.
 
     Args:
         c: Any coefficients, shaped like y. The bound is tight at the optimal ones.
-        family, X, y, gamma, loss, sample_weight, fit_intercept: As in `fit_continuous`.
+        family, X, y, gamma, loss, sample_weight, fit_intercept, covariates: As in `fit_continuous`.
 
     Returns:
         A scalar, which is -inf for a family on which `search_kernel` has no `upper_bound`.
@@ -45,7 +46,9 @@ def continuous_lower_bound(
     >>> round(float(ltk.dual.continuous_lower_bound(family, [[0], [1]], [3, 3], 1.0, [1, 1])), 6)
     6.0
     """
-    given = continuous_arguments(family, X, y, gamma, loss, sample_weight, fit_intercept)
+    given = continuous_arguments(
+        family, X, y, gamma, loss, sample_weight, fit_intercept, covariates
+    )
     bound, faults = _checked_bound(
         given, as_dual_coef(c, len(given.X), given.outputs, given.X.dtype)
     )

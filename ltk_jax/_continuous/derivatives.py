@@ -49,7 +49,7 @@ def differentiable(domain: Domain, risk: Risk, gamma: jax.Array, best: Fitted) -
     """`best`, with its mixture, model and objective as functions of the problem."""
     mixture, fixed = best.mixture, lax.stop_gradient((domain, risk, gamma))
     diagonal = mixture.weights @ mixture.kernels(fixed[0], len(best.coef)).diagonals()
-    rows = row_model(*fixed[1:], best.coef, best.fitted + best.intercept, diagonal)
+    rows = row_model(*fixed[1:], best.coef, best.predictions(fixed[1]), diagonal)
     interior = slide.as_point(mixture.in_use, (mixture.positions > 0) & (mixture.positions < 1))
     conditions = _Conditions(
         domain, risk, gamma, rows, mixture, slide.movable(fixed[0], mixture) & interior
@@ -93,10 +93,9 @@ def _lagrangian(unknowns: _MixtureUnknowns, conditions: _Conditions) -> jax.Arra
     risk, t = conditions.risk, _pieces(unknowns, conditions)
     coef, weights, positions = _model((unknowns, conditions))
     fitted = apply_mixture(conditions.domain.gram, positions, weights, coef)
-    value = jnp.sum(risk.weight * (t * risk.pieces.gain - risk.loss.conjugate(t)))
-    return value - conditions.gamma * jnp.vdot(
-        coef, fitted + 2 * risk.fit_intercept * unknowns.intercept
-    )
+    value = jnp.sum(risk.weight * (t * risk.pieces.gain - risk.loss.conjugate(risk.y, t)))
+    fitted += 2 * risk.has_unpenalised * risk.unpenalised(unknowns.intercept)
+    return value - conditions.gamma * jnp.vdot(coef, fitted)
 
 
 class _Reduced(NamedTuple):
@@ -154,7 +153,7 @@ def _inverse_hessian(
 ) -> Callable[[_MixtureUnknowns], _MixtureUnknowns]:
     domain, risk, gamma, rows, mixture, _free = conditions
     gram = mixture.kernels(domain, len(rows.coef)).combine(mixture.weights)
-    system = rows.system(gram, gamma, risk.fit_intercept)
+    system = rows.system(gram, gamma, risk)
     # The least curvature that is told apart from none.
     least = jnp.finfo(gamma.dtype).eps ** 0.6 * gamma * jnp.vdot(rows.coef, gram.apply(rows.coef))
     few = mixture.positions.shape[1] <= slide.NEWTON_PARAMETERS

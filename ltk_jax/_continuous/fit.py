@@ -20,13 +20,13 @@ from ltk_jax._continuous.rounds import Rounds
 from ltk_jax._duality.arguments import stopping_faults, stopping_rule
 from ltk_jax._duality.bound import Status, refusal_of, relative_gap, verdict
 from ltk_jax._duality.result import blank_if_refused, deliver
-from ltk_jax._duality.units import Standard
+from ltk_jax._duality.units import EarlierIntercept, Standard
 from ltk_jax.kernels._families import FiniteFamily, KernelFamily, RateFamily
 from ltk_jax.losses import Loss, Square
 from ltk_jax.operators._psd import is_psd
 
 # An earlier result's params, weights, dual coefficients and intercept.
-_Warm = tuple[jax.Array, jax.Array, jax.Array, jax.Array]
+_Warm = tuple[jax.Array, jax.Array, jax.Array, EarlierIntercept]
 _MOST_KERNELS = 1024  # the Hessian over their omegas is dense
 
 
@@ -43,6 +43,7 @@ def fit_continuous(
     loss: Loss = Square(),
     sample_weight: Any = None,
     fit_intercept: bool = False,
+    covariates: Any = None,
     tol: Any = None,
     max_iter: int = 50,
     init: ContinuousResult | None = None,
@@ -63,7 +64,7 @@ def fit_continuous(
             and one new one, with nothing refitted or moved. It is much slower.
         max_iter: The most rounds. Like the three options above, it is static under `jit`.
         init: An earlier result on as many rows, to start from. Its omegas are moved into the box.
-        y, gamma, loss, sample_weight, fit_intercept, tol: As in `fit_mkl`.
+        y, gamma, loss, sample_weight, fit_intercept, covariates, tol: As in `fit_mkl`.
 
     Raises:
         ValueError: For wrong shapes, and in an eager call for bad values. Under a trace, bad
@@ -77,7 +78,9 @@ def fit_continuous(
     >>> result.predict([[1]]).round(2).tolist()
     [2.0]
     """
-    given = continuous_arguments(family, X, y, gamma, loss, sample_weight, fit_intercept)
+    given = continuous_arguments(
+        family, X, y, gamma, loss, sample_weight, fit_intercept, covariates
+    )
     family, max_iter = given.family, checks.count(max_iter, "max_iter", 0)
     tol, limit = stopping_rule(tol, max_iter, given.X.dtype)
     size = family._size
@@ -115,9 +118,9 @@ def _warm_start(init: Any, given: ContinuousArguments) -> _Warm | None:
             f"init must be a result of fit_continuous with {size} parameter(s) and a dual_coef of "
             f"shape {shape}. Leave it as None to start afresh."
         )
-    parts = init.params, init.weights, init.dual_coef, init.intercept
-    params, weights, coef, intercept = (cast(x, "init", given.X.dtype) for x in parts)
-    return params, weights, coef, intercept
+    parts = init.params, init.weights, init.dual_coef
+    params, weights, coef = (cast(x, "init", given.X.dtype) for x in parts)
+    return params, weights, coef, given.standard.units.earlier_intercept(init)
 
 
 def _filling(slots: int, positions: jax.Array, weights: jax.Array) -> Mixture:
@@ -134,13 +137,13 @@ def _start(
     risk, units = standard.risk, standard.units
     positions = domain.chart.spread(1 if line_search else slots)
     mixture = _filling(slots, positions, jnp.ones_like(positions[:, 0]))
-    cold = mixture, jnp.zeros_like(risk.y), jnp.zeros_like(risk.y[0])
+    cold = mixture, jnp.zeros_like(risk.y), risk.zero_intercept()
     if warm is None:
         return cold
-    params, weights, coef, intercept = warm
-    coef, intercept = coef.reshape(risk.y.shape) / units.coef, units.standard_intercept(intercept)
+    params, weights, coef, earlier = warm
+    coef, intercept = coef.reshape(risk.y.shape) / units.coef, units.standard_intercept(earlier)
     start = _filling(slots, domain.chart.position(params), weights), coef, intercept
-    return select(jnp.isfinite(sum(jnp.sum(part) for part in warm)), start, cold)
+    return select(jnp.isfinite(sum(jnp.sum(part) for part in jax.tree.leaves(warm))), start, cold)
 
 
 @compiled("n_starts", "slots", "line_search", "max_iter", "eager")
@@ -181,9 +184,10 @@ def _checked_fit(
     gap = relative_gap(state.best.objective, state.lower_bound, risk.null_value())
     bound = state.lower_bound + (best.objective - state.best.objective)
     fields = units.fields(given.outputs, best.intercept, best.coef, best.objective, bound)
+    statuses = state.shortfall, refusal_of(faults, None, not_psd)
     result = ContinuousResult(
         **fields,
-        **verdict(gap, tol, state.shortfall, refusal_of(faults, None, not_psd), state.certified),
+        **verdict(gap, tol, *statuses, state.certified, risk.is_separated(state.best.intercept)),
         coef=fields["dual_coef"],
         n_iter=state.n_iter,
         params=params[jnp.where(mixture.in_use[order], order, order[0])],

@@ -59,8 +59,11 @@ class ContinuousResult(Result):
     def _rows(self) -> jax.Array:
         return self.X if self._shifted is None else self._shifted[0]
 
-    def predict(self, X: Any) -> jax.Array:
-        """f + b, (m_test,) or (m_test, k), at the rows X (m_test, d); see `fit_continuous`."""
+    def predict(self, X: Any, *, covariates: Any = None) -> jax.Array:
+        """f + b, (m_test,) or (m_test, k), at the rows X (m_test, d); see `fit_continuous`.
+
+        After a fit with covariates it takes the new rows' own, (m_test, q), and adds Z a.
+        """
         if self.objective.ndim:
             raise ValueError("This result is a batch of fits. Call predict inside jax.vmap.")
         rows = as_matching_rows(X, "X", self.X, self.columns, "the training X")
@@ -68,7 +71,7 @@ class ContinuousResult(Result):
             rows = as_shifted(X, "X", rows.dtype, self._shifted[1])[0]
         values, faults = _predict(self, rows)
         raise_first(faults)
-        return values
+        return self._with_covariates(values, covariates)
 
 
 @compiled()
@@ -83,4 +86,4 @@ def _predict(fit: ContinuousResult, rows: jax.Array) -> tuple[jax.Array, Faults]
     faults = row_faults(rows, "X")
     message = "The family's kernel is NaN or infinite between a row of X and a training row."
     faults[message] = not_finite(values) & ~not_finite(coef)
-    return nan_if(any_fault(faults), values + fit.intercept, (fit, rows)), faults
+    return nan_if(any_fault(faults), values + fit._level, (fit, rows)), faults

@@ -38,6 +38,9 @@ class Fitted(NamedTuple):
     objective: jax.Array
     floor: jax.Array
 
+    def predictions(self, risk: Risk) -> jax.Array:
+        return self.fitted + risk.unpenalised(self.intercept)
+
 
 class RoundState(NamedTuple):
     """What one round hands to the next. `history` is (rounds, 2): the objective and the gap."""
@@ -137,7 +140,7 @@ class Rounds:
             peaks = peaks.plus(proven)
         found, proved = found_bound(peaks), lower_bound(self.risk, dual, self.gamma * ceiling)
         error = image_rounding(best.coef, self._diagonal(best.mixture))
-        proved -= self.risk.kink_rounding(best.fitted + best.intercept, error)
+        proved -= self.risk.kink_rounding(best.predictions(self.risk), error)
         gap, proved_gap = self._gap(best.objective, found), self._gap(best.objective, proved)
         # A proof that rounding has made much looser than the search is not the one to report.
         certified = proved_gap <= jnp.maximum(tol, 2 * gap)
@@ -190,7 +193,7 @@ class Rounds:
         images = slots.apply(model.coef, weights > 0)
         mixture = mixture._replace(weights=weights).pruned(images).thinned(images)
         fitted = jnp.tensordot(mixture.weights, images, 1)
-        objective = problem.risk.value(fitted + model.intercept)
+        objective = problem.risk.value(fitted + self.risk.unpenalised(model.intercept))
         objective += problem.gamma * jnp.vdot(model.coef, fitted)
         result = Fitted(
             mixture, model.coef, model.intercept, fitted, objective, solution.lower_bound
@@ -226,7 +229,7 @@ class Rounds:
         near = _NEAR * jnp.minimum(state.radius, 1) * 0.1 ** state.idle.astype(level.dtype)
         mixture = best.mixture.joined(domain, peaks, level, near, search.PEAKS)
         diagonal = self._diagonal(mixture)
-        model = row_model(self.risk, self.gamma, best.coef, best.fitted + best.intercept, diagonal)
+        model = row_model(self.risk, self.gamma, best.coef, best.predictions(self.risk), diagonal)
         slack = best.objective * jnp.maximum(self.tol / 100, jnp.minimum(gap, 1) ** 2 / 1e4)
-        slide = Slide(domain, model, self.gamma, self.risk.fit_intercept, self.gamma * level, slack)
+        slide = Slide(domain, model, self.gamma, self.risk, self.gamma * level, slack)
         return state._replace(candidate=slide.run(mixture, state.radius, near))

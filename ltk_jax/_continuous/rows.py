@@ -27,9 +27,9 @@ class RowModel(NamedTuple):
     target: jax.Array
     h: jax.Array
 
-    def system(self, gram: Gram, gamma: jax.Array, fit_intercept: bool) -> RowSystem:
+    def system(self, gram: Gram, gamma: jax.Array, risk: Risk) -> RowSystem:
         jitter = jnp.finfo(gamma.dtype).eps * len(self.coef) ** 0.5
-        return RowSystem(gram, self.h, gamma, fit_intercept, jitter)
+        return RowSystem(gram, self.h, gamma, risk, jitter)
 
 
 def row_model(
@@ -45,7 +45,8 @@ def row_model(
     # A row of no weight has no dual variable to read, so it takes the slope of its loss.
     t = jnp.where(risk.weight > 0, risk.split(2 * gamma * coef), -sign * slope)
     t = jnp.clip(t, least, most)
-    rise, curvature = risk.loss._conjugate_derivatives(t, t if upper is None else upper - t)
+    headroom = t if lower is None else t - lower if upper is None else upper - t
+    rise, curvature = risk.loss._conjugate_derivatives(risk.y, t, headroom)
     own = risk.weight * diagonal[:, None] / (2 * gamma)
 
     # A variable is on a bound if it would reach that bound when moved alone.

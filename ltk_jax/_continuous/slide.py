@@ -14,6 +14,7 @@ from ltk_jax._base.pytrees import select
 from ltk_jax._continuous.mixture import Mixture, map_in_use
 from ltk_jax._continuous.problem import Domain
 from ltk_jax._continuous.rows import RowModel
+from ltk_jax._duality.risk import Risk
 from ltk_jax._duality.rows import RowSystem
 from ltk_jax._numerics import linalg
 from ltk_jax._numerics.ascent import Ascent
@@ -88,7 +89,7 @@ class Slide(NamedTuple):
     domain: Domain
     model: RowModel
     gamma: jax.Array
-    fit_intercept: bool
+    risk: Risk
     penalty: jax.Array
     slack: jax.Array
 
@@ -105,7 +106,7 @@ class Slide(NamedTuple):
         """E, less a constant, with its c."""
         coef = self.model.coef
         gram = mixture.kernels(self.domain, len(coef)).combine(mixture.weights)
-        system, fitted = self.model.system(gram, self.gamma, self.fit_intercept), gram.apply(coef)
+        system, fitted = self.model.system(gram, self.gamma, self.risk), gram.apply(coef)
         residual = self.model.target - fitted
         change = system.solve(system.whiten(residual))[0] / (2 * self.gamma)
         value = self.gamma * (jnp.vdot(change, residual) - jnp.vdot(coef, fitted))

@@ -21,6 +21,7 @@ class Status(enum.IntEnum):
     BAD_INPUT = 4
     NOT_PSD = 5
     INFEASIBLE = 6
+    SEPARATED = 7
 
 
 def lower_bound(risk: Risk, dual: jax.Array, support: Any) -> jax.Array:
@@ -29,9 +30,12 @@ def lower_bound(risk: Risk, dual: jax.Array, support: Any) -> jax.Array:
     `support` is the kernel set's answer: at least its largest a'Ka / (4 gamma), net of any price.
     """
     t = risk.split(dual)
-    linear, conjugate = t * risk.pieces.gain, risk.loss.conjugate(t)
+    linear, conjugate = t * risk.pieces.gain, risk.loss.conjugate(risk.y, t)
     rounding = 4 * jnp.finfo(dual.dtype).eps * (jnp.abs(linear) + jnp.abs(conjugate))
-    return jnp.sum(risk.weight * (linear - conjugate - rounding)) - support
+    bound = jnp.sum(risk.weight * (linear - conjugate - rounding)) - support
+    if risk.basis is None:
+        return bound
+    return jnp.where(risk.is_balanced(dual), bound, jnp.minimum(bound, 0))  # No loss is negative.
 
 
 def relative_gap(objective: jax.Array, bound: jax.Array, null_loss: jax.Array) -> jax.Array:
@@ -58,15 +62,22 @@ def refusal_of(bad: Faults, empty: Faults | None = None, not_psd: Faults | None 
 
 
 def verdict(
-    gap: jax.Array, tol: jax.Array, shortfall: Any, refusal: Any, certified: Any = True
-) -> dict[str, jax.Array]:
+    gap: jax.Array,
+    tol: jax.Array,
+    shortfall: Any,
+    refusal: Any,
+    certified: Any = True,
+    separated: jax.Array | None = None,
+) -> dict[str, Any]:
     """The fields `gap`, `status`, `converged` and `certified`.
 
     `shortfall` is the status to give if the gap is above `tol`; `refusal` is a status that
     overrules both, or CONVERGED if the input was accepted.
     """
     refused = jnp.asarray(refusal != Status.CONVERGED)
-    status = jnp.where(refused, refusal, jnp.where(gap <= tol, Status.CONVERGED, shortfall))
+    status = jnp.where(gap <= tol, Status.CONVERGED, shortfall)
+    status = status if separated is None else jnp.where(separated, Status.SEPARATED, status)
+    status = jnp.where(refused, refusal, status)
     return {
         "gap": jnp.where(refused, jnp.nan, gap),
         "status": status.astype(jnp.int32),

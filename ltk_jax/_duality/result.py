@@ -1,14 +1,17 @@
 """What every fit returns, and how it reports a failure."""
 
+import dataclasses
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
 
 from ltk_jax._base.arrays import nan_if
-from ltk_jax._base.inputs import Faults, is_traced, raise_first, warn
+from ltk_jax._base.compiling import compiled
+from ltk_jax._base.inputs import Faults, as_shifted, is_traced, not_finite, raise_first, warn
 from ltk_jax._base.pytrees import pytree
 from ltk_jax._duality.bound import Status
+from ltk_jax._duality.covariates import BAD_COVARIATES, as_table
 
 
 class ConvergenceWarning(UserWarning):
@@ -22,6 +25,7 @@ class Result:
     Attributes:
         coef: The model's coefficients; each fit says what they multiply.
         intercept: Zero unless `fit_intercept` was set.
+        covariate_coef: a, (q,) or (q, k), if the fit had `covariates`; otherwise None.
         objective: The primal value of these very arrays.
         dual_coef: A feasible dual point c, shaped like y.
         lower_bound: The bound on the optimum that `dual_coef` proves, less a rounding allowance.
@@ -43,11 +47,49 @@ class Result:
     converged: jax.Array
     status: jax.Array
     n_iter: jax.Array
+    covariate_coef: jax.Array | None = dataclasses.field(default=None, kw_only=True)
+    # A point among the covariates, and Z a + b there. Far from 0, those two would cancel.
+    _covariate_centre: tuple[jax.Array, jax.Array] | None = dataclasses.field(
+        default=None, kw_only=True, repr=False
+    )
+
+    @property
+    def _level(self) -> jax.Array:
+        """Z a + b at the covariates' centre; without any, b."""
+        return self.intercept if self._covariate_centre is None else self._covariate_centre[1]
+
+    def _with_covariates(self, values: jax.Array, covariates: Any) -> jax.Array:
+        """Predictions at the new rows' covariates, from their `values` at the centre."""
+        if self._covariate_centre is None:
+            if covariates is not None and np.size(covariates):
+                raise ValueError("This fit had no covariates, so predict takes none.")
+            return values
+        origin, n_rows = self._covariate_centre[0], len(values)
+        if covariates is None:
+            raise ValueError(
+                f"This fit had {len(origin)} covariate(s), so predict needs covariates= for the "
+                f"new rows, of shape ({n_rows}, {len(origin)})."
+            )
+        table = as_table(covariates, n_rows, len(origin))
+        table = as_shifted(table, "covariates", origin.dtype, origin)[0]
+        values, broken = _linear(table, self.covariate_coef, values)
+        raise_first(Faults({BAD_COVARIATES: broken}))
+        return values
+
+
+@compiled()
+def _linear(Z: jax.Array, coef: Any, values: jax.Array) -> tuple[jax.Array, jax.Array]:
+    return Z @ coef + values, not_finite(Z)
 
 
 R = TypeVar("R", bound=Result)
 
+SEPARATED = (
+    "The covariates alone separate the classes, so nothing is left to learn and their coefficients "
+    "have no best size. Drop the covariate that gives the class away, or penalise it."
+)
 _ADVICE = {
+    Status.SEPARATED: SEPARATED,
     Status.MAX_ITER: "Raise max_iter, or pass this result as init to go on.",
     Status.MAX_KERNELS: "Raise max_kernels.",
     Status.STALLED: "Precision ran out: raise tol or gamma, or rescale the kernels or columns.",
@@ -71,4 +113,5 @@ def deliver(result: R, faults: Faults) -> R:
 
 def blank_if_refused(result: R, inputs: Any) -> R:
     """NaN for every number of a refused fit, and every derivative in its `inputs`."""
-    return nan_if(result.status >= Status.BAD_INPUT, result, inputs)
+    refused = (result.status >= Status.BAD_INPUT) & (result.status != Status.SEPARATED)
+    return nan_if(refused, result, inputs)

@@ -4,26 +4,68 @@ The dual variable here is a = 2 gamma c, minus the slope of Q at the optimum. In
 lower bound on min E(K) is `dual_value(a)` less the largest a'Ka / (4 gamma) over the kernel set.
 """
 
+import dataclasses
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from ltk_jax._base.arrays import divide, namespace
 from ltk_jax._base.inputs import Faults, cast, cast_leaves, not_finite
 from ltk_jax._base.pytrees import pytree, static
+from ltk_jax._numerics import linalg
 from ltk_jax.losses import Loss, Pieces, Square
+
+# Near the optimum one projection balances a dual variable. The others serve one that is far off.
+_PROJECTIONS = 6
 
 
 @pytree
 class Risk:
-    """Q(z) = sum_i w_i L(y_i, z_i). `y` is (m, k), and `weight` is (m, 1)."""
+    """Q(z) = sum_i w_i L(y_i, z_i). `y` is (m, k), and `weight` is (m, 1).
+
+    What the solvers call the intercept is (k,); or with covariates (q, k), the coefficients of
+    `basis`, (m, q), which spans them and any constant.
+    """
 
     loss: Loss
     y: jax.Array
     weight: jax.Array
     fit_intercept: bool = static()
+    basis: jax.Array | None = dataclasses.field(default=None, kw_only=True)
+
+    @property
+    def has_unpenalised(self) -> bool:
+        return self.fit_intercept or self.basis is not None
+
+    def unpenalised(self, intercept: jax.Array) -> jax.Array:
+        """What the intercept adds to the predictions."""
+        return intercept if self.basis is None else self.basis @ intercept
+
+    def totals(self, dual: jax.Array) -> jax.Array:
+        """The transpose of `unpenalised`. It is zero for a dual variable that is balanced."""
+        return jnp.sum(dual, axis=0) if self.basis is None else self.basis.T @ dual
+
+    def zero_intercept(self) -> jax.Array:
+        return jnp.zeros_like(self.totals(self.y))
+
+    def regressed(self, values: jax.Array) -> jax.Array:
+        """The intercept that comes nearest to each column of `values`, in weighted squares."""
+        if self.basis is not None:
+            return self._normal_solve(self.weight, self.totals(self.weight * values))
+        if not self.fit_intercept:
+            return jnp.zeros_like(values[0])
+        return divide(self.weight[:, 0] @ values, jnp.sum(self.weight))
+
+    def _normal_solve(self, h: jax.Array, totals: jax.Array) -> jax.Array:
+        """(B' diag(h) B)^-1 totals, with a column of h for each column of totals, or one."""
+        matrices = jnp.einsum("mk,mp,mq->kpq", h, self.basis, self.basis)
+        jitter = 4 * jnp.finfo(h.dtype).eps * jnp.trace(matrices, 0, 1, 2) / len(totals) ** 0.5
+        matrices += jnp.where(jitter > 0, jitter, 1)[:, None, None] * np.eye(len(totals), dtype="i")
+        sides = totals.T.reshape(len(matrices), -1, len(totals)).mT
+        return linalg.cho_solve(linalg.cholesky(matrices), sides).mT.reshape(totals.T.shape).T
 
     @property
     def pieces(self) -> Pieces:
@@ -67,7 +109,10 @@ class Risk:
         """A nearby point where Q* is finite, summing to zero if there is an intercept.
 
         Zero is always feasible, so shrinking the heavier sign keeps both bounds and exact zeros.
+        With covariates, a point that is far from `is_balanced` may not get there.
         """
+        if self.basis is not None:
+            return self.join(lax.fori_loop(0, _PROJECTIONS, self._project, self.split(dual)))
         dual = self.join(self.split(dual))
         if not self.fit_intercept:
             return dual
@@ -76,10 +121,42 @@ class Risk:
         common = jnp.minimum(total_above, total_below)
         return above * divide(common, total_above) - below * divide(common, total_below)
 
+    def _project(self, _: int, t: jax.Array) -> jax.Array:
+        """Towards balance. Each variable moves in proportion to its room within its bounds."""
+        sign, (lower, upper) = self.pieces.sign, self.pieces[2:]
+        rooms = [jnp.abs(t - bound) for bound in (lower, upper) if bound is not None]
+        room = jnp.min(jnp.stack(rooms), axis=0) if rooms else jnp.ones_like(t[..., :1])
+        h = lax.stop_gradient(self.weight * jnp.sum(room, axis=0))
+        change = self.unpenalised(self._normal_solve(h, self.totals(self.join(t))))
+        # It may reach a bound, as it must where a category has only one outcome.
+        return jnp.clip(t - sign * lax.stop_gradient(room) * change, lower, upper)
+
+    def is_balanced(self, dual: jax.Array) -> jax.Array:
+        """Whether the dual variable is orthogonal to the covariates, but for rounding."""
+        assert self.basis is not None
+        sizes = jnp.max(jnp.abs(self.basis).T @ jnp.abs(dual), axis=0)
+        return jnp.all(jnp.abs(self.totals(dual)) <= 8 * jnp.finfo(dual.dtype).eps * sizes)
+
+    def or_zero(self, coef: jax.Array, bound: jax.Array) -> jax.Array:
+        """What proves a `bound`: c, or if that could not be balanced then zero."""
+        return (
+            coef if self.basis is None else jnp.where((bound > 0) | self.is_balanced(coef), coef, 0)
+        )
+
+    def is_separated(self, intercept: jax.Array) -> jax.Array | None:
+        """Whether the covariates alone classify some output perfectly, if that could be so."""
+        if self.basis is None or not self.loss.classifies:
+            return None
+        counted = jnp.broadcast_to(self.weight > 0, self.y.shape)
+        has_both = jnp.any(counted & (self.y > 0), 0) & jnp.any(counted & (self.y < 0), 0)
+        return jnp.any(
+            has_both & jnp.all(self.y * self.unpenalised(intercept) > 0, 0, where=counted)
+        )
+
     def dual_value(self, dual: jax.Array) -> jax.Array:
         """-Q*(-dual), at a feasible point."""
         t = self.split(dual)
-        return jnp.sum(self.weight * (t * self.pieces.gain - self.loss.conjugate(t)))
+        return jnp.sum(self.weight * (t * self.pieces.gain - self.loss.conjugate(self.y, t)))
 
     def kink_rounding(self, z: jax.Array, error: jax.Array) -> jax.Array:
         """What Q may gain where an `error` in z crosses a kink, which no slope foretells."""

@@ -9,19 +9,34 @@ import dataclasses
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from ltk_jax._base.arrays import constant, namespace, power_of_two
 from ltk_jax._base.compiling import on_host_if_known
-from ltk_jax._base.inputs import Faults, as_shifted, cast_scalar
+from ltk_jax._base.inputs import Faults, as_shifted, cast, cast_scalar, not_finite
 from ltk_jax._base.pytrees import pytree, static
 from ltk_jax._duality.arguments import gamma_faults
+from ltk_jax._duality.covariates import (
+    BAD_COVARIATES,
+    BasisChange,
+    Covariates,
+    as_covariates,
+    orthonormal_basis,
+)
 from ltk_jax._duality.risk import Risk, make_risk
 from ltk_jax.losses import Loss
 
 # In a row of no weight, an entry this many times beyond all that count is taken for a fill value.
 # Nearer ones stay, so that the derivative in that row's weight is its true influence.
 FILL_RATIO = 64
+
+
+class EarlierIntercept(NamedTuple):
+    """Of an earlier result: b, and a if it had the same number of covariates."""
+
+    intercept: jax.Array
+    covariate_coef: jax.Array | None
 
 
 @pytree
@@ -33,6 +48,7 @@ class Units:
     slope: jax.Array  # of the summed loss: v u^(d - 1)
     features: jax.Array
     priced: bool = static()
+    covariates: BasisChange | None = None
 
     @property
     def norm(self) -> jax.Array:
@@ -63,15 +79,35 @@ class Units:
         lower_bound: jax.Array,
     ) -> dict[str, Any]:
         """Those fields of a `Result`, for outputs of shape () or (k,)."""
-        return {
-            "intercept": self.intercept(intercept).reshape(outputs),
+        level, fields = self.intercept(intercept), {}
+        if self.covariates is not None:
+            origin, both = self.covariates.origin, self.covariates.to_caller @ level
+            level, coef = both[0].reshape(outputs), both[1:].reshape(-1, *outputs)
+            fields = {"covariate_coef": coef, "_covariate_centre": (origin, level)}
+            level -= origin @ coef
+        return fields | {
+            "intercept": level.reshape(outputs),
             "dual_coef": (dual_coef * self.coef).reshape(-1, *outputs),
             "objective": self.objective(objective),
             "lower_bound": self.objective(lower_bound),
         }
 
-    def standard_intercept(self, value: jax.Array) -> jax.Array:
+    def standard_intercept(self, earlier: EarlierIntercept) -> jax.Array:
+        value, coef = earlier.intercept.reshape(-1), earlier.covariate_coef
+        if self.covariates is not None:
+            origin = self.covariates.origin
+            coef = jnp.outer(0 * origin, value) if coef is None else coef.reshape(len(origin), -1)
+            value = self.covariates.to_basis @ jnp.vstack([value + origin @ coef, coef])
         return (value - self.origin) / self.y
+
+    def earlier_intercept(self, init: Any, intercept: Any = None) -> EarlierIntercept:
+        """What `standard_intercept` takes, from a result, whose own `intercept` may be replaced."""
+        coef, dtype = getattr(init, "covariate_coef", None), self.y.dtype
+        suits = self.covariates and coef is not None and len(coef) == len(self.covariates.origin)
+        return EarlierIntercept(
+            cast(init.intercept if intercept is None else intercept, "init", dtype),
+            cast(coef, "init", dtype) if suits else None,
+        )
 
 
 class Standard(NamedTuple):
@@ -97,6 +133,7 @@ def standard_form(
     sample_weight: Any,
     fit_intercept: bool,
     priced: bool = False,
+    covariates: Any = None,
 ) -> tuple[Standard, tuple[int, ...]]:
     """What a fit's arguments describe, and the shape of y's outputs: () or (k,)."""
     risk, outputs = make_risk(y, n_rows, dtype, loss, sample_weight, fit_intercept)
@@ -105,25 +142,45 @@ def standard_form(
         counted = risk.weight > 0 if outputs else risk.weight[:, 0] > 0
         y, origin = as_shifted(y, "y", dtype, counted=counted)
         risk = dataclasses.replace(risk, y=y.reshape(n_rows, -1))
-    return standardise(risk, origin, cast_scalar(gamma, "gamma", dtype), priced=priced), outputs
+    gamma = cast_scalar(gamma, "gamma", dtype)
+    covariates = as_covariates(covariates, risk.weight, dtype, risk.fit_intercept)
+    return standardise(risk, origin, gamma, covariates, priced=priced), outputs
 
 
 @on_host_if_known("priced")
-def standardise(risk: Risk, origin: jax.Array, gamma: jax.Array, priced: bool) -> Standard:
+def standardise(
+    risk: Risk, origin: jax.Array, gamma: jax.Array, covariates: Covariates | None, priced: bool
+) -> Standard:
     """`origin` is what has been taken from y already."""
     xp, y, weight, loss = namespace(risk), risk.y, risk.weight, risk.loss
     faults, row_weight = risk.faults() | gamma_faults(gamma), power_of_two(xp.max(weight))
     weight, unit, slope = weight / row_weight, xp.ones_like(gamma), row_weight
+    share = constant(weight / xp.where(xp.any(weight > 0), xp.sum(weight), 1))
     if risk.absorbs_offsets:
         centre = central_entry(y, weight)
         y, origin = y - centre, origin + centre
     y = without_fill(y, weight, xp.ones_like(y) * loss.classifies)
+    if loss.log_link:
+        y = xp.where(y < 0, 0, y)
+        if risk.fit_intercept:  # A factor on y moves the intercept, and weighs the loss.
+            factor = power_of_two(xp.mean(xp.sum(share * y, axis=0)))
+            entry = constant(xp.max(y * (weight > 0)))  # Equal counts then become exactly 1.
+            factor = xp.where(xp.all((y == entry) | (weight == 0)) & (entry > 0), entry, factor)
+            y, origin, slope = y / factor, origin + xp.log(factor), slope * factor
+    basis = change = None
+    if covariates is not None:
+        faults[BAD_COVARIATES] = not_finite(covariates.values)
+        basis, change = orthonormal_basis(covariates, weight, risk.fit_intercept, FILL_RATIO)
+        explained = constant(basis.T @ (share * y)) * loss.of_residual
+        y = y - basis @ explained
+        origin = explained + xp.pad(origin[None], ((0, len(explained) - 1), (0, 0)))
     if (degree := loss.degree) is not None:
         unit = power_of_two(xp.max(xp.where(weight > 0, xp.abs(y), 0)))
         y, loss, slope = y / unit, loss.in_units_of(unit), slope * unit ** (degree - 1)
     gamma = gamma / slope if priced else gamma * (unit / slope)
-    units = Units(origin, unit, slope, xp.ones_like(unit), priced)
-    return Standard(dataclasses.replace(risk, loss=loss, y=y, weight=weight), gamma, units, faults)
+    units = Units(origin, unit, slope, xp.ones_like(unit), priced, change)
+    risk = dataclasses.replace(risk, loss=loss, y=y, weight=weight, basis=basis)
+    return Standard(risk, gamma, units, faults)
 
 
 def central_entry(values: jax.Array, weight: jax.Array) -> jax.Array:

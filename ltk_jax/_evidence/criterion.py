@@ -32,13 +32,20 @@ def _by_the_inverse(primals: Any, tangents: Any) -> Any:
 
 
 def log_evidence(
-    gram: jax.Array, y: jax.Array, weight: jax.Array, gamma: jax.Array, fit_intercept: bool
+    gram: jax.Array,
+    y: jax.Array,
+    weight: jax.Array,
+    gamma: jax.Array,
+    fit_intercept: bool,
+    n_covariates: int = 0,
 ) -> jax.Array:
     """The log density of y (m, k) under N(b, s^2 (K / gamma + diag(1 / weight))), at the best s.
 
     An intercept b has a flat prior. `weight` is (m, 1), and a row whose weight is zero is absent.
+    In place of an intercept, the last `n_covariates` columns of y may be a basis with flat priors.
     """
-    (m, k), scale, counted = y.shape, root(weight), weight > 0
+    (m, width), scale, counted = y.shape, root(weight), weight > 0
+    k = width - n_covariates
     matrix = scale * gram * (scale.T / gamma) + jnp.eye(m, dtype=gram.dtype)
     rhs = scale * jnp.concatenate([y, jnp.ones_like(scale)], axis=1)
     log_det, solution = _log_det_and_solution(matrix, rhs)
@@ -49,5 +56,13 @@ def log_evidence(
         residual -= divide(jnp.sum(pulls[:k] ** 2), pulls[k])
         log_det += jnp.log(jnp.where(count > 0, pulls[k], 1))
         count = jnp.maximum(count - 1, 0)
+    if n_covariates:
+        pulls = rhs[:, k:width].T @ solution
+        inner = pulls[:, k:width]
+        jitter = 100 * jnp.finfo(gram.dtype).eps * jnp.trace(inner)  # A block may lack a direction.
+        inner += jitter * jnp.eye(n_covariates, dtype=gram.dtype)
+        more, coef = _log_det_and_solution(inner, pulls[:, :k])
+        residual, log_det = residual - jnp.sum(pulls[:, :k] * coef), log_det + more
+        count = jnp.maximum(count - n_covariates, 0)
     variance = jnp.maximum(divide(residual, k * count), jnp.finfo(gram.dtype).tiny)
     return -k / 2 * (count * (1 + jnp.log(2 * jnp.pi * variance)) + log_det)

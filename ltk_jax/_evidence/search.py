@@ -42,6 +42,7 @@ class Posterior:
     weight: jax.Array
     parameters: Parameters
     fit_intercept: bool = static()
+    n_covariates: int = static()
 
     def each_block(self, function: Callable[..., Any], *more: jax.Array) -> Any:
         """`function(X, y, weight, *more)`, stacked."""
@@ -60,7 +61,7 @@ class Posterior:
 
     def evidence(self, grams: jax.Array, gamma: jax.Array) -> jax.Array:
         def of_block(_: Any, y: jax.Array, weight: jax.Array, gram: jax.Array) -> jax.Array:
-            return log_evidence(gram, y, weight, gamma, self.fit_intercept)
+            return log_evidence(gram, y, weight, gamma, self.fit_intercept, self.n_covariates)
 
         return jnp.sum(self.each_block(of_block, grams))
 
@@ -163,6 +164,7 @@ def search(
     *,
     fit_intercept: bool,
     deviation: float,
+    n_covariates: int = 0,
     tol: Any = TOL,
     max_iter: Any = MAX_ITER,
     round_size: Callable[[int], int] = int,
@@ -171,6 +173,7 @@ def search(
 ) -> ChosenKernel:
     """`data` is X (m, D) and y (m, k), both standardised, and weights (m,) of about 1, or 0.
 
+    The last `n_covariates` columns of y are as in `log_evidence`.
     An eager search makes a call for each evaluation, so that it can `report` and be interrupted.
     """
     (X, y, weight), m, dtype = data, len(data[0]), data[0].dtype
@@ -180,7 +183,7 @@ def search(
     rows = np.arange(n_blocks * round_size(-(-m // n_blocks))).reshape(-1, n_blocks).T
     weight = namespace(weight).where(rows < m, weight[rows % m], 0)[..., None]
     parameters = make_parameters(views, deviation, dtype, round_width)
-    posterior = Posterior(X[rows % m], y[rows % m], weight, parameters, fit_intercept)
+    posterior = Posterior(X[rows % m], y[rows % m], weight, parameters, fit_intercept, n_covariates)
     xp = namespace(tol, max_iter)
     given = jax.device_put((posterior, xp.asarray(tol, dtype), xp.asarray(max_iter, np.int32)))
     if eager := is_eager():

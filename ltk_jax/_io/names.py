@@ -73,7 +73,8 @@ class Schema:
 
 _RESULT = (
     "coef intercept objective dual_coef lower_bound gap certified converged status n_iter",
-    # Further fields of every result go here.
+    Field("covariate_coef", "covariate_coef", None),
+    Field("covariate_centre", "_covariate_centre", None),
 )
 _TASK_RESULT = (
     *_RESULT,
@@ -87,6 +88,8 @@ _ESTIMATOR = (
     "gap_ status_ certified_ n_iter_ result_",
     Field("memory_budget", "memory_budget", None),
     Field("progress", "progress", True),
+    "covariate_coef_ covariate_names_",
+    Field("covariates_", "_covariates_"),
     Field("coding_", "_coding_"),
     Field("importances_", "_importances_"),
     Field("residuals_", "_residuals_"),
@@ -99,7 +102,7 @@ _CLASSIFIER = (
 )
 _KERNEL_ESTIMATOR = (
     *_ESTIMATOR,
-    "random_state support_ support_vectors_ dual_coef_",
+    "random_state unpenalized support_ support_vectors_ dual_coef_",
     Field("typical_rows_", "_typical_rows_"),
     Field("residual_rows_", "_residual_rows_"),
 )
@@ -121,7 +124,12 @@ _CONTINUOUS = (
     "family_ params_ param_names_",
     *_SCALE,
 )
-_SPARSE = (*_ESTIMATOR, "constraint squared coef_ coef_names_", *_SCALE)
+_SPARSE = (
+    *_ESTIMATOR,
+    "constraint squared groups unpenalized ridge coef_ coef_names_",
+    Field("groups_", "_groups_"),
+    *_SCALE,
+)
 _MULTI_TASK = (
     *_ESTIMATOR,
     "task_column structure n_clusters",
@@ -134,6 +142,7 @@ SCHEMAS = {
     "Result": Schema("Result", *_RESULT),
     "KernelResult": Schema("KernelResult", *_RESULT, "norm"),
     "MKLResult": Schema("MKLResult", *_RESULT, "weights norms", Field("groups", "_groups")),
+    "PerTargetResult": Schema("PerTargetResult", *_RESULT, "weights gamma shares"),
     "SparseResult": Schema("SparseResult", *_RESULT, "weights", Field("centred", "_centred")),
     "SearchResult": Schema("SearchResult", "params value upper_bound"),
     "ContinuousResult": Schema(
@@ -173,6 +182,8 @@ SCHEMAS = {
     "Square": Schema("losses.Square"),
     "Huber": Schema("losses.Huber", "delta"),
     "EpsilonInsensitive": Schema("losses.EpsilonInsensitive", "epsilon"),
+    "Quantile": Schema("losses.Quantile", "level"),
+    "Poisson": Schema("losses.Poisson"),
     "Logistic": Schema("losses.Logistic"),
     "Hinge": Schema("losses.Hinge"),
     "SquaredHinge": Schema("losses.SquaredHinge"),
@@ -184,6 +195,7 @@ SCHEMAS = {
     "Tree": Schema("constraints.Tree", "parents", Field("order", None)),
     "DAG": Schema("constraints.DAG", "edges"),
     "Groups": Schema("constraints.Groups", "labels inner norm", Field("group_index", None)),
+    "OverlappingGroups": Schema("constraints.OverlappingGroups", "groups"),
     "Contiguous": Schema("constraints.Contiguous", "edges budget"),
     "Polyhedron": Schema("constraints.Polyhedron", "A b", Field("sparsity_pattern", "_pattern")),
     # Kernels
@@ -232,7 +244,12 @@ SCHEMAS = {
     ),
     "ViewKernels": Schema("_evidence.kernel.ViewKernels", "view columns scales materns"),
     # Estimators
-    "MKLRegressor": Schema("estimators.MKLRegressor", *_MKL),
+    "MKLRegressor": Schema(
+        "estimators.MKLRegressor",
+        *_MKL,
+        "per_target view_shares_",
+        Field("target_kernels_", "_target_kernels_"),
+    ),
     "MKLClassifier": Schema("estimators.MKLClassifier", *_MKL, *_CLASSIFIER),
     "ContinuousKernelRegressor": Schema("estimators.ContinuousKernelRegressor", *_CONTINUOUS),
     "ContinuousKernelClassifier": Schema(
@@ -251,6 +268,11 @@ SCHEMAS = {
     "DerivedColumns": Schema(
         "estimators._derived.DerivedColumns", "centre width ramp_source ramp_ends mean factors axes"
     ),
+    "CovariateColumns": Schema(
+        "estimators._covariates.CovariateColumns", "positions origin factors"
+    ),
+    "NamedGroups": Schema("estimators._groups.NamedGroups", "names constraint factors"),
+    "TargetKernels": Schema("estimators._per_target.TargetKernels", "views kinds owners factors"),
     "Coding": Schema("estimators._coding.Coding", "names source fills encoders times"),
 }
 

@@ -7,9 +7,9 @@ import numpy as np
 
 from ltk_jax._base.inputs import Faults, as_float, cast, cast_scalar, is_traced, screened
 from ltk_jax._base.pytrees import pytree, static
-from ltk_jax._duality.units import Standard, Units, standard_form
+from ltk_jax._duality.units import EarlierIntercept, Standard, Units, standard_form
 from ltk_jax._mkl.constrained import UNBOUNDED, constrained, set_faults
-from ltk_jax._mkl.problem import MKLProblem, Model
+from ltk_jax._mkl.problem import MKLProblem
 from ltk_jax._mkl.weight_set import Ball, WeightSet
 from ltk_jax.constraints._base import Constraint, as_constraint
 from ltk_jax.losses import Loss
@@ -18,6 +18,7 @@ from ltk_jax.operators._protocol import KernelOperator
 from ltk_jax.operators._standard import StandardKernels
 from ltk_jax.operators._stored import StoredKernels
 
+EarlierModel = tuple[Any, Any, EarlierIntercept]  # a result's weights, c and intercept
 _BAD_P = "p must be at least 1, since below that the problem is not convex. p=1 is the sparsest."
 
 
@@ -81,7 +82,7 @@ class KernelArguments:
         bad, empty = set_faults(problem, self.constraint, self.weight_set.n)
         return problem, units, faults | bad, empty
 
-    def warm_start(self, init: Any) -> Model | None:
+    def warm_start(self, init: Any) -> EarlierModel | None:
         """The model in an earlier result, if there is one."""
         if init is None:
             return None
@@ -93,7 +94,8 @@ class KernelArguments:
                 f"init must be the result of a fit of the same size: {n} weights, and a dual_coef "
                 f"of shape {(m, *self.outputs)}. Leave it as None to start afresh."
             )
-        return Model(*(cast(x, "init", dtype) for x in (weights, coef, init.intercept)))
+        intercept = self.standard.units.earlier_intercept(init)
+        return cast(weights, "init", dtype), cast(coef, "init", dtype), intercept
 
 
 def kernel_arguments(
@@ -105,12 +107,13 @@ def kernel_arguments(
     loss: Loss,
     sample_weight: Any,
     fit_intercept: bool,
+    covariates: Any,
     priced: bool = False,
 ) -> KernelArguments:
     """Only a fit in a ball, which is not `priced`, may have no constraint."""
     (n, m), dtype = kernels.shape, kernels.dtype
     standard, outputs = standard_form(
-        y, m, dtype, gamma, loss, sample_weight, fit_intercept, priced
+        y, m, dtype, gamma, loss, sample_weight, fit_intercept, priced, covariates
     )
     ball, p = Ball.NONE if p is None else Ball.POWER, cast_scalar(1 if p is None else p, "p", dtype)
     if not is_traced(p):

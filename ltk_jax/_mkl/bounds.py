@@ -28,13 +28,14 @@ def lower_bound(
     loss: Loss = Square(),
     sample_weight: Any = None,
     fit_intercept: bool = False,
+    covariates: Any = None,
 ) -> jax.Array:
     """The bound that c proves on the optimum of `fit_mkl` with the same arguments.
 
     Args:
         grams: Positive semidefinite kernels, (n, m, m). For `fit_kernel`, pass `gram[None]`.
         c: Any coefficients, shaped like y. The bound is tight at the optimal ones.
-        y, gamma, p, constraint, loss, sample_weight, fit_intercept: As in `fit_mkl`.
+        y, gamma, p, constraint, loss, sample_weight, fit_intercept, covariates: As in `fit_mkl`.
 
     Returns:
         A scalar. Under a trace, bad values give NaN.
@@ -45,7 +46,7 @@ def lower_bound(
     [2.0, 6.0]
     """
     given = kernel_arguments(
-        as_kernels(grams), y, gamma, p, constraint, loss, sample_weight, fit_intercept
+        as_kernels(grams), y, gamma, p, constraint, loss, sample_weight, fit_intercept, covariates
     )
     return _bound(given, c)
 
@@ -60,6 +61,7 @@ def structured_lower_bound(
     loss: Loss = Square(),
     sample_weight: Any = None,
     fit_intercept: bool = False,
+    covariates: Any = None,
 ) -> jax.Array:
     """The bound that c proves on the optimum of `fit_structured_mkl` with the same arguments.
 
@@ -68,7 +70,7 @@ def structured_lower_bound(
 
     Args:
         c: Any coefficients, shaped like y. The bound is tight at the optimal ones.
-        grams, y, gamma, constraint, loss, sample_weight, fit_intercept: As in the fit.
+        grams, y, gamma, constraint, loss, sample_weight, fit_intercept, covariates: As in the fit.
 
     Returns:
         A scalar. Under a trace, bad values give NaN.
@@ -79,7 +81,16 @@ def structured_lower_bound(
     37.5
     """
     given = kernel_arguments(
-        as_kernels(grams), y, gamma, 1, constraint, loss, sample_weight, fit_intercept, priced=True
+        as_kernels(grams),
+        y,
+        gamma,
+        1,
+        constraint,
+        loss,
+        sample_weight,
+        fit_intercept,
+        covariates,
+        priced=True,
     )
     return _bound(given, c)
 

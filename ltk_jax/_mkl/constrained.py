@@ -1,6 +1,7 @@
 """From a `Constraint` to an `MKLProblem`. These functions are for use inside `jit`."""
 
 import dataclasses
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +23,8 @@ from ltk_jax.losses import Square
 from ltk_jax.operators._pooled import PooledKernels
 from ltk_jax.operators._stored import StoredKernels
 
+P = TypeVar("P", bound=MKLProblem)
+
 MISSES_BALL = (
     "The set is empty within the ball: no lambda in it has ||lambda||_p <= 1. Relax the set, "
     "raise p, or drop the ball with p=None."
@@ -32,9 +35,7 @@ UNBOUNDED = (
 )
 
 
-def constrained(
-    problem: MKLProblem, constraint: Constraint, is_priced: bool, unit: jax.Array
-) -> MKLProblem:
+def constrained(problem: P, constraint: Constraint, is_priced: bool, unit: jax.Array) -> P:
     """A problem whose set has only a ball, with the weights in `constraint` too.
 
     If `is_priced`, the penalty is gamma Omega: that is E at gamma / 2, with each `unit` of weight

@@ -2,7 +2,8 @@
 
 With the active set frozen, the solution is a stationary point of
 
-    Q(z) + a'(z - b) - sum_j lambda_j (a'K_j a / (4 gamma) - price) - y'(G x - h) - nu room(lambda)
+    Q(z) + a'(z - B b) - sum_j lambda_j (a'K_j a / (4 gamma) - price)
+         - y'(G x - h) - nu room(lambda)
 
 in the predictions z, the dual variable a, the intercept b, the weights and the multipliers.
 A row that sits on a kink of its loss stays there: its z is the kink's position.
@@ -19,7 +20,7 @@ from ltk_jax._base.arrays import divide
 from ltk_jax._duality.rows import RowSystem
 from ltk_jax._mkl.problem import ActiveSet, MKLProblem, Model, Solution
 from ltk_jax._mkl.weight_set import Ball
-from ltk_jax._mkl.weight_system import WeightSides, WeightSystem
+from ltk_jax._mkl.weight_system import WeightSides
 from ltk_jax._numerics import implicit
 
 
@@ -60,7 +61,7 @@ def _stationary(problem: MKLProblem, solution: Solution) -> tuple[_Unknowns, Act
     risk, weight_set, model = problem.risk, problem.weight_set, solution.model
     on_kink, x, free, binding, multipliers = solution.active
     # Where the fit nearly interpolates, the dual variable knows the residual better than z does.
-    z, dual = solution.fitted + model.intercept, 2 * problem.gamma * model.coef
+    z, dual = solution.fitted + risk.unpenalised(model.intercept), 2 * problem.gamma * model.coef
     slope, h = risk.derivatives(z)
     z -= divide(dual + slope, h + 1 / _sensitivity(problem, model.weights)) * (h > 0)
 
@@ -89,8 +90,8 @@ def _lagrangian(point: _Unknowns, conditions: _Conditions) -> jax.Array:
     kinks = jnp.sum(jnp.where(on_kink, risk.pieces.sign * risk.pieces.gain, 0), axis=0)
     z = jnp.where(kinked, kinks, point.z)
     value = jnp.sum(risk.weight * jnp.where(kinked, 0, risk.loss(risk.y, point.z)))
-    value += jnp.vdot(point.dual, z - point.intercept * risk.fit_intercept)
-    value -= point.x[: weight_set.n] @ scores_of(problem, point.dual / (2 * problem.gamma))
+    value += jnp.vdot(point.dual, z - risk.unpenalised(point.intercept) * risk.has_unpenalised)
+    value -= problem.penalty(point.x[: weight_set.n], point.dual / (2 * problem.gamma))
     value += weight_set.cost(point.x) - (binding[:-1] * point.y) @ weight_set.slacks(point.x)
     return value - binding[-1] * point.nu * weight_set.room(point.x)
 
@@ -103,14 +104,14 @@ def _inverse_hessian(point: _Unknowns, conditions: _Conditions) -> Callable[[_Un
     kinked, sensitivity = jnp.any(on_kink, axis=0), _sensitivity(problem, x[:n])
     h = jnp.where(kinked, 1 / (slight * sensitivity), 0) + risk.derivatives(point.z)[1]
     h = h[:, :1] if risk.is_square else h
-    gram = problem.kernels.combine(x[:n])
-    rows = RowSystem(gram, h, gamma, risk.fit_intercept, eps * len(h) ** 0.5)
+    gram = problem.combine(x[:n])
+    rows = RowSystem(gram, h, gamma, risk, eps * len(h) ** 0.5)
 
     if not weight_set.is_fixed:
-        coef = point.dual / (2 * gamma)
-        images = problem.kernels.apply(coef, free[:n])
+        model = Model(x[:n], coef := point.dual / (2 * gamma), point.intercept)
+        images = problem.linearised(model, free[:n])[0]
         whitened, normal = rows.whiten(images), weight_set.normal(x)
-        system = WeightSystem(weight_set, whitened.white, free, eps * len(h) ** 0.5)
+        system = problem.weight_system(model, whitened.white, free, eps * len(h) ** 0.5)
         scores = weight_set.padded(problem.scores(coef, images))
         curvature, scaling = slight * divide(scores, x), point.y
         if weight_set.region is not None:
@@ -128,7 +129,7 @@ def _inverse_hessian(point: _Unknowns, conditions: _Conditions) -> Callable[[_Un
         steep = h * sensitivity > 1
         direct = jnp.where(steep, 0, rhs.z)
         left = divide(rhs.z - direct, h) - rhs.dual - gram.apply(direct) / (2 * gamma)
-        side, total = rows.whiten(left), -rhs.intercept - jnp.sum(direct, axis=0)
+        side, total = rows.whiten(left), -rhs.intercept - risk.totals(direct)
         moves, dz = WeightSides(*map(jnp.zeros_like, rhs[3:])), rhs.dual
         if not weight_set.is_fixed:
             pull = whitened.dot(side, total) + jnp.sum(images * direct, axis=(1, 2))
@@ -137,7 +138,8 @@ def _inverse_hessian(point: _Unknowns, conditions: _Conditions) -> Callable[[_Un
             dz += jnp.tensordot(moves.weights[:n], images, 1)
         da, db = rows.solve(side, total)
         da += direct
-        dz = jnp.where(steep, divide(rhs.z - da, h), dz + db + gram.apply(da) / (2 * gamma))
+        dz += risk.unpenalised(db) + gram.apply(da) / (2 * gamma)
+        dz = jnp.where(steep, divide(rhs.z - da, h), dz)
         return _Unknowns(jnp.where(kinked, 0, dz), da, db, *moves)
 
     return inverse

@@ -12,7 +12,13 @@ from ltk_jax._base.inputs import Faults, any_fault, not_finite, screened
 from ltk_jax._duality.arguments import stopping_faults, stopping_rule
 from ltk_jax._duality.bound import refusal_of, shortfall_of, verdict
 from ltk_jax._duality.result import Result, blank_if_refused, deliver
-from ltk_jax._mkl.arguments import KernelArguments, as_kernels, as_single_kernel, kernel_arguments
+from ltk_jax._mkl.arguments import (
+    EarlierModel,
+    KernelArguments,
+    as_kernels,
+    as_single_kernel,
+    kernel_arguments,
+)
 from ltk_jax._mkl.constrained import MISSES_BALL
 from ltk_jax._mkl.derivatives import differentiable, scores_of
 from ltk_jax._mkl.problem import MKLProblem, Model, Solution
@@ -33,6 +39,7 @@ def fit_kernel(
     loss: Loss = Square(),
     sample_weight: Any = None,
     fit_intercept: bool = False,
+    covariates: Any = None,
     tol: Any = None,
     max_iter: int = 200,
     init: Result | None = None,
@@ -43,7 +50,8 @@ def fit_kernel(
 
     Args:
         gram: K, symmetric and positive semidefinite, (m, m).
-        y, gamma, loss, sample_weight, fit_intercept, tol, max_iter, init: As in `fit_mkl`.
+        y, gamma, loss, sample_weight, fit_intercept, covariates: As in `fit_mkl`.
+        tol, max_iter, init: Likewise.
 
     >>> import ltk_jax as ltk
     >>> result = ltk.fit_kernel([[1, 0], [0, 3]], [2, 4], gamma=1.0)
@@ -51,7 +59,15 @@ def fit_kernel(
     ([1.0, 1.0], True)
     """
     given = kernel_arguments(
-        as_single_kernel(gram), y, gamma, jnp.inf, None, loss, sample_weight, fit_intercept
+        as_single_kernel(gram),
+        y,
+        gamma,
+        jnp.inf,
+        None,
+        loss,
+        sample_weight,
+        fit_intercept,
+        covariates,
     )
     return _fit(given, tol, max_iter, init, "gram")
 
@@ -66,6 +82,7 @@ def fit_mkl(
     loss: Loss = Square(),
     sample_weight: Any = None,
     fit_intercept: bool = False,
+    covariates: Any = None,
     tol: Any = None,
     max_iter: int = 200,
     init: Result | None = None,
@@ -87,6 +104,8 @@ def fit_mkl(
         loss: One of `ltk_jax.losses`.
         sample_weight: w, (m,), zero or more. By default all ones.
         fit_intercept: Whether to fit b, which is not penalised.
+        covariates: Z, (m, q). The prediction gains Z a, and a is not penalised. If columns are
+            collinear, with each other or with the intercept, a is one of the best.
         tol: The relative gap to reach: by default 1e-6 in float64 and 1e-3 in float32.
         max_iter: The most Newton steps to take.
         init: An earlier result of the same size, to start from.
@@ -104,7 +123,7 @@ def fit_mkl(
     ([0.75, 0.0, 0.25], True)
     """
     given = kernel_arguments(
-        as_kernels(grams), y, gamma, p, constraint, loss, sample_weight, fit_intercept
+        as_kernels(grams), y, gamma, p, constraint, loss, sample_weight, fit_intercept, covariates
     )
     return _fit(given, tol, max_iter, init, "grams")
 
@@ -118,6 +137,7 @@ def fit_structured_mkl(
     loss: Loss = Square(),
     sample_weight: Any = None,
     fit_intercept: bool = False,
+    covariates: Any = None,
     tol: Any = None,
     max_iter: int = 200,
     init: Result | None = None,
@@ -130,7 +150,8 @@ def fit_structured_mkl(
     Args:
         grams: The kernels, each symmetric and positive semidefinite, (n, m, m).
         constraint: Lambda, one of `ltk_jax.constraints`, with a coordinate for each kernel.
-        y, gamma, loss, sample_weight, fit_intercept, tol, max_iter, init: As in `fit_mkl`.
+        y, gamma, loss, sample_weight, fit_intercept, covariates: As in `fit_mkl`.
+        tol, max_iter, init: Likewise.
 
     >>> import ltk_jax as ltk
     >>> grams = [[[1, 0], [0, 0]], [[0, 0], [0, 1]]]
@@ -139,7 +160,16 @@ def fit_structured_mkl(
     ([2.5, 2.5], [0.5, 3.5])
     """
     given = kernel_arguments(
-        as_kernels(grams), y, gamma, 1, constraint, loss, sample_weight, fit_intercept, priced=True
+        as_kernels(grams),
+        y,
+        gamma,
+        1,
+        constraint,
+        loss,
+        sample_weight,
+        fit_intercept,
+        covariates,
+        priced=True,
     )
     return _fit(given, tol, max_iter, init, "grams")
 
@@ -156,7 +186,7 @@ def _program(
     given: KernelArguments,
     tol: jax.Array,
     max_iter: jax.Array,
-    warm: Model | None,
+    earlier: EarlierModel | None,
     faults: Faults,
     name: str,
     eager: bool,
@@ -164,10 +194,10 @@ def _program(
     """An `eager` call needs no derivatives, and raises where a traced one needs NaN."""
     problem, units, bad, empty = given.problem()
     bad |= faults
-    if warm is not None:
-        coef, intercept = warm.coef.reshape(problem.risk.y.shape), warm.intercept.reshape(-1)
-        intercept = units.standard_intercept(intercept)
-        warm = Model(warm.weights / units.weights, coef / units.coef, intercept)
+    warm = None
+    if earlier is not None:
+        weights, coef = earlier[0] / units.weights, earlier[1].reshape(problem.risk.y.shape)
+        warm = Model(weights, coef / units.coef, units.standard_intercept(earlier[2]))
     solution, n_iter = solve(problem, tol, jnp.where(any_fault(bad | empty), 0, max_iter), warm)
     fixed = lax.stop_gradient(problem)
     gap = fixed.gap(solution)
@@ -187,7 +217,8 @@ def _program(
     fields = units.fields(
         given.outputs, intercept, solution.bound.coef, solution.objective, solution.lower_bound
     )
-    fields |= verdict(gap, tol, shortfall_of(n_iter, max_iter), refusal_of(bad, empty, not_psd))
+    statuses = shortfall_of(n_iter, max_iter), refusal_of(bad, empty, not_psd)
+    fields |= verdict(gap, tol, *statuses, separated=fixed.risk.is_separated(intercept))
     fields |= {"coef": (coef * units.coef).reshape(-1, *given.outputs), "n_iter": n_iter}
     result: Result = MKLResult(
         **fields, weights=weights * units.weights, norms=norms, _groups=groups

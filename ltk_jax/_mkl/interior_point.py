@@ -111,7 +111,7 @@ class _InteriorPoint:
 
     def start(self, warm: Model | None) -> _InteriorState:
         x = working_set.starting_weights(self.problem, warm)
-        gram = self.problem.kernels.combine(x[: self.problem.weight_set.n])
+        gram = self.problem.combine(x[: self.problem.weight_set.n])
         point, no = self.pairs.start(x, gram, warm), jnp.asarray(False)
         worst, count = jnp.full_like(self.tol, jnp.inf), jnp.zeros((), jnp.int32)
         return _InteriorState(
@@ -138,12 +138,12 @@ class _InteriorPoint:
         problem, weight_set = self.problem, self.problem.weight_set
         x = weight_set.normalised(state.trial.slack[self.pairs.x])
         if state.gram is None:
-            gram = problem.kernels.combine(x[: weight_set.n])
+            gram = problem.combine(x[: weight_set.n])
         elif weight_set.is_fixed:
             gram = state.gram
         else:
             gram = lax.cond(
-                state.stale, lambda: problem.kernels.combine(x[: weight_set.n]), lambda: state.gram
+                state.stale, lambda: problem.combine(x[: weight_set.n]), lambda: state.gram
             )
         rows = RowEquations(self.pairs, state.point, gram, state.jitter)
         seen = self.evaluate(state, rows, x, gram)
@@ -170,8 +170,12 @@ class _InteriorPoint:
         dual = risk.feasible(risk.join(t))
         model = Model(x[:n], dual / (2 * problem.gamma), intercept)
         fitted = gram.apply(model.coef)
-        loss, cost = risk.value(fitted + intercept), weight_set.cost(x)
+        z = fitted + risk.unpenalised(intercept)
+        loss, cost = risk.value(z), weight_set.cost(x)
         penalty = problem.gamma * jnp.vdot(model.coef, fitted)
+        true_objective = loss + penalty + cost
+        if risk.loss.log_link:  # Far from the optimum, exp(z) overstates the distance to it.
+            loss = jnp.minimum(loss, 10 * (self.null_loss + jnp.sum(risk.weight)))
         objective = loss + penalty + cost
         scale = jnp.maximum(objective, self.eps * self.null_loss)
         row_gap = jnp.abs(loss + 2 * penalty - risk.dual_value(dual))
@@ -187,16 +191,19 @@ class _InteriorPoint:
         scan = jnp.where(held, rough & (rescale == 1), state.gap < state.scan_gap)
         scan |= state.on_boundary | state.is_last | jnp.all(state.free) | weight_set.is_fixed
         scan |= state.progress.idle > _PATIENCE // 4
-        images = fitted[None]
+        images, remainder = fitted[None], 0
         if n > 1 or not weight_set.is_fixed:
-            images = problem.kernels.apply(model.coef, state.free[:n] | scan)
-        scores = problem.scores(model.coef, images)
+            images, remainder = problem.linearised(model, state.free[:n] | scan)
+        scores, penalty = problem.scores(model.coef, images), penalty - remainder
 
         multipliers = self.pairs.region(trial.multiplier)
-        bound = problem.bound(model.coef, scores, self.diagonals, multipliers)
+        bound = problem.bound(model.coef, scores, self.diagonals, multipliers, remainder)
         outside, gain = weight_set.violation(x, multipliers, trial.multiplier[-1])
         error = image_rounding(model.coef, model.weights @ self.diagonals)
-        gain += risk.kink_rounding(fitted + intercept, error)
+        if risk.basis is not None:  # The terms of Z a can cancel.
+            own = self.eps * (jnp.abs(risk.basis) @ jnp.abs(intercept))
+            error, gain = error + own, gain + jnp.vdot(jnp.abs(dual), own)
+        gain += risk.kink_rounding(z, error)
         unread = held & ~scan
         gap = distance = jnp.where(unread, row_gap, jnp.abs(objective - bound.value) + gain)
         if is_priced:
@@ -207,7 +214,7 @@ class _InteriorPoint:
         active = self.pairs.active_set(x, state.vanishes, trial.multiplier)
         rounding = jnp.where(outside | unread, jnp.inf, gain)
         found = Solution(
-            model, active, fitted, scores, objective, rounding, state.on_boundary, bound
+            model, active, fitted, scores, true_objective, rounding, state.on_boundary, bound
         )
         return _Evaluation(
             found, images, error, scan, factored, gap, gap - row_gap, distance, scale, rescale

@@ -17,11 +17,12 @@ from ltk_jax._duality.gram import Gram
 from ltk_jax._duality.rows import RowSystem
 from ltk_jax._mkl.pairs import Pairs, PrimalDual
 from ltk_jax._mkl.problem import Solution
-from ltk_jax._mkl.weight_system import WeightSides, WeightSystem
+from ltk_jax._mkl.weight_system import WeightSides
 
 _BOUNDARY_FRACTION = 0.99
 _CORRECTORS = 3  # Each costs two triangular solves, and a fourth seldom lengthens the step.
 _RISE = 10  # the most that mu may grow in one step
+_COVARIATE_RIDGE = 0.01
 _CLEAR = 0.5  # Tapia's indicator tends to -1 or +1, so beyond this its side is known.
 
 
@@ -33,17 +34,26 @@ class RowEquations:
         self.pairs, self.point, self.jitter, self.weight = pairs, point, jitter, risk.weight
         self.sign, gain, _, _ = risk.pieces
         self.dual = risk.join(point.t)
-        self.total = -jnp.sum(self.dual, axis=0)
-        z = gram.apply(self.dual / (2 * gamma)) + point.intercept
+        self.total = -risk.totals(self.dual)
+        z = gram.apply(self.dual / (2 * gamma)) + risk.unpenalised(point.intercept)
         slack, multiplier = pairs.rows(point.slack), pairs.rows(point.multiplier)
         slope, curvature = risk.loss._conjugate_derivatives(
-            point.t, slack[-1] if len(slack) else point.t
+            risk.y, point.t, slack[-1] if len(slack) else point.t
         )
         self.residual = self.sign * (gain - slope + jnp.sum(pairs.sides * multiplier, 0)) - z
         self.inverse_curvature = 1 / (curvature + jnp.sum(multiplier / slack, axis=0))
         h = risk.weight * jnp.sum(self.inverse_curvature, axis=0)
         h = h[:, :1] if risk.is_square else h
-        self.system = RowSystem(gram, h, gamma, risk.fit_intercept, jitter)
+        damping: Any = 0
+        if risk.basis is not None and not risk.loss.of_residual and len(slack):
+            # A category with one outcome leaves the dual no interior, and its coefficient would
+            # grow without limit. A ridge that falls with mu caps it. It unbalances the dual, so it
+            # is weaker where the kernel magnifies that, and while predictions are as large as mu.
+            mu, kernels = jnp.mean(risk.weight * slack * multiplier), pairs.problem.kernels
+            size = point.slack[pairs.x][: kernels.shape[0]] @ jnp.mean(kernels.diagonals(), axis=1)
+            damping = _COVARIATE_RIDGE * mu / (1 + mu**2 + size / gamma)
+            self.total += damping * point.intercept
+        self.system = RowSystem(gram, h, gamma, risk, jitter, damping)
 
     def pooled(self, residual: jax.Array) -> jax.Array:
         """A row's residual, from those of its pieces."""
@@ -83,7 +93,7 @@ class NewtonSystem:
         problem, weight_set = self.pairs.problem, self.pairs.problem.weight_set
         if not weight_set.is_fixed:
             self.images = rows.system.whiten(images)
-            self.weights = WeightSystem(weight_set, self.images.white, free, rows.jitter)
+            self.weights = problem.weight_system(about.model, self.images.white, free, rows.jitter)
             offset = rows.dual - 2 * problem.gamma * about.model.coef
             self.scores = weight_set.padded(about.scores + jnp.tensordot(images, offset, 2))
 

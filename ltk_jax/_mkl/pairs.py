@@ -4,11 +4,13 @@ Every inequality is a pair: a slack and its multiplier, whose product is driven 
 lie in one flat vector: the bounds of the loss's pieces, x >= 0, the region's rows, and the ball.
 """
 
+import dataclasses
 import math
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from ltk_jax._base.arrays import divide
 from ltk_jax._duality.gram import Gram
@@ -43,10 +45,10 @@ class Pairs:
         sign, _, lower, upper = problem.risk.pieces
         present = [(bound, side) for bound, side in ((lower, 1), (upper, -1)) if bound is not None]
         self.row_shape = (len(present), *sign.shape)
-        self.bounds, self.sides = (
-            jnp.array([pair[i] for pair in present], sign.dtype).reshape(-1, 1, 1, 1)
-            for i in (0, 1)
-        )
+        shape = np.broadcast_shapes((1, 1, 1), *(np.shape(bound) for bound, _ in present))
+        bounds = [jnp.broadcast_to(bound, shape) for bound, _ in present]
+        self.bounds = jnp.array(bounds, sign.dtype).reshape(-1, *shape)
+        self.sides = jnp.array([side for _, side in present], sign.dtype).reshape(-1, 1, 1, 1)
         self.n_rows = math.prod(self.row_shape)
         self.x = slice(self.n_rows, self.n_rows + problem.weight_set.size)
 
@@ -109,7 +111,7 @@ class Pairs:
         risk, gamma = self.problem.risk, self.problem.gamma
         sign, gain, lower, upper = risk.pieces
         counted = jnp.broadcast_to(risk.weight, gain.shape)
-        t, intercept = jnp.zeros_like(gain), jnp.zeros_like(risk.y[0])
+        t, intercept = jnp.zeros_like(gain), risk.zero_intercept()
         if not self.n_rows:
             return PrimalDual(t, intercept, self.join(0, x, 1, 1), self.join(0, 1, 1, 1))
 
@@ -118,18 +120,26 @@ class Pairs:
 
         t += 1.0 if upper is None else (lower + upper) / 2
         if risk.loss.classifies:
-            t = jnp.maximum(risk.split(risk.feasible(risk.join(t))), RETREAT * t)
+            balanced = dataclasses.replace(risk, basis=None).feasible(risk.join(t))
+            t = jnp.maximum(risk.split(balanced), RETREAT * t)
+        elif len(t) == 1:  # If predicting 0 is perfect, only t = 0 can certify it.
+            inside = jnp.all(self.sides * self.bounds < 0, axis=0)
+            t = jnp.where(inside & (risk.null_value() == 0), 0, t)
+        if risk.loss.log_link:  # The mean is exp(z), so z must start moderate.
+            t /= jnp.maximum(jnp.max(jnp.abs(gram.apply(risk.join(t) / (2 * gamma)))) / 10, 1)
         if warm is not None:
             old = risk.split(2 * gamma * warm.coef)
             size = divide(mean(jnp.abs(old)), mean(t))
             t *= jnp.where(size > 0, jnp.minimum(size, 1), 1)
-            t, intercept = old + RETREAT * (t - old), warm.intercept * risk.fit_intercept
+            t, intercept = old + RETREAT * (t - old), warm.intercept * risk.has_unpenalised
 
         slack = self.sides * (t - self.bounds)
-        slope, _ = risk.loss._conjugate_derivatives(t, slack[-1])
-        residual = gain - slope - sign * (gram.apply(risk.join(t) / (2 * gamma)) + intercept)
+        slope, _ = risk.loss._conjugate_derivatives(risk.y, t, slack[-1])
+        z = gram.apply(risk.join(t) / (2 * gamma)) + risk.unpenalised(intercept)
+        residual = gain - slope - sign * z
         typical = mean(jnp.abs(residual)) + risk.loss.classifies
         typical = jnp.where(typical > 0, typical, 1) * (1 if warm is None else RETREAT)
+        typical *= jnp.any(t != 0) | (not risk.loss.log_link)  # One bound alone would push t off 0.
         multiplier = jnp.maximum(-self.sides * residual, 0) + typical
         return PrimalDual(t, intercept, self.join(slack, x, 1, 1), self.join(multiplier, 1, 1, 1))
 

@@ -7,14 +7,16 @@ import jax.numpy as jnp
 
 from ltk_jax._base.pytrees import pytree, select
 from ltk_jax._duality.bound import factored_rounding, form_rounding, lower_bound, relative_gap
+from ltk_jax._duality.gram import Gram
 from ltk_jax._duality.risk import Risk
 from ltk_jax._mkl.weight_set import WeightSet
+from ltk_jax._mkl.weight_system import WeightSystem
 from ltk_jax.operators._protocol import KernelOperator
 from ltk_jax.operators._psd import psd_tolerance
 
 
 class Model(NamedTuple):
-    """f = sum_j weights_j K_j coef + intercept, with shapes (n,), (m, k) and (k,)."""
+    """f = sum_j weights_j K_j coef + intercept, with shapes (n,), (m, k) and as in `Risk`."""
 
     weights: jax.Array
     coef: jax.Array
@@ -95,6 +97,7 @@ class MKLProblem:
     """Minimise Q(K c + b) + gamma c'K c + the weights' cost, with K = sum_j lambda_j K_j.
 
     `images` always means every K_j c, (n, m, k), and kernel j's score is gamma c'K_j c.
+    A subclass may make K concave in the weights instead. The images are then K c's derivatives.
     """
 
     kernels: KernelOperator
@@ -104,6 +107,23 @@ class MKLProblem:
 
     def scores(self, coef: jax.Array, images: jax.Array) -> jax.Array:
         return self.gamma * jnp.sum(images * coef, axis=(1, 2))
+
+    def combine(self, weights: jax.Array) -> Gram:
+        return self.kernels.combine(weights)
+
+    def penalty(self, weights: jax.Array, coef: jax.Array) -> jax.Array:
+        """gamma c'K c, in a form that can be differentiated."""
+        return weights @ self.scores(coef, self.kernels.apply(coef))
+
+    def linearised(self, model: Model, live: jax.Array) -> tuple[jax.Array, Any]:
+        """The images in the mask `live`, and what the penalty has beyond weights times scores."""
+        return self.kernels.apply(model.coef, live), 0
+
+    def weight_system(
+        self, model: Model, white: jax.Array, free: jax.Array, jitter: jax.Array
+    ) -> WeightSystem:
+        """The weights' equations about a model, whose whitened images are given."""
+        return WeightSystem(self.weight_set, white, free, jitter)
 
     def gap(self, solution: Solution) -> jax.Array:
         return relative_gap(solution.objective, solution.lower_bound, self.risk.null_value())
@@ -119,13 +139,21 @@ class MKLProblem:
         return scores + self.gamma * form_rounding(coef, diagonals)
 
     def bound(
-        self, coef: jax.Array, scores: jax.Array, diagonals: jax.Array, multipliers: jax.Array
+        self,
+        coef: jax.Array,
+        scores: jax.Array,
+        diagonals: jax.Array,
+        multipliers: jax.Array,
+        remainder: Any = 0,
     ) -> Bound:
         """What a c that suits the loss proves, shrunk if need be, allowing for rounding."""
         scores = self.rounded_up(coef, scores, diagonals)
         support, share = self.weight_set.support(scores, multipliers, self.risk.null_value())
-        coef = coef if share is None else jnp.sqrt(share) * coef
-        return Bound(lower_bound(self.risk, 2 * self.gamma * coef, support), coef, multipliers)
+        if share is not None:
+            coef, remainder = jnp.sqrt(share) * coef, share * remainder
+        support += remainder
+        value = lower_bound(self.risk, 2 * self.gamma * coef, support)
+        return Bound(value, self.risk.or_zero(coef, value), multipliers)
 
     def unsolved(self, x: jax.Array, coef: jax.Array, intercept: jax.Array) -> Solution:
         """A start, on which any evaluation improves."""

@@ -13,6 +13,8 @@ from ltk_jax._base.pytrees import pytree, static
 from ltk_jax._duality.result import Result
 from ltk_jax.operators._protocol import KernelOperator
 
+NOT_FINITE = "contains NaN or infinity. Look for missing values in the test features."
+
 
 @pytree
 class KernelResult(Result):
@@ -24,16 +26,19 @@ class KernelResult(Result):
 
     norm: jax.Array
 
-    def predict(self, test_gram: Any) -> jax.Array:
+    def predict(self, test_gram: Any, *, covariates: Any = None) -> jax.Array:
         """f + b, (m_test,) or (m_test, k), from the test-by-training kernel (m_test, m).
+
+        After a fit with covariates it takes the new rows' own, (m_test, q), and adds Z a.
 
         >>> import ltk_jax as ltk
         >>> result = ltk.fit_kernel([[1, 0], [0, 3]], [2, 4], gamma=1.0)
         >>> result.predict([[0.5, 1.0]]).round(6).tolist()
         [1.5]
         """
-        gram = _test_kernels(self, test_gram, "test_gram", ())
-        return _predict(gram, np.ones(1, gram.dtype), self.norm, self, "test_gram")[0]
+        gram = as_test_kernels(self, test_gram, "test_gram", ())
+        values = _predict(gram, np.ones(1, gram.dtype), self.norm, self, "test_gram")[0]
+        return self._with_covariates(values, covariates)
 
 
 @pytree
@@ -52,20 +57,21 @@ class MKLResult(Result):
     norms: jax.Array
     _groups: Frozen | None = static(default=None, repr=False)
 
-    def predict(self, test_grams: Any) -> jax.Array:
+    def predict(self, test_grams: Any, *, covariates: Any = None) -> jax.Array:
         """f + b, (m_test,) or (m_test, k), from the test-by-training kernels (n, m_test, m).
 
-        They may also be `ltk_jax.operators.tiled(bank, X_test)`, which stores no stack.
+        They may also be `ltk_jax.operators.tiled(bank, X_test)`, which stores no stack. After a fit
+        with covariates it takes the new rows' own, (m_test, q), and adds Z a.
 
         >>> import ltk_jax as ltk
         >>> result = ltk.fit_mkl([[[1, 0], [0, 0]], [[0, 0], [0, 1]]], [3, 3], gamma=1.0)
         >>> result.predict([[[1, 0]], [[0, 2]]]).round(4).tolist()
         [3.0]
         """
-        return self._predictions(test_grams)[0]
+        return self._with_covariates(self._predictions(test_grams)[0], covariates)
 
     def predict_per_kernel(self, test_grams: Any) -> jax.Array:
-        """Each f_j, (n, m_test) or (n, m_test, k). With the intercept they sum to `predict`.
+        """Each f_j, (n, m_test) or (n, m_test, k). With Z a + b they sum to `predict`.
 
         >>> import ltk_jax as ltk
         >>> result = ltk.fit_mkl([[[1, 0], [0, 0]], [[0, 0], [0, 1]]], [3, 3], gamma=1.0)
@@ -79,7 +85,7 @@ class MKLResult(Result):
         if isinstance(kernels, KernelOperator):
             self._check_fitted_on(kernels, "test_grams")
         else:
-            kernels = _test_kernels(self, kernels, "test_grams", self.norms.shape)
+            kernels = as_test_kernels(self, kernels, "test_grams", self.norms.shape)
         return _predict(kernels, self._kernel_weights, self.norms, self, "test_grams")
 
     @property
@@ -95,11 +101,11 @@ class MKLResult(Result):
 
 
 def _check_single(result: Result) -> None:
-    if result.objective.ndim:
+    if np.ndim(result.n_iter):
         raise ValueError("This result is a batch of fits. Call predict inside jax.vmap.")
 
 
-def _test_kernels(result: Result, grams: Any, name: str, leading: tuple[int, ...]) -> Any:
+def as_test_kernels(result: Result, grams: Any, name: str, leading: tuple[int, ...]) -> Any:
     _check_single(result)
     grams, m = cast(grams, name, result.coef.dtype), len(result.coef)
     if grams.ndim != len(leading) + 2 or grams.shape[:-2] != leading or grams.shape[-1] != m:
@@ -114,10 +120,9 @@ def _test_kernels(result: Result, grams: Any, name: str, leading: tuple[int, ...
 def _predict(
     kernels: Any, weights: Any, norms: jax.Array, result: Result, name: str
 ) -> tuple[jax.Array, jax.Array]:
-    """f + b, and each f_j."""
-    *values, broken, foreign = _checked(kernels, weights, norms, result.coef, result.intercept)
-    message = f"{name} contains NaN or infinity. Look for missing values in the test features."
-    raise_first(Faults({message: broken}))
+    """f plus the result's `_level`, and each f_j."""
+    *values, broken, foreign = _checked(kernels, weights, norms, result.coef, result._level)
+    raise_first(Faults({f"{name} {NOT_FINITE}": broken}))
     if not is_traced(foreign) and foreign:
         warn(
             f"{name} is symmetric but is not what the model was fitted on, so it looks test by "

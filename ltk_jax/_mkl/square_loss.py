@@ -63,9 +63,10 @@ def solve(
     def iterate(state: _NewtonState) -> _NewtonState:
         weights, (_, coef, intercept) = state.weights, state.best.model
         gram = kernels.combine(weights)
-        rows = RowSystem(gram, 2 * risk.weight, gamma, risk.fit_intercept, state.jitter)
+        rows = RowSystem(gram, 2 * risk.weight, gamma, risk, state.jitter)
         # c is found as a correction, so that repeating an evaluation refines it.
-        residual = risk.y - gram.apply(coef) - intercept - divide(gamma * coef, risk.weight)
+        residual = risk.y - gram.apply(coef) - risk.unpenalised(intercept)
+        residual -= divide(gamma * coef, risk.weight)
         whitened = rows.whiten(jnp.stack([residual, risk.y]))
         da, db = rows.solve(jax.tree.map(lambda both: both[0], whitened))
         factored = jnp.isfinite(jnp.sum(da))
@@ -78,7 +79,8 @@ def solve(
         if weight_set.n > 1:
             images = kernels.apply(coef, (state.interior > 0) | scanned)
         scores, penalty = problem.scores(coef, images), gamma * jnp.vdot(coef, fitted)
-        objective, level = risk.value(fitted + intercept) + penalty, weights @ scores
+        objective = risk.value(fitted + risk.unpenalised(intercept)) + penalty
+        level = weights @ scores
         found = problem.unsolved(weights, coef, intercept)._replace(
             fitted=fitted,
             scores=scores,
@@ -153,7 +155,7 @@ def solve(
 
     x, worst = working_set.starting_weights(problem, warm), jnp.full_like(tol, jnp.inf)
     yes, no, count = jnp.asarray(True), jnp.asarray(False), jnp.zeros((), jnp.int32)
-    best = problem.unsolved(x, jnp.zeros_like(risk.y), jnp.zeros_like(risk.y[0]))
+    best = problem.unsolved(x, jnp.zeros_like(risk.y), risk.zero_intercept())
     fixed, jitter = jnp.asarray(weight_set.is_fixed), jnp.full_like(tol, eps)
     first = _NewtonState(
         x, x, fixed, yes, x < 0, x, worst, worst, jitter, count, best, count - 1, no

@@ -38,13 +38,22 @@ class WeightSides(NamedTuple):
 
 
 class WeightSystem:
-    """The equations in dx, dy and dnu. Variables outside the mask `free` do not move."""
+    """The equations in dx, dy and dnu. Variables outside the mask `free` do not move.
+
+    `bend` is a diagonal that belongs with U U', where K is not linear in the weights.
+    """
 
     def __init__(
-        self, weight_set: WeightSet, white: jax.Array, free: jax.Array, jitter: jax.Array
+        self,
+        weight_set: WeightSet,
+        white: jax.Array,
+        free: jax.Array,
+        jitter: jax.Array,
+        bend: jax.Array | None = None,
     ) -> None:
         self.weight_set, self.free, self.jitter = weight_set, free, jitter
         self.root = weight_set.padded(white.reshape(weight_set.n, -1))
+        self.bend = None if bend is None else weight_set.padded(bend)
         size, length = self.root.shape
         self.is_dense = size <= max(length + 1, 0 if weight_set.region is None else _SMALL_REGION)
         if self.is_dense and weight_set.region is None:
@@ -55,12 +64,13 @@ class WeightSystem:
 
     def apply(self, dx: jax.Array) -> jax.Array:
         """U U'dx: how far the scores fall."""
-        if self.is_dense and self.weight_set.region is None:
-            return self.square @ dx
-        return self.root @ (dx @ self.root)
+        is_square = self.is_dense and self.weight_set.region is None
+        fall = self.square @ dx if is_square else self.root @ (dx @ self.root)
+        return fall if self.bend is None else fall + self.bend * dx
 
     def inverse(self, curvature: jax.Array, scaling: jax.Array) -> Callable[[jax.Array], jax.Array]:
         """(B + U U' + G'D G)^-1 for these B and D, on a vector or on columns."""
+        curvature = curvature if self.bend is None else curvature + self.bend
         # The way through U's short side divides by the curvature, which must stay above rounding.
         floor = self.jitter * (4 if self.is_dense else jnp.finfo(curvature.dtype).eps ** -0.4)
         diagonal = jnp.where(self.free, curvature + floor * self.diagonal, 1)

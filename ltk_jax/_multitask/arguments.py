@@ -61,8 +61,11 @@ def _standardise(risk: Risk, task: Any, origin: Any, gamma: Any, n_tasks: int) -
         counts = xp.maximum(task_sums(task, (weight > 0).astype(dtype), n_tasks), 1)
         shares = xp.where(weight > 0, constant(y), 0) / counts[task]
         means = task_sums(task, shares, n_tasks).astype(dtype)
-    column = Risk(risk.loss, (y - means[task])[:, None], weight[:, None], False)
-    standard = standardise(column, np.zeros((), dtype), gamma, priced=False)
+    scales = risk.fit_intercept and risk.loss.log_link
+    column = Risk(risk.loss, (y - means[task])[:, None], weight[:, None], scales)
+    standard = standardise(column, np.zeros((), dtype), gamma, None, priced=False)
+    means, units = means + standard.units.origin, standard.units
+    standard = standard._replace(units=dataclasses.replace(units, origin=0 * units.origin))
     standard.faults[f"task must hold whole numbers from 0 to {n_tasks - 1}."] = xp.any(task < 0)
     return standard, origin + means
 

@@ -88,11 +88,16 @@ class TaskRisk(Risk):
         return dual * jnp.where(dual > 0, up, down)
 
     def first_intercepts(self, earlier: jax.Array | None) -> jax.Array:
-        """Where a solve starts, (T,). A task with one class starts where its loss has vanished."""
+        """Where a solve starts, (T,). A task of one class, or no counts, has no loss there."""
         loss, y = self.loss, self.y
         guess = (
             self.means(y) * (loss.of_residual or loss.classifies) if earlier is None else earlier
         )
+        if loss.log_link:
+            means, least = self.means(y), jnp.finfo(y.dtype).eps ** 2
+            afresh = (earlier is None) | (means == 0)
+            guess = jnp.where(afresh, jnp.log(jnp.maximum(means, least)), guess)
+            guess *= self.means(1) > 0
         if loss.classifies:
             positive, negative = (self.means(y == label) > 0 for label in (1, -1))
             one, eps = jnp.ones((), y.dtype), jnp.finfo(y.dtype).eps

@@ -206,5 +206,5 @@ def _unwhitened(fit: TaskResult, *back: jax.Array, m: int) -> TaskResult:
     mean, factor, column, mean_row, level, factors = back
     coef = mean + jnp.dot(fit.coef[:, :-1], factor.T)
     intercept = fit.intercept + level + column * fit.coef[:, -1] - coef @ mean_row
-    changes = {"coef": coef * factors, "intercept": intercept, "dual_coef": fit.dual_coef[:m]}
+    changes: Any = {"coef": coef * factors, "intercept": intercept, "dual_coef": fit.dual_coef[:m]}
     return dataclasses.replace(fit, **changes, _typical=None)

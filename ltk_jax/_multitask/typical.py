@@ -57,6 +57,7 @@ def typical_task(
 
     z = rows.predict(W) + layout.spread(solution.intercept)
     target = jnp.clip(z, -_SURE, _SURE) if risk.loss.classifies else z
+    target = jnp.maximum(z, -_SURE) if risk.loss.log_link else target
     target = risk.y if isinstance(risk.loss, Square) else target
     target += layout.spread(levels - levels[largest]) / units.y
     means, coef = risk.means(target), share @ W

@@ -13,7 +13,9 @@ import jax.numpy as jnp
 from ltk_jax._base.arrays import divide
 from ltk_jax._base.pytrees import select
 
-_GROWTH, _RETREAT = 1.05, 1.5  # of the step length, after a step is taken or refused
+_GROWTH = 1.05  # of the step length, after a step is taken
+# Its least and greatest fall after one is refused. Far ahead, an exponential's curvature misleads.
+_RETREATS = 1.5, 30
 
 
 class Point(NamedTuple):
@@ -62,8 +64,9 @@ def accelerate(
     move, progress = (jax.tree.map(jnp.subtract, new, origin) for origin in (ahead, point))
     distance = inner(move, move)
     curvature = divide(jnp.vdot(slope_at(new.z) - slope, move.z), distance)
+    curvature = jnp.where(jnp.isnan(curvature), jnp.inf, curvature)  # The loss overflowed.
     settled = ~(distance > (4 * jnp.finfo(length.dtype).eps) ** 2 * inner(new, new))
     taken = (curvature * length <= 1) | settled
     moved = Motion(new, point, jnp.where(inner(move, progress) < 0, 0, age + 1), length * _GROWTH)
-    refused = motion._replace(length=jnp.minimum(length / _RETREAT, 1 / curvature))
+    refused = motion._replace(length=length / jnp.clip(curvature * length, *_RETREATS))
     return Trial(select(taken, moved, refused), by_product, taken, distance, settled)

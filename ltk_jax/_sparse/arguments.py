@@ -1,56 +1,80 @@
 """From the arguments of the sparse fits to the problem that they describe."""
 
+import dataclasses
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ltk_jax._base.arrays import divide
-from ltk_jax._base.inputs import Faults, _as_real, as_float, as_shifted, not_finite, screened
+from ltk_jax._base.inputs import (
+    Faults,
+    _as_real,
+    as_float,
+    as_shifted,
+    cast_scalar,
+    is_traced,
+    not_finite,
+    screened,
+)
 from ltk_jax._base.pytrees import pytree, static
 from ltk_jax._duality.units import Standard, Units, standard_form
 from ltk_jax._sparse.columns import Columns
+from ltk_jax._sparse.matrices import DenseMatrix, Matrix, SparseMatrix, as_sparse, is_sparse
+from ltk_jax._sparse.parts import Parts, as_parts
 from ltk_jax._sparse.problem import SparseProblem
 from ltk_jax.constraints._base import EMPTY, Constraint, as_constraint, require_cone
 from ltk_jax.losses import Loss
 
 _BAD_X = "X contains NaN or infinity. Drop or fill the missing values."
+_BAD_RIDGE = "ridge must be finite, and zero or more."
 
 
 @pytree
 class SparseArguments:
-    """A call's arguments, with y in standard units. `origin` has been taken from X already."""
+    """A call's arguments, with y in standard units. `origin` has been taken from X already.
 
-    X: jax.Array
+    `constraint` is over the `parts`, if there are any.
+    """
+
+    X: Matrix
     origin: jax.Array
     standard: Standard
     constraint: Constraint
+    parts: Parts | None
+    ridge: jax.Array | None
     outputs: tuple[int, ...] = static()
+
+    @property
+    def dtype(self) -> Any:
+        return self.X.values.dtype
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The numbers of rows, and of the coordinates that the set applies to."""
+        return self.X.shape[0], self.X.shape[1] if self.parts is None else len(self.parts.factors)
 
     def centre(self) -> jax.Array | None:
         """What an intercept takes from each column of X: about its mean, and a constant."""
         if not self.standard.risk.fit_intercept:
             return None
         X, weight = lax.stop_gradient((self.X, self.standard.risk.weight))
-        # Measured from one of the rows, the mean of equal entries is exact.
-        row = X[jnp.argmax(weight[:, 0])]
-        return row + divide(weight[:, 0] @ jnp.where(weight > 0, X - row, 0), jnp.sum(weight))
+        return X.mean(weight)
 
     def problem(self) -> tuple[SparseProblem, Units, Faults, Faults]:
         """Inside `jit`: the problem in standard units, its bad values, and if its set is empty."""
-        risk, constraint, d = self.standard.risk, self.constraint, self.X.shape[1]
-        X = self.X if (centre := self.centre()) is None else self.X - centre
-        columns, unit, sizes = Columns.of(X, risk.weight)
+        risk, constraint, d = self.standard.risk, self.constraint, self.shape[1]
+        X = self.X if (centre := self.centre()) is None else self.X.less(centre)
+        columns, unit, sizes = Columns.of(X, risk.weight, self.parts)
         _, gamma, units, faults = self.standard.with_features(unit)
-        squares = lax.stop_gradient(columns.squares(risk.weight))
+        squares = lax.stop_gradient(columns).squares(risk.weight)
+        ridge = None if self.ridge is None else self.ridge * (units.norm / units.slope) / unit
         problem = SparseProblem(
-            columns, squares, risk, gamma, constraint, units.weights, not units.priced
+            columns, squares, risk, gamma, ridge, constraint, units.weights, not units.priced
         )
-        bad = Faults({_BAD_X: not_finite(sizes) | not_finite(squares)}) | faults
-        bad |= constraint._faults(d, self.X.dtype)
-        return problem, units, bad, Faults({EMPTY: constraint._is_empty(d, self.X.dtype)})
+        bad = faults | {_BAD_X: not_finite(sizes) | not_finite(squares)}
+        bad |= constraint._faults(d, self.dtype)
+        return problem, units, bad, Faults({EMPTY: constraint._is_empty(d, self.dtype)})
 
 
 def sparse_arguments(
@@ -62,24 +86,37 @@ def sparse_arguments(
     loss: Loss,
     sample_weight: Any,
     fit_intercept: bool,
+    covariates: Any = None,
+    penalty_factors: Any = None,
+    ridge: Any = 0.0,
 ) -> SparseArguments:
-    given = _as_real(X, "X")
-    X = as_float(given, "X")
-    if X.ndim != 2 or X.size == 0:
+    given = None if is_sparse(X) else _as_real(X, "X")
+    matrix: Matrix = as_sparse(X) if given is None else DenseMatrix(as_float(given, "X"))
+    if len(matrix.shape) != 2 or 0 in matrix.shape:
         raise ValueError(
-            f"X must have shape (m, d) and not be empty, but its shape is {X.shape}. For one "
+            f"X must have shape (m, d) and not be empty, but its shape is {matrix.shape}. For one "
             "column, pass X[:, None]; for a batch, use jax.vmap."
         )
-    (m, d), dtype = X.shape, X.dtype
+    (m, d), dtype = matrix.shape, matrix.values.dtype
     standard, outputs = standard_form(
-        y, m, dtype, gamma, loss, sample_weight, fit_intercept, priced=not squared
+        y, m, dtype, gamma, loss, sample_weight, fit_intercept, not squared, covariates
     )
     origin: Any = np.zeros(d, dtype)
-    if fit_intercept and given.dtype != dtype:
-        X, origin = as_shifted(given, "X", dtype, counted=standard.risk.weight > 0)
+    if fit_intercept and isinstance(matrix, SparseMatrix):
+        matrix, origin = dataclasses.replace(matrix, origin=origin), matrix.origin
+    elif fit_intercept and given is not None and given.dtype != dtype:
+        shifted, origin = as_shifted(given, "X", dtype, counted=standard.risk.weight > 0)
+        matrix = DenseMatrix(shifted)
     constraint = as_constraint(constraint, dtype)
     constraint._check_size(d)
     if squared:
         require_cone(constraint, d, "squared=True")
-    standard = standard._replace(faults=screened(standard.faults))
-    return SparseArguments(X, origin, standard, constraint, outputs)
+    parts, constraint = as_parts(constraint, penalty_factors, d, dtype)
+    ridge = cast_scalar(ridge, "ridge", dtype)
+    faults = standard.faults | ({} if parts is None else parts.faults())
+    if is_traced(ridge) or np.asarray(ridge) != 0:
+        faults[_BAD_RIDGE] = ~((ridge >= 0) & (ridge < np.inf))
+    else:
+        ridge = None
+    standard = standard._replace(faults=screened(faults))
+    return SparseArguments(matrix, origin, standard, constraint, parts, ridge, outputs)

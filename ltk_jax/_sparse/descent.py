@@ -14,6 +14,9 @@ from ltk_jax._base.arrays import divide, root
 from ltk_jax._base.pytrees import select
 from ltk_jax._numerics.momentum import Motion, Point, accelerate
 from ltk_jax._sparse.problem import SparseProblem
+from ltk_jax.constraints import Orthant
+
+_MOST_RIDGE_STEPS = 10_000
 
 
 class Descent(NamedTuple):
@@ -42,6 +45,8 @@ class _Subproblem:
         self.n_weights = constraint._n_weights(d)
         owners = constraint._spread(jnp.arange(self.n_weights, dtype=jnp.int32), d)
         self.owners = owners if columns is None else owners[columns]
+        if columns is not None and isinstance(constraint, Orthant):  # No other weight matters.
+            self.n_weights, self.owners = len(columns), jnp.arange(len(columns))
 
         self.total_weight = jnp.sum(risk.weight)
         spreads = (
@@ -53,21 +58,40 @@ class _Subproblem:
         if constraint._is_separable:
             own = divide(self.pool(spreads), self.pool(jnp.ones_like(spreads)))
             self.curvature = jnp.where(own > 0, own, self.curvature)
-        self.metric = jnp.broadcast_to(self.curvature, self.n_weights)[self.owners, None]
+        self.metric = self.spread(self.curvature)
+        if problem.ridge is not None:
+            self.parts = problem.parts if columns is None else problem.parts.take(columns)
+            # Gershgorin's bound on the ridge's curvature.
+            each = self.ridge_slope(jnp.ones_like(self.parts.factors))[:, 0]
+            own = jnp.zeros(self.n_weights, each.dtype).at[self.owners].max(each)
+            self.ridge_curvature = own if constraint._is_separable else jnp.max(each)
+
+    def spread(self, per_weight: jax.Array) -> jax.Array:
+        return jnp.broadcast_to(per_weight, self.n_weights)[self.owners, None]
+
+    def ridge_slope(self, coef: jax.Array) -> jax.Array:
+        assert self.problem.ridge is not None
+        return 2 * self.problem.ridge * self.parts.transposed(self.parts.joined(coef))
 
     def pool(self, terms: jax.Array) -> jax.Array:
         return jax.ops.segment_sum(terms, self.owners, self.n_weights)
 
     def inner(self, a: Point, b: Point) -> jax.Array:
         of_coef = jnp.sum(self.metric * a.coef * b.coef)
-        if not self.problem.risk.fit_intercept:
+        if not self.problem.risk.has_unpenalised:
             return of_coef
         return of_coef + self.total_weight * jnp.sum(a.intercept * b.intercept)
 
-    def shrink(self, v: jax.Array, length: jax.Array) -> jax.Array:
-        """The prox of the penalty, in the metric."""
+    def shrink(self, coef: jax.Array, gradient: jax.Array, curvature: jax.Array) -> jax.Array:
+        """The least of the penalty plus a quadratic about `coef`, to which a ridge is added."""
+        if self.problem.ridge is not None:
+            gradient, curvature = (
+                gradient + self.ridge_slope(coef),
+                curvature + self.ridge_curvature,
+            )
+        v = coef - gradient / self.spread(curvature)
         constraint, squares = self.problem.constraint, self.pool(jnp.sum(v**2, axis=1))
-        shift = length * self.problem.gamma / self.curvature
+        shift = self.problem.gamma / curvature
         if self.problem.squared:
             levels = constraint._step(squares, None).weights
             shift *= _twice_omega(levels, shift)
@@ -79,11 +103,26 @@ class _Subproblem:
 
     def step(self, start: Point, slope: jax.Array, length: jax.Array) -> tuple[Point, None]:
         """One proximal gradient step, given Q's slope at the start."""
-        gradient, intercept = self.columns.correlate(slope), start.intercept
-        coef = self.shrink(start.coef - length * gradient / self.metric, length)
-        if self.problem.risk.fit_intercept:
-            intercept -= length * divide(jnp.sum(slope, axis=0), self.total_weight)
-        return Point(coef, intercept, self.columns.apply(coef) + intercept), None
+        risk, intercept = self.problem.risk, start.intercept
+        coef = self.shrink(start.coef, self.columns.correlate(slope), self.curvature / length)
+        if risk.has_unpenalised:
+            intercept -= length * divide(risk.totals(slope), self.total_weight)
+        return Point(coef, intercept, self.columns.apply(coef) + risk.unpenalised(intercept)), None
+
+
+def best_coef(problem: SparseProblem, dual: jax.Array) -> jax.Array:
+    """The beta whose ridge does most for the bound of a dual variable. One step usually does."""
+    view, gradient = _Subproblem(problem, None), -problem.columns.correlate(dual)
+    eps = jnp.finfo(dual.dtype).eps
+    State = tuple[jax.Array, jax.Array, jax.Array]
+
+    def advance(state: State) -> State:
+        coef = view.shrink(state[0], gradient, eps * view.curvature)
+        is_moving = jnp.max(jnp.abs(coef - state[0])) > eps**0.7 * jnp.max(jnp.abs(coef))
+        return coef, is_moving & (state[2] < _MOST_RIDGE_STEPS), state[2] + 1
+
+    start = jnp.zeros_like(gradient), jnp.asarray(problem.ridge) > 0, jnp.int32(0)
+    return lax.while_loop(lambda state: state[1], advance, start)[0]
 
 
 def _twice_omega(levels: jax.Array, shift: jax.Array) -> jax.Array:

@@ -1,7 +1,7 @@
 """`fit_sparse`: proximal gradient where it suits, and else or after it an interior point."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,11 +13,12 @@ from ltk_jax._base.inputs import Faults, any_fault, cast, is_traced, screened
 from ltk_jax._base.pytrees import select
 from ltk_jax._duality.arguments import stopping_faults, stopping_rule
 from ltk_jax._duality.result import blank_if_refused, deliver
+from ltk_jax._duality.units import EarlierIntercept, Units
 from ltk_jax._mkl.problem import Model
 from ltk_jax._sparse import interior, least_squares, proximal
 from ltk_jax._sparse.arguments import SparseArguments, sparse_arguments
 from ltk_jax._sparse.derivatives import differentiable
-from ltk_jax._sparse.problem import Attempt, Warm
+from ltk_jax._sparse.problem import Attempt, Warm, block_size, can_be_dense, require_dense
 from ltk_jax._sparse.results import SparseResult, report
 from ltk_jax.constraints import Constraint, Orthant
 from ltk_jax.losses import Loss, Square
@@ -33,6 +34,9 @@ def fit_sparse(
     loss: Loss = Square(),
     sample_weight: Any = None,
     fit_intercept: bool = False,
+    covariates: Any = None,
+    penalty_factors: Any = None,
+    ridge: Any = 0.0,
     tol: Any = None,
     max_iter: int = 200,
     init: SparseResult | None = None,
@@ -43,7 +47,8 @@ def fit_sparse(
     Group Lasso.
 
     Args:
-        X: The features, (m, d). Their dtype is the computation's.
+        X: The features, (m, d): an array, or a SciPy sparse matrix in any format. Their dtype is
+            the computation's.
         y: The targets, (m,), or (m, k) for outputs that share the weights.
         gamma: The penalty's strength, positive. See `max_gamma` for its useful range.
         constraint: Lambda, one of `ltk_jax.constraints`, with a coordinate for each column.
@@ -52,6 +57,10 @@ def fit_sparse(
         loss: One of `ltk_jax.losses`.
         sample_weight: w, (m,), zero or more. By default all ones.
         fit_intercept: Whether to fit b, which is not penalised.
+        covariates: Z, (m, q). The prediction gains Z a, and a is not penalised.
+        penalty_factors: v, positive: one for each column, or for each group of a grouped set. The
+            penalty is then Omega(v * beta), and `weights` are those of v * beta.
+        ridge: Adds this times ||beta||^2, which gives the elastic net.
         tol: The relative gap to reach: by default 1e-6 in float64 and 1e-3 in float32.
         max_iter: The most rounds of descent and Newton steps to take, together.
         init: An earlier result of the same size, to start from.
@@ -66,12 +75,11 @@ def fit_sparse(
     >>> result.coef.round(4).tolist(), result.weights.round(4).tolist()
     ([0.5, -3.5, 0.0], [2.5, 2.5, 0.0])
     """
-    given = sparse_arguments(X, y, gamma, constraint, squared, loss, sample_weight, fit_intercept)
-    stopping, eager = stopping_rule(tol, max_iter, given.X.dtype), is_eager()
+    options = squared, loss, sample_weight, fit_intercept, covariates, penalty_factors, ridge
+    given = sparse_arguments(X, y, gamma, constraint, *options)
+    stopping, eager = stopping_rule(tol, max_iter, given.dtype), is_eager()
     faults, warm = screened(stopping_faults(*stopping)), _warm_start(init, given)
-    methods = [least_squares.attempt if least_squares.suits(given) else interior.attempt]
-    if proximal.suits(given):
-        methods.insert(0, proximal.attempt)
+    methods = _methods(given)
     # Each is a program of its own, so a call that the first settles never compiles the second.
     best: Any = None
     for method in methods:
@@ -81,12 +89,46 @@ def fit_sparse(
     return deliver(*(outcome or _differentiable_result(given, stopping, faults, best)))
 
 
-def _warm_start(init: Any, given: SparseArguments) -> tuple[Warm, jax.Array] | None:
-    """An earlier model, with its intercept at the origin that follows it."""
+def _methods(given: SparseArguments) -> list[Callable[..., Attempt]]:
+    last = least_squares.attempt if least_squares.suits(given) else interior.attempt
+    has_room = can_be_dense(given.X, given.shape)
+    if proximal.suits(given):
+        return [proximal.attempt, last] if has_room else [proximal.attempt]
+    if not has_room and block_size(given.X, given.shape, given.constraint) == given.shape[1]:
+        require_dense(given.shape, "A fit with a kinked loss, or with no quick prox,")
+    return [last]
+
+
+class _Earlier(NamedTuple):
+    """A result's beta, lambda and c; and its intercept, at the point `origin` among the rows."""
+
+    coef: jax.Array
+    weights: jax.Array
+    dual_coef: jax.Array
+    origin: jax.Array
+    intercept: EarlierIntercept
+    covariate_origin: jax.Array | None
+
+    def in_units(self, given: SparseArguments, units: Units) -> Warm:
+        coef, c = (x.reshape(len(x), -1) for x in (self.coef, self.dual_coef))
+        (level, slopes), weights = self.intercept, self.weights / units.weights
+        if slopes is not None and self.covariate_origin is not None:
+            level = level - self.covariate_origin @ slopes
+        if (centre := given.centre()) is not None:
+            level += (given.origin - self.origin + centre) @ coef
+        intercept = units.standard_intercept(EarlierIntercept(level, slopes))
+        if given.parts is not None:
+            each = given.constraint._spread(weights, given.shape[1])
+            coef = given.parts.split(coef, each[:, None])
+        warm = coef / units.norm, Model(weights, c / units.coef, intercept)
+        return jax.tree.map(lambda x: jnp.where(jnp.isfinite(x), x, 0), warm)
+
+
+def _warm_start(init: Any, given: SparseArguments) -> _Earlier | None:
     if init is None:
         return None
     (m, d), outputs = given.X.shape, given.outputs
-    shapes = {"coef": (d, *outputs), "weights": (given.constraint._n_weights(d),)}
+    shapes = {"coef": (d, *outputs), "weights": (given.constraint._n_weights(given.shape[1]),)}
     if not isinstance(init, SparseResult) or any(
         np.shape(getattr(init, name)) != shape for name, shape in shapes.items()
     ):
@@ -96,11 +138,10 @@ def _warm_start(init: Any, given: SparseArguments) -> tuple[Warm, jax.Array] | N
             "afresh."
         )
     c = init.dual_coef if len(init.dual_coef) == m else np.zeros((m, *outputs))
-    origin, level = init._centred or (np.zeros(d), init.intercept)
-    coef, weights, c, level, origin = (
-        cast(part, "init", given.X.dtype) for part in (init.coef, init.weights, c, level, origin)
-    )
-    return (coef, Model(weights, c, level)), origin
+    origin, level = init._centred or (np.zeros(d), init._level)
+    parts = [cast(x, "init", given.dtype) for x in (init.coef, init.weights, c, origin)]
+    intercept, centre = given.standard.units.earlier_intercept(init, level), init._covariate_centre
+    return _Earlier(*parts, intercept, centre and cast(centre[0], "init", given.dtype))  # type: ignore[call-arg]
 
 
 @compiled("method", "eager")
@@ -108,7 +149,7 @@ def _attempt(
     given: SparseArguments,
     stopping: tuple[jax.Array, jax.Array],
     faults: Faults,
-    init: tuple[Warm, jax.Array] | None,
+    init: _Earlier | None,
     earlier: Attempt | None,
     method: Callable[..., Attempt],
     eager: bool,
@@ -116,15 +157,8 @@ def _attempt(
     """The method's answer, or the `earlier` one if that is better; and if `eager`, its result."""
     given, (tol, max_iter), init, earlier = lax.stop_gradient((given, stopping, init, earlier))
     problem, units, bad, empty = stated = given.problem()
-    allowed, warm = jnp.where(any_fault(bad | faults | empty), 0, max_iter), None
-    if init is not None:
-        (coef, (weights, c, level)), origin = init
-        coef, c = (x.reshape(len(x), -1) for x in (coef, c))
-        level = jnp.zeros_like(coef[0]) + level
-        if (centre := given.centre()) is not None:
-            level = units.standard_intercept(level + (given.origin - origin + centre) @ coef)
-        warm = coef / units.norm, Model(weights / units.weights, c / units.coef, level)
-        warm = jax.tree.map(lambda x: jnp.where(jnp.isfinite(x), x, 0), warm)
+    allowed = jnp.where(any_fault(bad | faults | empty), 0, max_iter)
+    warm = init and init.in_units(given, units)
 
     def improve(earlier: Attempt) -> Attempt:
         left, gap = jnp.where(earlier.settled, 0, allowed - earlier.n_iter), problem.gap

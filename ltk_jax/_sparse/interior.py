@@ -2,26 +2,65 @@
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from ltk_jax._base.pytrees import select
 from ltk_jax._mkl import interior_point
 from ltk_jax._mkl.problem import Model
+from ltk_jax._sparse import blocks
 from ltk_jax._sparse.problem import Attempt, SparseProblem, Warm, best_constant
+
+_PATIENCE = 3  # blocks without progress that count as a stall
 
 
 def attempt(
     problem: SparseProblem, tol: jax.Array, max_iter: jax.Array, warm: Warm | None = None
 ) -> Attempt:
+    if problem.block_size < problem.n_columns:
+        return _by_blocks(problem, tol, max_iter, warm)
     found, n_iter = interior_point.solve(problem.over_kernels(), tol, max_iter, warm and warm[1])
     if not problem.squared and problem.constraint._is_cone(problem.n_columns):
         # Just above `max_gamma`, an interior point can narrowly miss beta = 0.
-        constant, (weights, c, _), active = best_constant(problem.risk), found.model, found.active
+        risk, (weights, c, intercept), active = problem.risk, found.model, found.active
+        intercept = best_constant(risk) if risk.basis is None else intercept
         zero = found._replace(
-            model=Model(jnp.zeros_like(weights), c, constant),
+            model=Model(jnp.zeros_like(weights), c, intercept),
             active=active._replace(x=jnp.zeros_like(active.x), free=jnp.zeros_like(active.free)),
             fitted=jnp.zeros_like(found.fitted),
-            objective=problem.risk.value(constant),
+            objective=risk.value(risk.unpenalised(intercept)),
             rounding=jnp.zeros_like(found.rounding),
         )
         found = select(zero.objective <= found.objective, zero, found)
     return Attempt(problem.coefficients(found.model), found, n_iter, problem.gap(found) <= tol)
+
+
+def _by_blocks(
+    problem: SparseProblem, tol: jax.Array, max_iter: jax.Array, warm: Warm | None
+) -> Attempt:
+    """Solve on the columns in use and the most promising others, and certify over all of them."""
+    risk, d = problem.risk, problem.n_columns
+    State = tuple[Attempt, jax.Array, jax.Array]  # with each column's rank, and the idle rounds
+
+    def advance(state: State) -> State:
+        best, rank, idle = state
+        chosen = blocks.best_columns(rank, problem.block_size)
+        found = attempt(blocks.narrowed(problem, chosen), tol / 2, max_iter - best.n_iter)
+        found = blocks.widened(found, chosen, d)
+        solution = found.solution
+        whole = problem.bound(problem.dual_scale * solution.bound.coef, found.coef)
+        bound = solution.bound._replace(value=whole.value, coef=whole.dual_coef)
+        solution, n_iter = solution._replace(bound=bound), best.n_iter + found.n_iter
+        advanced = solution.objective < best.solution.objective * (1 - tol)
+        idle = jnp.where(advanced | (bound.value > best.solution.bound.value), 0, idle + 1)
+        settled = (problem.gap(solution) <= tol) | (n_iter >= max_iter) | (idle >= _PATIENCE)
+        settled |= ~jnp.isfinite(solution.objective) | (found.n_iter == 0)
+        rank = jnp.where(solution.model.weights > 0, jnp.inf, whole.forms)
+        return Attempt(found.coef, solution, n_iter, settled), rank, idle
+
+    z = jnp.broadcast_to(risk.unpenalised(best_constant(risk)), risk.y.shape)
+    rank = problem.squares(problem.columns.correlate(jax.grad(risk.value)(z)))
+    rank = rank if warm is None else jnp.where(warm[1].weights > 0, jnp.inf, rank)
+    coef, count = jnp.zeros((d, z.shape[1]), z.dtype), jnp.zeros_like(max_iter)
+    start = problem.over_kernels().unsolved(coef[:, 0], 0 * z, risk.zero_intercept())
+    first = Attempt(coef, start, count, jnp.asarray(False)), rank, count
+    return lax.while_loop(lambda state: ~state[0].settled, advance, first)[0]

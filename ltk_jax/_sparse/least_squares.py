@@ -11,13 +11,14 @@ from ltk_jax._mkl.problem import ActiveSet, Model, Solution
 from ltk_jax._numerics import linalg, weighted_ridge
 from ltk_jax._numerics.weighted_ridge import Iterate, Ridge
 from ltk_jax._sparse.arguments import SparseArguments
-from ltk_jax._sparse.problem import Attempt, SparseProblem, Warm
+from ltk_jax._sparse.problem import Attempt, SparseProblem, Warm, block_size
 
 
 def suits(given: SparseArguments) -> bool:
     """Whether the method applies: it needs the square loss, one output and the plain penalty."""
-    risk = given.standard.risk
-    return risk.is_square and risk.y.shape[1] == 1 and given.standard.units.priced
+    risk, is_plain = given.standard.risk, given.standard.units.priced and given.ridge is None
+    is_whole = block_size(given.X, given.shape, given.constraint) == given.shape[1]
+    return risk.is_square and risk.y.shape[1] == 1 and is_plain and is_whole
 
 
 def _principal_axes(X: jax.Array) -> jax.Array:
@@ -37,7 +38,7 @@ class _Orthogonalised:
         constraint, d, n = problem.constraint, problem.n_columns, self.kernels.weight_set.n
         self.row_scale = root(problem.risk.weight)
         X, y = (
-            self.row_scale * (rows - self.mean(rows))
+            self.row_scale * (rows - self.absorbed(rows))
             for rows in (problem.columns.dense(), problem.risk.y)
         )
         self.basis = _principal_axes(X)
@@ -54,12 +55,9 @@ class _Orthogonalised:
         rho, region = self.kernels.gamma / self.length / y_unit, region.in_units_of(self.unit)
         self.ridge = Ridge(X.T / self.length, y[:, 0] / y_unit, rho, region, owners)
 
-    def mean(self, rows: jax.Array) -> jax.Array:
-        """What the intercept absorbs."""
-        risk = self.problem.risk
-        if not risk.fit_intercept:
-            return jnp.zeros_like(rows[0])
-        return divide(risk.weight[:, 0] @ rows, jnp.sum(risk.weight))
+    def absorbed(self, rows: jax.Array) -> jax.Array:
+        """What the intercept and any covariates absorb."""
+        return self.problem.risk.unpenalised(self.problem.risk.regressed(rows))
 
     def gap(self, point: Iterate) -> jax.Array:
         """The relative gap, less carefully than `solution` finds it."""
@@ -91,9 +89,9 @@ class _Orthogonalised:
         dual = self.basis @ dual + 2 * self.leftover
         # Centred columns cannot see a constant in c, so rounding may have left one there.
         dual *= self.row_scale
-        dual = risk.feasible(dual - risk.weight * self.mean(divide(dual, risk.weight)))
+        dual = risk.feasible(dual - risk.weight * self.absorbed(divide(dual, risk.weight)))
         c, fitted = dual / problem.gamma, problem.columns.apply(coef)
-        intercept = self.mean(risk.y - fitted)
+        intercept = risk.regressed(risk.y - fitted)
         scores = kernels.gamma * problem.squares(problem.columns.correlate(c))
         penalty = kernels.gamma * weights @ (1 + ridge.pool(end.u**2)[: weight_set.n])
         outside, gain = weight_set.violation(x, multipliers, 0 * penalty)
@@ -105,7 +103,7 @@ class _Orthogonalised:
             active=ActiveSet.of_smooth_loss(risk, x, end.primal[size:] == 0, multipliers),
             fitted=fitted,
             scores=scores,
-            objective=risk.value(fitted + intercept) + penalty,
+            objective=risk.value(fitted + risk.unpenalised(intercept)) + penalty,
             rounding=jnp.where(outside, jnp.inf, gain),
             on_boundary=jnp.asarray(True),
             bound=kernels.bound(kept * c, kept**2 * scores, diagonals, kept**2 * multipliers),

@@ -1,10 +1,7 @@
-"""The problem in terms of beta, and the same problem as kernel learning.
+"""The problem in terms of beta, or of its parts."""
 
-A kernel x_j x_j' for each column gives it the interior-point method, which takes every set and
-loss at any gamma, and the rule for derivatives, which serves the answers of every method.
-"""
-
-from typing import NamedTuple
+import dataclasses
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,12 +12,16 @@ from ltk_jax._base.pytrees import pytree, static
 from ltk_jax._duality.bound import lower_bound, relative_gap
 from ltk_jax._duality.risk import Risk
 from ltk_jax._mkl.constrained import constrained
-from ltk_jax._mkl.problem import ActiveSet, Bound, MKLProblem, Model, Solution
+from ltk_jax._mkl.problem import ActiveSet, Bound, Model, Solution
 from ltk_jax._mkl.weight_set import Ball, WeightSet
 from ltk_jax._sparse.columns import Columns
-from ltk_jax.constraints import Constraint
+from ltk_jax._sparse.kernels import ColumnProblem, ElasticNetProblem, rounded_up
+from ltk_jax._sparse.matrices import DenseMatrix, Matrix
+from ltk_jax._sparse.parts import Parts
+from ltk_jax.constraints import Constraint, Orthant
 from ltk_jax.operators._columns import ColumnKernels
 
+_MOST_DENSE = 2**25  # entries of a sparse X
 Warm = tuple[jax.Array, Model]  # an earlier beta, and its weights, c and intercept
 
 
@@ -42,35 +43,39 @@ class ColumnBound(NamedTuple):
     kept: jax.Array
 
 
-@pytree
-class _ColumnProblem(MKLProblem):
-    """A score is a sum of squares here, so it rounds far less than a stored kernel's would.
-
-    That matters where gamma is tiny and the rows cannot be interpolated, for c is then huge.
-    """
-
-    def rounded_up(self, coef: jax.Array, scores: jax.Array, diagonals: jax.Array) -> jax.Array:
-        squares = jnp.sum(diagonals, axis=1, where=self.risk.weight[:, 0] > 0)
-        return self.gamma * _rounded_up(jnp.abs(scores) / self.gamma, squares, coef)
+def can_be_dense(X: Matrix, shape: tuple[int, int]) -> bool:
+    return isinstance(X, DenseMatrix) or shape[0] * shape[1] <= _MOST_DENSE
 
 
-def _rounded_up(forms: jax.Array, column_squares: jax.Array, c: jax.Array) -> jax.Array:
-    """The squared norms of X'c, with an allowance for the rounding in that product."""
-    rounding = 2 * jnp.finfo(c.dtype).eps * root(column_squares * jnp.sum(c**2))
-    return (root(forms) + rounding) ** 2
+def block_size(X: Matrix, shape: tuple[int, int], constraint: Constraint) -> int:
+    """How many columns a method holds dense at once. The Lasso uses no more than there are rows."""
+    m, d = shape
+    if isinstance(X, DenseMatrix) or not isinstance(constraint, Orthant):
+        return d
+    return min(d, max(256, min(3 * m, _MOST_DENSE // m)))
+
+
+def require_dense(shape: tuple[int, int], what: str) -> None:
+    raise ValueError(
+        f"{what} needs the columns dense under this set, and a sparse X of {shape[0]:,} by "
+        f"{shape[1]:,} is past the limit of {_MOST_DENSE:,} entries for that. The Lasso has no "
+        "such limit. If there is memory for it, pass X.toarray()."
+    )
 
 
 @pytree
 class SparseProblem:
     """Minimise Q(X beta + b) + gamma Omega(beta | Lambda / unit), or gamma Omega^2 if `squared`.
 
-    At the optimum beta_j = lambda_j x_j'c, and Q's slope is -`dual_scale` c.
+    A `ridge` adds that times the squared norm of `columns.joined`(beta).
+    At the optimum Q's slope is -`dual_scale` c.
     """
 
     columns: Columns
     column_squares: jax.Array
     risk: Risk
     gamma: jax.Array
+    ridge: jax.Array | None
     constraint: Constraint
     unit: jax.Array
     squared: bool = static()
@@ -78,6 +83,22 @@ class SparseProblem:
     @property
     def n_columns(self) -> int:
         return len(self.column_squares)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.risk.y), self.n_columns
+
+    @property
+    def can_be_dense(self) -> bool:
+        return can_be_dense(self.columns.X, self.shape)
+
+    @property
+    def block_size(self) -> int:
+        return block_size(self.columns.X, self.shape, self.constraint)
+
+    @property
+    def parts(self) -> Parts:
+        return self.columns.parts or Parts(jnp.ones_like(self.column_squares)[:, None])
 
     @property
     def dual_scale(self) -> jax.Array:
@@ -90,29 +111,42 @@ class SparseProblem:
     def gap(self, solution: Solution) -> jax.Array:
         return relative_gap(solution.objective, solution.lower_bound, self.risk.null_value())
 
-    def over_kernels(self) -> MKLProblem:
+    def over_kernels(self) -> ColumnProblem:
         zero, kernels = jnp.zeros_like(self.gamma), ColumnKernels(self.columns.dense())
         simplex = WeightSet(zero + 1, zero, self.n_columns, Ball.SUM)
-        stated = _ColumnProblem(kernels, self.risk, self.gamma, simplex)
+        given = kernels, self.risk, self.gamma, simplex, self.constraint
+        stated = ColumnProblem(*given)
+        if self.ridge is not None:
+            stated = ElasticNetProblem(*given, self.parts, self.ridge)
         return constrained(stated, self.constraint, not self.squared, self.unit)
 
     def coefficients(self, model: Model) -> jax.Array:
         """beta, from a model of the kernels."""
-        weights = self.constraint._spread(model.weights, self.n_columns)[:, None]
+        weights = self.over_kernels().column_weights(model.weights)
         return jnp.where(weights == 0, 0, weights * self.columns.correlate(model.coef))
 
-    def bound(self, dual: jax.Array) -> ColumnBound:
-        """What any estimate of minus Q's slope proves, less an allowance for rounding."""
+    def ridge_term(self, coef: jax.Array) -> Any:
+        return 0 if self.ridge is None else self.ridge * jnp.sum(self.columns.joined(coef) ** 2)
+
+    def bound(self, dual: jax.Array, coef: jax.Array) -> ColumnBound:
+        """What any estimate of minus Q's slope proves, less an allowance for rounding.
+
+        A ridge is a square loss on further rows, whose slope any estimate of beta gives.
+        """
         constraint, c = self.constraint, self.risk.feasible(dual) / self.dual_scale
-        forms = self.squares(self.columns.correlate(c))
-        highest = _rounded_up(forms, constraint._pool(self.column_squares), c)
+        products = self.columns.correlate(c)
+        if self.ridge is not None:
+            products -= jax.grad(self.ridge_term)(coef) / self.dual_scale
+        forms = self.squares(products)
+        highest = rounded_up(forms, constraint._pool(self.column_squares), c)
         if self.squared:
             kept, support = jnp.ones_like(self.gamma), constraint._support(highest, True)
         else:
             share, surplus = constraint._surplus(highest, self.n_columns)
             kept, support = root(share), surplus / (2 * self.unit)
-        value = lower_bound(self.risk, self.dual_scale * kept * c, self.gamma * support)
-        return ColumnBound(value, kept * c, forms, kept)
+        support = self.gamma * support + kept**2 * self.ridge_term(coef)
+        value = lower_bound(self.risk, self.dual_scale * kept * c, support)
+        return ColumnBound(value, self.risk.or_zero(kept * c, value), forms, kept)
 
     def objective(self, coef: jax.Array, z: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The objective of beta, whose predictions are z, and its best weights."""
@@ -120,7 +154,7 @@ class SparseProblem:
         penalty = self.gamma * jnp.where(solved, omega, jnp.nan) ** (1 + self.squared)
         if self.squared:  # Only order cones come this way, and they all hold the constants.
             weights = jnp.where(omega > 0, divide(weights, omega), 1 / len(weights))
-        return self.risk.value(z) + penalty, weights
+        return self.risk.value(z) + penalty + self.ridge_term(coef), weights
 
     def solution(
         self, model: Model, z: jax.Array, objective: jax.Array, bound: ColumnBound
@@ -141,16 +175,22 @@ class SparseProblem:
             self.risk, x, slacks <= 0, multipliers, model.weights @ scores
         )
         proof, zero = Bound(bound.value, bound.dual_coef, multipliers), jnp.zeros_like(objective)
-        fitted, yes = z - model.intercept, jnp.asarray(True)
+        fitted, yes = z - self.risk.unpenalised(model.intercept), jnp.asarray(True)
         return Solution(model, active, fitted, scores, objective, zero, yes, proof)
 
 
 def best_constant(risk: Risk) -> jax.Array:
-    """The intercept of the model with no columns, (k,), by bisection on the loss's slope."""
-    if not risk.fit_intercept:
-        return jnp.zeros_like(risk.y[0])
-    if risk.is_square:
-        return divide(jnp.sum(risk.weight * risk.y, axis=0), jnp.sum(risk.weight))
+    """The intercept of the best constant, by bisection on the loss's slope.
+
+    Least squares on any covariates has been taken from a regression's y already.
+    """
+    if risk.basis is not None:
+        constant = best_constant(dataclasses.replace(risk, basis=None))
+        return risk.zero_intercept().at[0].set(constant)
+    if risk.is_square or not risk.fit_intercept:
+        return risk.regressed(risk.y)
+    if risk.loss.log_link:
+        return jnp.log(jnp.maximum(risk.regressed(risk.y), jnp.finfo(risk.y.dtype).eps ** 2))
     precision = jnp.finfo(risk.y.dtype)
     low = jnp.min(risk.y, axis=0, where=risk.weight > 0, initial=jnp.max(risk.y))
     high = jnp.max(risk.y, axis=0, where=risk.weight > 0, initial=jnp.min(risk.y))

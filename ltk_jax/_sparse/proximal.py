@@ -18,11 +18,15 @@ from ltk_jax._duality.bound import relative_gap
 from ltk_jax._mkl.problem import Model
 from ltk_jax._numerics.momentum import Point
 from ltk_jax._sparse.arguments import SparseArguments
+from ltk_jax._sparse.blocks import best_columns
 from ltk_jax._sparse.descent import Descent, descend
+from ltk_jax._sparse.matrices import DenseMatrix
 from ltk_jax._sparse.problem import Attempt, ColumnBound, SparseProblem, Warm, best_constant
 
 _SMALL = 2**16  # Below this many entries, reading all of X is quicker than choosing columns.
 _FIRST_CAPACITY = 256
+_SPARSE_CAPACITIES = 2**12, 2**15, 2**18  # A step on fewer short columns would be no quicker.
+_MOST_STEPS = 20_000
 _SPARE = 0.2  # the share of a working set that is kept for columns that wait to join
 _TINY_GAMMA = 1e-6  # Below this share of a gamma that gives zero, first-order steps are wasted.
 _ROUGH, _FINE = 0.03, 1e-4  # a round's reduction while the support is growing, and afterwards
@@ -46,19 +50,25 @@ def suits(given: SparseArguments) -> bool:
     return given.constraint._has_fast_prox and not given.standard.risk.has_kinks
 
 
-def _capacities(m: int, d: int) -> list[int]:
-    sizes = [_FIRST_CAPACITY, max(4 * _FIRST_CAPACITY, math.isqrt(_FIRST_CAPACITY * d))]
+def _capacities(problem: SparseProblem) -> list[int]:
+    m, d = problem.shape
+    sizes: tuple[int, ...] = _SPARSE_CAPACITIES
+    if isinstance(problem.columns.X, DenseMatrix):
+        sizes = _FIRST_CAPACITY, max(4 * _FIRST_CAPACITY, math.isqrt(_FIRST_CAPACITY * d))
     return [*(size for size in sizes if 2 * size <= d and m * d > _SMALL), d]
 
 
-def _budget(problem: SparseProblem, constant: jax.Array) -> jax.Array:
+def _budget(problem: SparseProblem, z: jax.Array) -> jax.Array:
     """About the cost of the interior-point method, or nothing if only that can succeed."""
-    risk, (m, d), column_squares = problem.risk, problem.columns.X.shape, problem.column_squares
-    useful = jnp.mean(column_squares) * jnp.mean(risk.weight)
+    risk, (m, d), column_squares = problem.risk, problem.shape, problem.column_squares
+    if not problem.can_be_dense:  # No other method follows.
+        return jnp.full_like(problem.gamma, _MOST_STEPS)
+    useful = curvature = jnp.mean(column_squares) * jnp.mean(risk.weight)
     if not problem.squared:
-        slope = jax.grad(risk.value)(jnp.broadcast_to(constant, risk.y.shape))
-        useful = root(jnp.mean(column_squares) * jnp.sum(slope**2))
+        useful = root(jnp.mean(column_squares) * jnp.sum(jax.grad(risk.value)(z) ** 2))
     hopeless = (problem.gamma < _TINY_GAMMA * useful) & (d >= m)
+    if problem.ridge is not None:
+        hopeless &= problem.ridge < _TINY_GAMMA * curvature
     return jnp.where(hopeless, 0, 1000 + 4 * min(m, d)).astype(useful.dtype)
 
 
@@ -68,8 +78,7 @@ def _descend_on(
     """One round's descent, and the budget that it leaves. It makes no step unless `chosen`."""
     columns, reduction = None, 0.3 * tol / jnp.fmin(state.error, 1)
     if capacity < problem.n_columns:
-        rank = jnp.where(state.used, jnp.inf, state.promise).astype(jnp.float32)
-        columns = jnp.sort(lax.top_k(rank, capacity)[1])
+        columns = best_columns(jnp.where(state.used, jnp.inf, state.promise), capacity)
         growing = jnp.sum(~state.used & (state.promise > 1)) > capacity / 32
         reduction = jnp.maximum(reduction, jnp.where(growing, _ROUGH, _FINE))
     cost = max(capacity / problem.n_columns, 0.05)
@@ -81,8 +90,8 @@ def attempt(
     problem: SparseProblem, tol: jax.Array, max_iter: jax.Array, warm: Warm | None
 ) -> Attempt:
     """Go on until `tol` is met, progress stops, or the other method would have been cheaper."""
-    constraint, risk, (m, d) = problem.constraint, problem.risk, problem.columns.X.shape
-    capacities, null_loss = _capacities(m, d), risk.null_value()
+    constraint, risk, d = problem.constraint, problem.risk, problem.n_columns
+    capacities, null_loss = _capacities(problem), risk.null_value()
 
     def advance(state: _Round) -> _Round:
         n_waiting = jnp.sum(~state.used & (state.promise > 1))
@@ -98,7 +107,7 @@ def attempt(
 
     def assess(state: _Round, descent: Descent, budget: jax.Array) -> _Round:
         coef, _, z = descent.point
-        bound = problem.bound(-jax.grad(risk.value)(z))
+        bound = problem.bound(-jax.grad(risk.value)(z), coef)
         objective, weights = problem.objective(coef, z)
         used, promise = weights > 0, bound.forms
         if not constraint._is_separable:
@@ -119,11 +128,12 @@ def attempt(
         return wanted & (state.budget > 0) & (state.n_rounds < max_iter)
 
     constant, zero = best_constant(risk), jnp.zeros_like(tol)
-    coef = jnp.zeros((d, len(constant)), zero.dtype)
-    start = Point(coef, constant, jnp.broadcast_to(constant, risk.y.shape))
+    coef = jnp.zeros((d, risk.y.shape[1]), zero.dtype)
+    start = cold = Point(coef, constant, jnp.broadcast_to(risk.unpenalised(constant), risk.y.shape))
     if warm is not None:
-        intercept = warm[1].intercept * risk.fit_intercept
-        start = Point(warm[0], intercept, problem.columns.apply(warm[0]) + intercept)
+        intercept = warm[1].intercept * risk.has_unpenalised
+        z = problem.columns.apply(warm[0]) + risk.unpenalised(intercept)
+        start = Point(warm[0], intercept, z)
     weights = jnp.zeros(constraint._n_weights(d), zero.dtype)
     first = _Round(
         Descent(start, zero + 0.5, zero, jnp.int32(0)),
@@ -134,7 +144,7 @@ def attempt(
         jnp.zeros(d, zero.dtype),
         zero,
         jnp.asarray(True),
-        _budget(problem, constant),
+        _budget(problem, cold.z),
         jnp.int32(-1),  # The first turn only assesses the start.
     )
     last = lax.while_loop(lambda state: (state.n_rounds < 0) | goes_on(state), advance, first)

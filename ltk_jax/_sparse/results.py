@@ -14,6 +14,7 @@ from ltk_jax._duality.result import Result
 from ltk_jax._duality.units import Units
 from ltk_jax._mkl.problem import Solution
 from ltk_jax._sparse.arguments import SparseArguments
+from ltk_jax._sparse.matrices import DenseMatrix, Matrix, SparseMatrix, as_sparse, is_sparse
 from ltk_jax._sparse.problem import Attempt, SparseProblem
 
 
@@ -22,8 +23,9 @@ class SparseResult(Result):
     """The `Result` of `fit_sparse`: `coef` is beta, (d,) or (d, k).
 
     Attributes:
-        weights: lambda, (d,), or one for each group under `Groups(norm=2)`. At the optimum
-            beta_j = lambda_j x_j'c, with c the `dual_coef`.
+        weights: lambda, (d,), or one for each group under `Groups(norm=2)` and
+            `OverlappingGroups`. Under the plain penalty beta_j = lambda_j x_j'c at the optimum,
+            with c the `dual_coef`.
     """
 
     weights: jax.Array
@@ -31,8 +33,10 @@ class SparseResult(Result):
     # the intercept would cancel.
     _centred: tuple[jax.Array, jax.Array] | None = dataclasses.field(default=None, repr=False)
 
-    def predict(self, X: Any) -> jax.Array:
-        """X beta + b, (m_test,) or (m_test, k), for X of shape (m_test, d).
+    def predict(self, X: Any, *, covariates: Any = None) -> jax.Array:
+        """X beta + b, (m_test,) or (m_test, k), for X of shape (m_test, d), dense or sparse.
+
+        After a fit with covariates it takes the new rows' own, (m_test, q), and adds Z a.
 
         >>> import ltk_jax as ltk
         >>> result = ltk.fit_sparse([[1, 0], [0, 1]], [3, 0.5], gamma=2.0)
@@ -41,22 +45,28 @@ class SparseResult(Result):
         """
         if self.objective.ndim:
             raise ValueError("This result is a batch of fits. Call predict inside jax.vmap.")
-        X, d, level = _as_real(X, "X"), len(self.coef), self.intercept
-        if X.ndim != 2 or X.shape[1] != d:
+        d, dtype = len(self.coef), self.coef.dtype
+        X = as_sparse(X, dtype) if is_sparse(X) else _as_real(X, "X")
+        if len(X.shape) != 2 or X.shape[1] != d:
             raise ValueError(
                 f"X must have shape (m_test, {d}), with the columns that the model was fitted on, "
                 f"not {X.shape}. For one row, pass X[None]."
             )
-        if self._centred is not None:
-            X, level = as_shifted(X, "X", self.coef.dtype, self._centred[0])[0], self._centred[1]
-        predictions, broken = _predict(cast(X, "X", self.coef.dtype), self.coef, level)
+        origin, level = self._centred or (None, self._level)
+        if not isinstance(X, SparseMatrix):
+            X = X if origin is None else as_shifted(X, "X", dtype, origin)[0]
+            X, origin = DenseMatrix(cast(X, "X", dtype)), None
+        predictions, broken = _predict(X, origin, self.coef, level)
         raise_first(Faults({"X contains NaN or infinity. Fill the missing values.": broken}))
-        return predictions
+        return self._with_covariates(predictions, covariates)
 
 
 @compiled()
-def _predict(X: jax.Array, coef: jax.Array, intercept: jax.Array) -> tuple[jax.Array, jax.Array]:
-    predictions = X @ coef + intercept
+def _predict(
+    X: Matrix, origin: jax.Array | None, coef: jax.Array, level: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    X = X if origin is None else X.less(origin)
+    predictions = X.apply(coef.reshape(len(coef), -1)).reshape(-1, *coef.shape[1:]) + level
     return predictions, not_finite(predictions) & ~not_finite(coef)
 
 
@@ -70,7 +80,8 @@ def report(
 ) -> tuple[SparseResult, Faults]:
     """`best` in the caller's units, with the gap of `found`. `stopping` is (tol, max_iter)."""
     (problem, units, bad, empty), solution, outputs = stated, best.solution, given.outputs
-    coef, gap, centred = best.coef * units.norm, lax.stop_gradient(problem.gap(found)), None
+    coef, centred = problem.columns.joined(best.coef) * units.norm, None
+    gap, intercept = lax.stop_gradient((problem.gap(found), solution.model.intercept))
     fields = units.fields(
         outputs,
         solution.model.intercept,
@@ -81,12 +92,13 @@ def report(
     if (centre := given.centre()) is not None:
         # The barrier keeps XLA from cancelling the rounding of this sum.
         origin = lax.optimization_barrier(given.origin + centre)
-        level = fields["intercept"] + ((origin - given.origin - centre) @ coef).reshape(outputs)
-        fields["intercept"], centred = level - (origin @ coef).reshape(outputs), (origin, level)
-    refusal = refusal_of(bad | faults, empty)
+        near, far = ((x @ coef).reshape(outputs) for x in (origin - given.origin - centre, origin))
+        centred = origin, fields.get("_covariate_centre", (None, fields["intercept"]))[1] + near
+        fields["intercept"] = fields["intercept"] + near - far
+    statuses = shortfall_of(best.n_iter, stopping[1]), refusal_of(bad | faults, empty)
     result = SparseResult(
         **fields,
-        **verdict(gap, stopping[0], shortfall_of(best.n_iter, stopping[1]), refusal),
+        **verdict(gap, stopping[0], *statuses, separated=problem.risk.is_separated(intercept)),
         coef=coef.reshape(-1, *outputs),
         n_iter=best.n_iter,
         weights=solution.model.weights * units.weights,

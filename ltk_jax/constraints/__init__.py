@@ -10,6 +10,7 @@ from ltk_jax.constraints._contiguous import Contiguous
 from ltk_jax.constraints._graphs import anova_edges, chain_edges, grid_edges
 from ltk_jax.constraints._groups import Groups
 from ltk_jax.constraints._orders import DAG, Tree, Wedge
+from ltk_jax.constraints._overlapping import OverlappingGroups
 from ltk_jax.constraints._polyhedra import KWedge, Polyhedron
 
 __all__ = [
@@ -20,6 +21,7 @@ __all__ = [
     "Groups",
     "KWedge",
     "Orthant",
+    "OverlappingGroups",
     "Polyhedron",
     "Tree",
     "Wedge",

@@ -72,25 +72,21 @@ class Estimator(TableReader):
         """
         model = self._unfitted()
         with widest_precision():
-            alpha, held_out = model._given_alpha(), None
-            training = model._read_training(X, y, sample_weight)
-            model._prepare(training)
-            posed = model._pose(training)
-            if alpha is None:
-                alpha, held_out = model._choose_alpha(training, posed)
-                alpha, result = model._solve_within_precision(posed, alpha, training.weight)
-            else:
-                result = model._solve(posed, alpha, training.weight)
-            model._finish(training, posed, result, alpha, held_out)
+            alpha = model._given_alpha()
+            model._fit_training(model._read_training(X, y, sample_weight), alpha)
         self.__dict__ = dict(vars(model))
         return self
 
     @property
     def named_weights_(self) -> dict[str, float]:
-        """Each of `weights_` that is not zero, by name, with the heaviest first."""
+        """Each of `weights_` that is not zero, by name, with the heaviest first.
+
+        Where each target has its own, they are the means over the targets.
+        """
         check_is_fitted(self)
-        order = np.argsort(-self.weights_, kind="stable")
-        return {self.weight_names_[j]: float(self.weights_[j]) for j in order if self.weights_[j]}
+        weights = np.atleast_2d(self.weights_).mean(axis=0)
+        order = np.argsort(-weights, kind="stable")[: np.count_nonzero(weights)]
+        return {self.weight_names_[j]: float(weights[j]) for j in order}
 
     @property
     def feature_importances_(self) -> np.ndarray:
@@ -213,6 +209,16 @@ class Estimator(TableReader):
 
     # Fitting.
 
+    def _fit_training(self, training: Training, alpha: float | None) -> None:
+        self._prepare(training)
+        posed, held_out = self._pose(training), None
+        if alpha is None:
+            alpha, held_out = self._choose_alpha(training, posed)
+            alpha, result = self._solve_within_precision(posed, alpha, training.weight)
+        else:
+            result = self._solve(posed, alpha, training.weight)
+        self._finish(training, posed, result, alpha, held_out)
+
     def _solve(self, posed: Posed, alpha: Any, weight: np.ndarray, init: Any = None) -> Any:
         result = self._solve_quietly(posed, alpha, weight, self.tol, init)
         _solving.warn_if_short(result, type(self).__name__)
@@ -239,13 +245,25 @@ class Estimator(TableReader):
                 return float(raised), result
         return alpha, self._solve(posed, alpha, weight)
 
+    def _relative_to_mean(self, training: Training) -> np.ndarray:
+        """Counts in units of their mean."""
+        return training.y / (np.average(training.y, 0, training.weight).mean() or 1)
+
+    def _unexplained(self, training: Training) -> np.ndarray:
+        """y in the units of f, less what least squares on any covariates explains: (m, k)."""
+        y = self._relative_to_mean(training) if self._loss().log_link else training.y
+        given = training.X, y.reshape(len(y), -1), training.weight
+        return self._covariates_.residuals(*given, self._flag("fit_intercept"))
+
     def _steepness(self, training: Training) -> float:
         """The loss of a constant, over the square loss's. It carries a regression loss's units."""
-        y, weight = training.y, training.weight
         if self._has_square_loss() or self._loss().classifies:
             return 1.0
-        mean, deviations = _coding.moments(y.reshape(len(y), -1), weight)
-        null = _validation.mean_loss(self, y, mean.reshape(y.shape[1:]) + 0 * y, weight)
+        if self._loss().log_link:
+            return np.average(training.y, 0, training.weight).mean() / 2 or 1.0
+        y, weight = self._unexplained(training), training.weight
+        mean, deviations = _coding.moments(y, weight)
+        null = _validation.mean_loss(self, y, mean + 0 * y, weight)
         return null / np.sum(deviations**2) if null > 0 and deviations.any() else 1.0
 
     def _alpha_range(self, training: Training, posed: Posed) -> AlphaRange:
@@ -273,8 +291,15 @@ class Estimator(TableReader):
         if self._needs_calibration():
             _validation.measure_uncertainty(self, training, posed, result, alpha, held_out)
         self.__dict__.update(on_host(posed.attributes(result)))
-        result = self._keep(training, on_host(result))
+        return self._report(self._keep(training, on_host(result)))
+
+    def _report(self, result: Any) -> Self:
         self.intercept_ = result.intercept[()]
+        if result.covariate_coef is not None:
+            self.covariate_coef_ = result.covariate_coef.T
+            self.covariate_names_ = distinct(
+                self._coding_.names[j] for j in self._covariates_.positions
+            )
         self.gap_ = float(result.gap.max())
         self.status_ = Status(int(result.status.max()))
         self.certified_ = bool(result.certified.all())
@@ -297,5 +322,5 @@ class Estimator(TableReader):
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = True
+        tags.input_tags.allow_nan = tags.input_tags.sparse = True
         return tags

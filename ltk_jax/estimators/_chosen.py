@@ -12,6 +12,7 @@ from ltk_jax._evidence import search
 from ltk_jax._evidence.kernel import MATERNS, ChosenKernel, Stacks, ViewKernels, by_view, total_gram
 from ltk_jax._mkl.results import MKLResult
 from ltk_jax.estimators import _coding, _padding
+from ltk_jax.estimators._covariates import CovariateColumns
 from ltk_jax.estimators._derived import RAMPS, TOTAL_RAMPS, DerivedColumns
 from ltk_jax.estimators._memory import Needs
 from ltk_jax.estimators._solving import on_host
@@ -67,18 +68,26 @@ class ChosenKernels:
         views: Views,
         classifies: bool,
         fit_intercept: bool,
+        covariates: CovariateColumns,
         report: Callable[[], Any],
     ) -> Self:
         columns, sets = DerivedColumns.learn(sample.X, coding, views)
         y, typical = sample.y.reshape(len(sample.y), -1), sample.weight.mean()
+        y, basis = covariates.residuals(sample.X, y, sample.weight, fit_intercept), y[:, :0]
+        if len(covariates.positions):
+            basis = covariates.basis(sample.X, sample.weight, fit_intercept)
         mean, sizes = _coding.moments(y, sample.weight)
         sizes = sizes if fit_intercept else np.hypot(mean, sizes)
         y = (y - mean * fit_intercept) * (1 if classifies else _coding.reciprocal(sizes))
         dtype = jax.dtypes.canonicalize_dtype(np.float64)
         kernel = search.search(
-            [x.astype(dtype) for x in (columns(sample.X), y, sample.weight / typical)],
+            [
+                x.astype(dtype)
+                for x in (columns(sample.X), np.hstack([y, basis]), sample.weight / typical)
+            ],
             sets,
-            fit_intercept=fit_intercept,
+            fit_intercept=fit_intercept and not basis.size,
+            n_covariates=basis.shape[1],
             deviation=_DEVIATION_FOR_CLASSES if classifies else _DEVIATION,
             round_size=_padding.round_size,
             round_width=_padding.round_width,

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
+import scipy.sparse
 from sklearn.impute import SimpleImputer
 from sklearn.preprocessing import OneHotEncoder
 from sklearn.utils import _safe_indexing, check_array
@@ -33,6 +34,18 @@ _EPOCH = datetime.datetime(1970, 1, 1)
 
 def as_table(X: Any, owner: Any) -> Any:
     """A DataFrame as it is, and anything else as an array (m, d) whose entries keep their types."""
+    if scipy.sparse.issparse(X):
+        X = check_array(
+            scipy.sparse.csc_array(X) if X.ndim == 2 else X,
+            "csc",
+            dtype=float,
+            copy=True,
+            ensure_all_finite=False,
+            input_name="X",
+            estimator=owner,
+        )
+        X.sum_duplicates()
+        return X
     if hasattr(X, "columns"):
         if 0 not in X.shape:
             return X
@@ -200,11 +213,13 @@ class Coding:
         plain = cls.of_numbers(names, [j for j in positions if j not in encoders])
         numbers = dataclasses.replace(plain, times=tuple(times))._read(table, names)
         numbers = numbers if counted.all() else numbers[counted]
-        gaps = np.isnan(numbers).any(axis=0)
+        gaps = _columns_with(np.isnan, numbers)
         fills = moments(numbers, weight[counted])[0]
         if gaps.any():
             imputer = SimpleImputer(strategy="median", keep_empty_features=True)
             fills[gaps] = imputer.fit(numbers[:, gaps]).statistics_
+        if not encoders and not (mark_gaps and gaps.any()):
+            return dataclasses.replace(plain, fills=fills, times=tuple(times))
 
         coded = list(zip(plain.source.tolist(), plain.names, fills.tolist(), strict=True))
         coded += [(j, f"{names[j]} is missing", 0.0) for j in plain.source[gaps & mark_gaps]]
@@ -220,8 +235,11 @@ class Coding:
     def __call__(self, table: Any, names: Sequence[str]) -> np.ndarray:
         """The coded rows, (m, D), which share no memory with the table."""
         X = self._read(table, names)
-        np.copyto(X, self.fills, where=np.isnan(X))
-        if (gaps := np.isnan(X).any(axis=0)).any():
+        if scipy.sparse.issparse(X):
+            np.copyto(X.data, self.fills[_entry_columns(X)], where=np.isnan(X.data))
+        else:
+            np.copyto(X, self.fills, where=np.isnan(X))
+        if (gaps := _columns_with(np.isnan, X)).any():
             raise ValueError(
                 f"Column {self.names[gaps.argmax()]!r} has missing values (NaN), and this model, "
                 "saved by an earlier release, holds nothing to fill them with. Fill them, or refit."
@@ -256,17 +274,20 @@ class Coding:
             is_time, (np.median(others) if len(others) else 1) * reciprocal(deviations), 1
         )
 
-    def _read(self, table: Any, names: Sequence[str]) -> np.ndarray:
+    def _read(self, table: Any, names: Sequence[str]) -> Any:
         """With NaN for each gap and each new word."""
-        if _is_numeric(table) and not (self.encoders or self.times):
+        if scipy.sparse.issparse(table):  # `as_table` has made a copy.
+            X = table
+        elif _is_numeric(table) and not (self.encoders or self.times):
             X = np.take(np.asarray(table), self.source, axis=1).astype(float, copy=False)
         else:
             X = np.empty((len(table), len(self.source)))
             for j in np.unique(self.source).tolist():
                 X[:, self.source == j] = self._read_column(Column.of(table, j, names[j]), j)
         marks = self.is_indicator & ~np.isin(self.source, list(self.encoders))
-        X[:, marks] = np.isnan(X[:, marks])
-        if (infinite := np.isinf(X).any(axis=0)).any():
+        if marks.any():
+            X[:, marks] = np.isnan(X[:, marks])
+        if (infinite := _columns_with(np.isinf, X)).any():
             name = names[self.source[infinite.argmax()]]
             raise ValueError(f"Column {name!r} holds infinity. Drop or cap those values.")
         return X
@@ -290,8 +311,38 @@ class Coding:
         return numbers[:, None]
 
 
-def moments(X: np.ndarray, weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _entry_columns(X: Any) -> np.ndarray:
+    """The column of each stored entry of a CSC matrix."""
+    return np.repeat(np.arange(X.shape[1]), np.diff(X.indptr))
+
+
+def _columns_with(test: Any, X: Any) -> np.ndarray:
+    if not scipy.sparse.issparse(X):
+        return test(X).any(axis=0)
+    return np.bincount(_entry_columns(X)[test(X.data)], minlength=X.shape[1]) > 0
+
+
+def _full_columns(X: Any, counted: np.ndarray) -> np.ndarray:
+    """Those columns of a CSC matrix that store an entry for every counted row."""
+    return np.flatnonzero(np.bincount(_entry_columns(X), counted[X.indices]) == counted.sum())
+
+
+def _sparse_moments(X: Any, weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    share, columns, d = (weight / weight.sum())[X.indices], _entry_columns(X), X.shape[1]
+    mean, stored = (np.bincount(columns, x, d).astype(float) for x in (share * X.data, share))
+    squares = np.bincount(columns, share * (X.data - mean[columns]) ** 2, d)
+    deviations, full = (
+        np.sqrt(squares + (1 - stored).clip(0) * mean**2),
+        _full_columns(X, weight > 0),
+    )
+    mean[full], deviations[full] = moments(X[:, full].toarray(), weight)
+    return mean, deviations
+
+
+def moments(X: Any, weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Each column's weighted mean and deviation. A constant column's is exactly zero."""
+    if scipy.sparse.issparse(X):
+        return _sparse_moments(X.tocsc(), weight)
     counted = weight > 0
     share, anchor = weight[counted] / weight.sum(), X[weight.argmax()]
     centred = X[counted]
@@ -308,8 +359,14 @@ def reciprocal(sizes: np.ndarray) -> np.ndarray:
     return np.divide(1, sizes, out=np.zeros_like(sizes), where=sizes > 0)
 
 
-def flatten_constant_columns(X: np.ndarray, counted: np.ndarray) -> None:
+def flatten_constant_columns(X: Any, counted: np.ndarray) -> None:
     """Make exactly constant, in place, each column whose counted rows differ only by rounding."""
+    if scipy.sparse.issparse(X):
+        full = _full_columns(X, counted)
+        block, is_full = X[:, full].toarray(), np.isin(columns := _entry_columns(X), full)
+        flatten_constant_columns(block, counted)
+        X.data[is_full] = block[X.indices[is_full], np.searchsorted(full, columns[is_full])]
+        return
     rows = counted[:, None]
     low, high = X.min(0, where=rows, initial=np.inf), X.max(0, where=rows, initial=-np.inf)
     narrow = np.flatnonzero((low < high) & (high - low < 1e-4 * abs(high)))  # The rule sorts.

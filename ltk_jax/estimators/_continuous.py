@@ -51,14 +51,14 @@ class _Continuous(KernelEstimator):
     _default_max_iter: ClassVar[int] = 50
 
     def _by_coded_column(self, blocks: Any) -> Any:
-        """The coded columns of a column are in its block."""
+        """The coded columns of a column are in its block. A covariate's label is not used."""
         source, width = self._coding_.source, self.n_features_in_
-        if blocks is None or len(source) == width:
+        if blocks is None or (len(source) == width and not len(self._covariates_.positions)):
             return blocks
         labels = np.arange(width) if isinstance(blocks, str) else np.asarray(blocks)
         if len(labels) != width:
             raise ValueError(f"blocks has {len(labels)} labels but X has {width} columns.")
-        return labels[source]
+        return labels[source[self._covariates_.others(len(source))]]
 
     def _family(self, X: np.ndarray) -> KernelFamily:
         if isinstance(self.family, KernelFamily):
@@ -78,7 +78,7 @@ class _Continuous(KernelEstimator):
         return family.from_data(X, self._by_coded_column(family(0, 0, self.blocks).blocks))
 
     def _require_memory(self, training: Training, family: KernelFamily) -> None:
-        size = cast_family(family, jax.device_put(training.X[:1]))[0]._size
+        size = cast_family(family, jax.device_put(self._penalised(training.X[:1])))[0]._size
         slots = self.max_kernels if isinstance(self.max_kernels, int) else 32
         needs = self._needs(training, slots, training.X.shape[1])
         # With few rates their distances are held, and otherwise each kernel in use.
@@ -94,7 +94,7 @@ class _Continuous(KernelEstimator):
         else:
             factors = self._coding_.taming_times(training.X, training.weight) if is_named else 1.0
         self._column_factors_ = factors
-        self.family_ = self._family(training.X[training.weight > 0] * factors)
+        self.family_ = self._family(self._penalised(training.X[training.weight > 0]))
         self._require_memory(training, self.family_)
 
     def _sample_size(self, training: Training, posed: Posed) -> float:
@@ -111,6 +111,8 @@ class _Continuous(KernelEstimator):
         options["key"] = jax.random.key(self._seed()) if self._seed() else None
         (m, d), rows, family = training.X.shape, _padding.row_cycle(len(training.X)), self.family_
         X, y = jax.device_put(self._as_searched(training.X[rows])), training.y[rows]
+        Z = self._covariates_(training.X)
+        options["covariates"] = Z = Z if Z is None else Z[rows]
 
         def fit(alpha: Any, weight: np.ndarray, **stopping: Any) -> Any:
             weight = _padding.with_zero_rows(weight)
@@ -123,21 +125,25 @@ class _Continuous(KernelEstimator):
                 gram: Any = _mixture_gram(result.family, params, result.weights[j] * first, X, X)
                 total += (gram := np.asarray(gram)[:m, :m])
                 parts.append(gram @ result.coef[:m])
-            ridge, intercept = _left_out.kernel_ridge(total, weight, alpha), self.fit_intercept
-            return _left_out.left_out(
-                ridge, y[:m], np.array(parts), result.intercept, weight, intercept
-            )
+            ridge = _left_out.kernel_ridge(total, weight, alpha)
+            level = self._covariates_.level(result, training.X)
+            basis = self._covariates_.basis(training.X, weight, self.fit_intercept)
+            return _left_out.left_out(ridge, y[:m], np.array(parts), level, weight, basis)
 
         return Posed(
             fit,
-            lambda result: result.predict(X),
+            lambda result: result.predict(X, covariates=Z),
             left_out=left_out if self._has_square_loss() else None,
             work=m**2 * (3 * m + 3000 + d),
         )
 
+    def _penalised(self, X: np.ndarray) -> np.ndarray:
+        """The columns that the kernels read, scaled."""
+        return (X * self._column_factors_)[:, self._covariates_.others(X.shape[1])]
+
     def _as_searched(self, X: np.ndarray) -> np.ndarray:
-        """Scaled; and with a round number of columns, if the family cannot tell."""
-        X, family = X * self._column_factors_, self.family_
+        """Those, with a round number of columns, if the family cannot tell."""
+        X, family = self._penalised(X), self.family_
         is_blind = isinstance(family, RateFamily) and family.blocks is None
         return _padding.with_zero_columns(X) if is_blind else X
 
@@ -151,21 +157,24 @@ class _Continuous(KernelEstimator):
             for omega in self.params_
         )
         result = self._keep_expansion(training, result)
-        return dataclasses.replace(result, X=training.X * self._column_factors_)
+        return dataclasses.replace(result, X=self._penalised(training.X))
 
     def _param_names(self) -> list[str]:
         blocks, count = getattr(self.family_, "blocks", None), self.params_.shape[1]
         if blocks is None:
             return ["omega"] if count == 1 else [f"omega[{j}]" for j in range(count)]
         given = getattr(self.family, "blocks", self.blocks)
-        return self._column_names() if isinstance(given, str) else list(map(str, np.unique(blocks)))
+        if not isinstance(given, str):
+            return list(map(str, np.unique(blocks)))
+        apart = self._unpenalised_columns()
+        return [name for j, name in enumerate(self._column_names()) if j not in apart]
 
     def _kernel_to(self, Z: np.ndarray) -> RowFunction:
         mixture, Z = (self.family_, self.result_.params, self.result_.weights), self._as_searched(Z)
         return lambda X: _mixture_gram(*mixture, self._as_searched(X), Z)
 
     def _values(self, X: np.ndarray, task: np.ndarray | None) -> np.ndarray:
-        return self._expand(self._kernel_to, X) + self.intercept_
+        return self._expand(self._kernel_to, X) + self._level(X)
 
 
 @dataclasses.dataclass(eq=False, repr=False, kw_only=True)
@@ -180,7 +189,7 @@ class ContinuousKernelClassifier(_Continuous, Classifier):
         class_weight: None, "balanced", or a dict from labels to factors on their rows' weights.
         alpha, family, blocks, max_kernels, n_starts, random_state, memory_budget: As in
             `ContinuousKernelRegressor`, which also lists the fitted attributes.
-        scale, fit_intercept, tol, max_iter, progress: Likewise.
+        unpenalized, scale, fit_intercept, tol, max_iter, progress: Likewise.
 
     >>> from sklearn.datasets import make_circles
     >>> X, y = make_circles(60, factor=0.3, noise=0.05, random_state=0)
@@ -202,12 +211,15 @@ class ContinuousKernelRegressor(_Continuous, KernelRegressor):
             family from `ltk_jax.kernels`.
         blocks: For a family given by name: None for one rate, "columns" for one per column, or
             each column's label. Fits with one or two rates are certified.
+        unpenalized: Columns, by name or position, that enter linearly and with no penalty. No
+            kernel reads them. Their coefficients are `covariate_coef_`, named in
+            `covariate_names_`.
         max_kernels, n_starts, tol, max_iter: As in `fit_continuous`; None takes its default.
         random_state: The seed of a search that cannot be certified. None is a fixed seed.
         scale: Whether to standardise the columns, to which `params_` and `result_` then refer. None
             means so if alpha is being chosen, for a family that is given by name with no blocks.
         memory_budget, progress: As in `MKLRegressor`.
-        loss: "square", or one of `ltk_jax.losses` such as `Huber(1.0)`.
+        loss: "square", "poisson", or one of `ltk_jax.losses` such as `Quantile(0.9)`.
         fit_intercept: Whether to fit an intercept, which is not penalised.
 
     Attributes:

@@ -27,6 +27,7 @@ class KernelEstimator(Estimator):
     """f(x) = sum_i c_i K(x, x_i), over the rows whose c is not zero."""
 
     random_state: Any = None
+    unpenalized: Any = None
 
     _marks_gaps: ClassVar[bool] = True
 
@@ -53,6 +54,14 @@ class KernelEstimator(Estimator):
     def _kernel_to(self, Z: np.ndarray) -> RowFunction:
         """From a batch of rows to their learned kernel with Z, of which there is a round number."""
 
+    def _level(self, X: np.ndarray) -> Any:
+        """Z a + b, at the rows X."""
+        if (Z := self._covariates_(X)) is None:
+            return self.intercept_
+        return (Z @ self.covariate_coef_.T).reshape(
+            -1, *np.shape(self.intercept_)
+        ) + self.intercept_
+
     def _needs(self, training: Training, n_kernels: int, n_columns: int) -> Needs:
         m, outputs = _padding.round_size(len(training.y)), training.y[0].size
         return Needs(n_kernels, m, outputs, n_columns, self._has_square_loss())
@@ -70,7 +79,7 @@ class KernelEstimator(Estimator):
         # A model with c = 0 keeps one row, so that it predicts like any other.
         used = result.coef[:m].reshape(m, -1).any(axis=1)
         self.support_ = np.flatnonzero(used) if used.any() else np.zeros(1, int)
-        self.dual_coef_ = result.coef[self.support_]
+        self.dual_coef_ = result.coef[:m] if used.all() else result.coef[self.support_]
         if keep_rows:
             self.support_vectors_ = training.X[self.support_]
         if training.X.ndim == 2:
@@ -136,15 +145,21 @@ class KernelRegressor(KernelEstimator, Regressor):
         roots, kernel = np.sqrt(weight / noise), self._kernel_to_any(rows)
         gram = _padding.in_batches(kernel, rows)
         inverse = _left_out.inverse_factor(roots[:, None] * gram * roots)
-        level = inverse @ roots * self.fit_intercept
-        precision = level @ level or np.inf
-        slack = np.sum(inverse**2, axis=0) - (level @ inverse) ** 2 / precision
+        level = inverse @ (roots[:, None] * self._covariates_.design(rows, self.fit_intercept))
+        covariance = np.linalg.pinv(level.T @ level, 1e-12, hermitian=True)
+        pulls = inverse.T @ level
+        slack = np.sum(inverse**2, axis=0) - np.sum(pulls @ covariance * pulls, axis=1)
         old = (1 / np.maximum(slack, 1e-12) - 1) / roots**2
 
         def variances(batch: np.ndarray) -> np.ndarray:
             known = inverse @ (kernel(batch) * roots).T
             prior = np.diagonal(self._kernel_to(batch)(batch))
-            return prior - np.sum(known**2, axis=0) + (1 - level @ known) ** 2 / precision
+            open_part = self._covariates_.design(batch, self.fit_intercept) - known.T @ level
+            return (
+                prior
+                - np.sum(known**2, axis=0)
+                + np.sum(open_part @ covariance * open_part, axis=1)
+            )
 
         both = _padding.in_batches(variances, X), old
         new, old = (np.sqrt(np.maximum(x, 0) + noise / weight.mean()) for x in both)

@@ -63,20 +63,26 @@ def left_out(
     ridge: _Ridge,
     y: np.ndarray,
     parts: np.ndarray,
-    intercept: np.ndarray,
+    level: np.ndarray,
     weight: np.ndarray,
-    fit_intercept: bool,
+    basis: np.ndarray,
 ) -> np.ndarray:
-    """Each row's value without it, shaped like y. `parts` (q, *y.shape) add up to f."""
+    """Each row's value without it, shaped like y. `parts` (q, *y.shape) add up to f.
+
+    `level` is Z a + b, and the columns of `basis` span all that it could be.
+    """
     (m, *_), (to_residuals, slack), roots = y.shape, ridge, np.sqrt(weight)[:, None]
     k = y[0].size
     free = roots * parts.reshape(len(parts), m, k).transpose(1, 2, 0).reshape(m, -1)
     moved = to_residuals(free)
-    if fit_intercept:
-        level = to_residuals(roots)
-        size = np.sum(level * roots)
-        moved -= level * (level.T @ free) / size
-        slack = slack - level[:, 0] ** 2 / size
+    if basis.size:
+        columns = roots * basis
+        images = to_residuals(columns)
+        shares = images @ linalg.pinvh(columns.T @ images, check_finite=False)
+        moved -= shares @ (images.T @ free)
+        slack = slack - np.sum(shares * images, axis=1)
+        # A row that has a covariate to itself says nothing of errors.
+        slack[np.sum(columns**2, axis=1) > (1 - 1e-9) * weight.sum()] = 1
     if len(parts):
         free, moved = (array.reshape(m * k, -1) for array in (free, moved))
         inner = free.T @ moved
@@ -85,5 +91,5 @@ def left_out(
         moved = moved / sizes
         taken = np.sum(moved @ inverse * moved, axis=1).reshape(m, k).mean(axis=1)
         slack = np.maximum(slack - taken, _LEAST_SHARE * slack)
-    residuals = y - parts.sum(axis=0) - intercept
+    residuals = y - parts.sum(axis=0) - level
     return y - (residuals.T / np.maximum(slack, _SLACK)).T

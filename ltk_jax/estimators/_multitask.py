@@ -307,7 +307,7 @@ class MultiTaskRegressor(_MultiTask, Regressor):
         n_clusters: For "clusters" only.
         scale: Whether the penalty is on the coefficients of standardised columns, to which
             `feature_kernel_` then refers. None means so if alpha is being chosen.
-        loss: "square", or one of `ltk_jax.losses` such as `Huber(1.0)`.
+        loss: "square", "poisson", or one of `ltk_jax.losses` such as `Quantile(0.9)`.
         fit_intercept: Whether each task has an intercept, which is not penalised.
         tol, max_iter: As in the fits; None takes their default.
         memory_budget, progress: As in `MKLRegressor`.

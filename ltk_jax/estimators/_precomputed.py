@@ -39,12 +39,17 @@ def require_kernels(stack: np.ndarray, weight: np.ndarray) -> None:
             )
 
 
-def operator(stack: np.ndarray, rows: np.ndarray) -> KernelOperator:
-    """The `grams` of a fit on those rows, which does not check them again."""
+def on_rows(stack: np.ndarray, rows: np.ndarray) -> jax.Array:
+    """The kernels on those rows, as the functions take them: (n, m, m)."""
     grams = np.empty((stack.shape[2], len(rows), len(rows)))
     for j, gram in enumerate(grams):
         gram[:] = stack[:, :, j][np.ix_(rows, rows)]
-    return times(as_kernels(jax.device_put(grams)), np.ones(len(grams)))
+    return jax.device_put(grams)
+
+
+def operator(stack: np.ndarray, rows: np.ndarray) -> KernelOperator:
+    """The `grams` of a fit on those rows, which does not check them again."""
+    return times(as_kernels(on_rows(stack, rows)), np.ones(stack.shape[2]))
 
 
 def mean_variance(stack: np.ndarray, weight: np.ndarray) -> float:

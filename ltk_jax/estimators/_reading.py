@@ -5,19 +5,26 @@ from collections import Counter
 from typing import Any, ClassVar
 
 import numpy as np
+import scipy.sparse
 from sklearn.base import BaseEstimator
 from sklearn.utils import _safe_indexing
 from sklearn.utils.validation import validate_data
 
 from ltk_jax.estimators import _coding, _memory, _padding
+from ltk_jax.estimators._covariates import CovariateColumns
 from ltk_jax.estimators._training import Training
+from ltk_jax.kernels._rows import resolve_columns
 
 
 class TableReader(BaseEstimator, abc.ABC):
     """From X, y and weights as people hold them to a `Training`, within the memory budget."""
 
     memory_budget: Any
+    fit_intercept: bool
     n_features_in_: int
+    _covariates_ = CovariateColumns()
+    # Whether a sparse matrix stays sparse.
+    _keeps_sparse: ClassVar[bool] = False
     # Whether a column with gaps gets a second coded column that says where they are.
     _marks_gaps: ClassVar[bool] = False
 
@@ -43,6 +50,13 @@ class TableReader(BaseEstimator, abc.ABC):
         if not reset and given != names and Counter(given) == Counter(set(names)):
             table = table[names]
         validate_data(self, table, reset=reset, skip_check_array=True)
+        if scipy.sparse.issparse(table):
+            coding = None if reset else self._table_coding
+            if not self._keeps_sparse or (coding and (coding.encoders or coding.times)):
+                m, d = table.shape
+                cure = "This estimator makes them dense, and the structured sparse ones do not. "
+                self._require(4 * 8 * m * d, f"{m:,} rows and {d:,} sparse columns", cure)
+                return table.toarray()
         return table
 
     def _read_table(self, X: Any, reset: bool) -> tuple[Any, np.ndarray | None]:
@@ -70,16 +84,31 @@ class TableReader(BaseEstimator, abc.ABC):
 
     def _read_training_X(self, X: Any, weight: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
         table, task = self._read_table(X, reset=True)
-        self._check_rows(len(table), len(weight))
+        self._check_rows(table.shape[0], len(weight))
         names, positions = self._column_names(), self._feature_positions()
         if not positions:
             raise ValueError("X must hold at least one feature besides the task column.")
         self._coding_ = _coding.Coding.learn(table, names, positions, weight, self._marks_gaps)
         m, width = len(weight), len(self._coding_.source)
-        self._require(4 * 8 * m * width, f"{m:,} rows and {width:,} coded columns")
+        entries = table.nnz if scipy.sparse.issparse(table) else m * width
+        self._require(4 * 8 * entries, f"{m:,} rows and {width:,} coded columns")
         coded = self._coding_(table, names)
         _coding.flatten_constant_columns(coded, weight > 0)
+        if apart := self._unpenalised_columns():
+            if len(apart) == len(positions):
+                raise ValueError("unpenalized lists every column, which leaves nothing to learn.")
+            chosen = np.flatnonzero(np.isin(self._coding_.source, list(apart)))
+            self._covariates_ = CovariateColumns.of(chosen, coded, weight, self.fit_intercept)
         return coded, task
+
+    def _given_names(self) -> tuple[str, ...] | None:
+        return tuple(self.feature_names_in_) if hasattr(self, "feature_names_in_") else None
+
+    def _unpenalised_columns(self) -> set[int]:
+        listed = getattr(self, "unpenalized", None)
+        if listed is None or (hasattr(listed, "__len__") and not len(listed)):
+            return set()
+        return set(resolve_columns(listed, self.n_features_in_, self._given_names(), "unpenalized"))
 
     def _check_rows(self, of_X: int, of_y: int) -> None:
         if of_X != of_y:

@@ -10,10 +10,11 @@ from sklearn.base import ClassifierMixin, RegressorMixin
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
-from ltk_jax.estimators import _calibration, _targets
+from ltk_jax._base.inputs import raise_first
+from ltk_jax.estimators import _calibration, _coding, _targets
 from ltk_jax.estimators._base import Estimator, widest_precision
 from ltk_jax.estimators._training import Training
-from ltk_jax.losses import Hinge, Logistic, Loss, Square, SquaredHinge
+from ltk_jax.losses import Hinge, Logistic, Loss, Poisson, Square, SquaredHinge
 
 # Every fit holds at least this many arrays that are shaped like y.
 _COPIES_OF_Y = 16
@@ -119,15 +120,15 @@ class Classifier(ClassifierMixin, Estimator):
 class Regressor(RegressorMixin, Estimator):
     """One output, or several."""
 
-    _losses: ClassVar[dict[str, Loss]] = {"square": Square()}
+    _losses: ClassVar[dict[str, Loss]] = {"square": Square(), "poisson": Poisson()}
 
     def predict(self, X: Any, return_std: bool = False) -> Any:
-        """f + b at each row: (m,), or (m, k) for several outputs.
+        """f + b at each row: (m,), or (m, k) for several outputs. The Poisson loss gives exp of it.
 
         With `return_std`, also the deviation of a new observation from it, in the same shape.
         """
         if not return_std:
-            return self._scores(X)
+            return self._mean(self._scores(X))
         mean, spread, residuals = self._with_spread(X)
         variance = np.average(residuals**2, axis=0, weights=self._residual_weights_)
         return mean, spread * np.sqrt(variance)
@@ -142,7 +143,13 @@ class Regressor(RegressorMixin, Estimator):
             raise ValueError(f"level must lie between 0 and 1, such as 0.9, not {level!r}.")
         mean, spread, residuals = self._with_spread(X)
         reach = spread * _calibration.half_width(residuals, self._residual_weights_, float(level))
-        return mean - reach, mean + reach
+        return np.maximum(mean - reach, 0 if self._loss().log_link else -np.inf), mean + reach
+
+    def _mean(self, scores: np.ndarray) -> np.ndarray:
+        return np.exp(scores) if self._loss().log_link else scores
+
+    def _responses(self, X: np.ndarray, task: np.ndarray | None) -> np.ndarray:
+        return self._mean(super()._responses(X, task))
 
     def _with_spread(self, X: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The predictions, their relative spread, and held-out residuals in units of their own."""
@@ -151,7 +158,9 @@ class Regressor(RegressorMixin, Estimator):
             raise ValueError("This model, saved by an earlier release, has no residuals. Refit it.")
         with widest_precision():
             rows, task = self._read_X(X)
-            mean, (new, old) = self._values(rows, task), self._spreads(rows, task)
+            mean, (new, old) = self._responses(rows, task), self._spreads(rows, task)
+        if self._loss().log_link:
+            return mean, np.sqrt(mean), self._residuals_
         return mean, (new * np.ones(mean.shape).T).T, (self._residuals_.T / old).T
 
     def _spreads(self, X: np.ndarray, task: np.ndarray | None) -> tuple[Any, Any]:
@@ -160,6 +169,8 @@ class Regressor(RegressorMixin, Estimator):
 
     def _read_y(self, y: Any, sample_weight: Any) -> tuple[np.ndarray, np.ndarray]:
         y = _targets.read_responses(y)
+        if self._loss().log_link:
+            raise_first(self._loss().faults(y))
         return y, _targets.read_sample_weight(sample_weight, len(y))
 
     def _read_more_y(self, y: Any, sample_weight: Any) -> tuple[np.ndarray, np.ndarray]:
@@ -169,9 +180,12 @@ class Regressor(RegressorMixin, Estimator):
         return True
 
     def _calibrate(self, held_out: Training, scores: np.ndarray) -> None:
-        self._residuals_, self._residual_weights_ = held_out.y - scores, held_out.weight
+        mean, self._residual_weights_ = self._mean(scores), held_out.weight
+        factors = _coding.reciprocal(np.sqrt(mean)) if self._loss().log_link else 1  # Pearson's
+        self._residuals_ = (held_out.y - mean) * factors
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.target_tags.multi_output = True
+        tags.target_tags.positive_only = _has_loss(self, "poisson")
         return tags

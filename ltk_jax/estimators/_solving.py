@@ -87,8 +87,10 @@ def in_steps(fit: Callable[..., Any], init: Any, work: float, most: Any, progres
 def warn_if_short(result: Any, name: str) -> None:
     if not is_traced(result) and (status := Status(int(_most(result.status)))):
         cure = {Status.MAX_ITER: "max_iter", Status.MAX_KERNELS: "max_kernels"}
+        advice = f"Raise {cure.get(status, 'tol or alpha')}."
+        advice = results.SEPARATED if status == Status.SEPARATED else advice
         warn(
             f"{name} stopped with status {status.name} at a relative gap of "
-            f"{_most(result.gap):.2g}. Raise {cure.get(status, 'tol or alpha')}.",
+            f"{_most(result.gap):.2g}. {advice}",
             EstimatorConvergenceWarning,
         )

@@ -5,14 +5,18 @@ from typing import Any, ClassVar
 
 import jax
 import numpy as np
+from scipy.sparse import diags_array, issparse
 
 from ltk_jax._base.inputs import is_traced
 from ltk_jax._sparse.fit import fit_sparse
-from ltk_jax.constraints import Constraint, Groups, Orthant
+from ltk_jax._sparse.matrices import as_sparse
+from ltk_jax.constraints import Constraint, Groups, Orthant, OverlappingGroups
 from ltk_jax.constraints._base import as_constraint
 from ltk_jax.estimators import _coding, _left_out, _padding
 from ltk_jax.estimators._alpha import AlphaRange
 from ltk_jax.estimators._base import Estimator, distinct
+from ltk_jax.estimators._covariates import dense
+from ltk_jax.estimators._groups import NamedGroups, over_coded
 from ltk_jax.estimators._roles import Classifier, Regressor
 from ltk_jax.estimators._training import Posed, Training
 
@@ -27,41 +31,66 @@ class _Sparse(Estimator):
     constraint: Any = None
     squared: bool = False
     scale: bool | None = None
+    groups: Any = None
+    unpenalized: Any = None
+    ridge: float = 0.0
 
+    _keeps_sparse: ClassVar[bool] = True
     _default_max_iter: ClassVar[int] = 200
     # The closed form jumps whenever a column enters, and its least value would be such a jump.
     _validates_in_closed_form: ClassVar[bool] = False
     # By this, scikit-learn's `SelectFromModel` knows to keep every coefficient that is not zero.
     penalty: ClassVar[str] = "l1"
 
+    def _penalised_source(self) -> np.ndarray:
+        source = self._coding_.source
+        return source[self._covariates_.others(len(source))]
+
     def _constraint(self) -> Constraint:
-        """The set over the coded columns, in which those of a column of words form a group."""
+        """The set over the penalised coded columns. Those of a column of words form a group."""
+        if hasattr(self, "_groups_"):
+            return self._groups_.constraint
         if self.constraint is None:
             return Orthant()
-        constraint, source = as_constraint(self.constraint, np.float64), self._coding_.source
-        constraint._check_size(self.n_features_in_)
-        if len(source) == self.n_features_in_:
+        constraint = as_constraint(self.constraint, np.float64)
+        columns, source = np.unique(self._penalised_source(), return_inverse=True)
+        constraint._check_size(len(columns))
+        if len(source) == len(columns):
             return self.constraint
+        if isinstance(constraint, OverlappingGroups):
+            return over_coded(constraint.groups, source)
         if isinstance(constraint, Groups):
             return Groups(constraint.labels[source], self.constraint.inner, constraint.norm)
         return Groups(source, self.constraint)
 
     def _prepare(self, training: Training) -> None:
-        (m, d), k = training.X.shape, training.y[0].size
+        (m, d), k, X = training.X.shape, training.y[0].size, training.X
         sides = min(m, d) * (1 if self._has_square_loss() else k)
-        self._require(8 * _COPIES * (m * d + sides * min(m, d)), f"{m:,} rows of {d:,} columns")
+        entries = 2 * X.nnz + 8 * (m + d) * k if issparse(X) else m * d + sides * min(m, d)
+        self._require(8 * _COPIES * entries, f"{m:,} rows of {d:,} columns")
+        if self.groups is not None:
+            if self.constraint is not None:
+                raise ValueError("groups and constraint each give the penalty: drop one of them.")
+            given = self._column_names(), self._given_names(), self._penalised_source()
+            self._groups_ = NamedGroups.of(self.groups, *given)
         # A set that is no cone has bounds in the coefficients' own units.
-        is_scaled = self._is_scaled(self.scale, self._constraint()._is_cone(d))
-        self._column_factors_ = self._linear_factors(training, is_scaled)
+        is_cone = self._constraint()._is_cone(len(self._penalised_source()))
+        self._column_factors_ = self._linear_factors(training, self._is_scaled(self.scale, is_cone))
 
     def _pose(self, training: Training) -> Posed:
         options, constraint = self._options(), self._constraint()
-        options["squared"] = self._flag("squared")
-        (m, d), rows = training.X.shape, _padding.row_cycle(len(training.X))
-        X, y = training.X[rows], training.y[rows]
-        X *= self._column_factors_
-        X = _padding.with_zero_columns(X) if self.constraint is None else X
-        table = jax.device_put(X)
+        (m, d), rows = training.X.shape, _padding.row_cycle(len(training.y))
+        X, y, kept = training.X[rows], training.y[rows], self._covariates_.others(d)
+        Z, factors = self._covariates_(X), self._column_factors_[kept]
+        options |= {"squared": self._flag("squared"), "covariates": Z, "ridge": self.ridge}
+        options["penalty_factors"] = None if self.groups is None else self._groups_.factors
+        if is_sparse := issparse(X):
+            X = X[:, kept] @ diags_array(factors)
+        else:
+            X = X[:, kept]
+            X *= factors
+            X = _padding.with_zero_columns(X) if isinstance(constraint, Orthant) else X
+        table = as_sparse(X) if is_sparse else jax.device_put(X)
 
         def fit(alpha: Any, weight: np.ndarray, **stopping: Any) -> Any:
             weight = _padding.with_zero_rows(weight)
@@ -71,57 +100,79 @@ class _Sparse(Estimator):
 
         def scores(result: Any) -> Any:
             if is_traced(result):
-                return result.predict(table)
-            return X @ np.asarray(result.coef) + np.asarray(result.intercept)
+                return result.predict(table, covariates=Z)
+            level = 0 if Z is None else Z @ np.asarray(result.covariate_coef)
+            return X @ np.asarray(result.coef) + np.asarray(result.intercept) + level
 
         def left_out(result: Any, alpha: float, weight: np.ndarray) -> np.ndarray:
             weights = np.asarray(constraint._spread(result.weights, X.shape[1]))
-            used, shift = np.flatnonzero(weights), X[weight.argmax()] * options["fit_intercept"]
-            columns, coef = X[:m, used] - shift[used], result.coef[used]
+            used, intercept = np.flatnonzero(weights), options["fit_intercept"]
+            columns, coef = dense(X[:, used])[:m], result.coef[used]
+            columns = columns - (shift := columns[weight.argmax()] * intercept)
             features = (columns * np.sqrt(weights[used])).T.copy()
             ridge = _left_out.feature_ridge(features, weight, alpha / (2 - options["squared"]))
             groups = _left_out.tied(weights[used]).astype(bool)
             parts = np.reshape([columns[:, g] @ coef[g] for g in groups], (-1, *y[:m].shape))
-            level = result.intercept + shift @ result.coef
-            return _left_out.left_out(ridge, y[:m], parts, level, weight, options["fit_intercept"])
+            level = self._covariates_.level(result, training.X) + shift @ coef
+            basis = self._covariates_.basis(training.X, weight, intercept)
+            return _left_out.left_out(ridge, y[:m], parts, level, weight, basis)
 
         is_closed = self._has_square_loss() and min(m, d) * y[0].size <= _MOST_FREE_COLUMNS
-        variance = np.sum(
-            (_coding.moments(training.X, training.weight)[1] * self._column_factors_) ** 2
-        )
-        work = m * d * y[0].size * (100 if self._has_square_loss() else min(m, d))
+        is_closed &= self.groups is None and not isinstance(constraint, OverlappingGroups)
+        is_closed &= np.all(self.ridge == 0) and (not is_sparse or m <= _MOST_FREE_COLUMNS)
+        variance = np.mean((_coding.moments(training.X, training.weight)[1][kept] * factors) ** 2)
+        steps = 100 if self._has_square_loss() else 300 if is_sparse else min(m, d)
+        work = X.size * y[0].size * steps
         return Posed(
-            fit, scores, left_out=left_out if is_closed else None, size=variance / d, work=work
+            fit, scores, left_out=left_out if is_closed else None, size=variance, work=work
         )
 
     def _alpha_range(self, training: Training, posed: Posed) -> AlphaRange:
         """From about where the Lasso's coefficients vanish."""
         if self.squared:
             return super()._alpha_range(training, posed)
-        X, y, weight, _ = training
-        y, intercept = y.reshape(len(y), -1), self._flag("fit_intercept")
+        (X, _, weight, _), y = training, self._unexplained(training)
+        intercept = self._flag("fit_intercept")
         mean = _coding.moments(y, weight)[0] * intercept
         slopes = weight[:, None] * (y - mean) * 2 * self._steepness(training)
-        products = (X - X[weight.argmax()] * intercept).T @ slopes
-        top = np.max(np.linalg.norm(products, axis=1) * self._column_factors_) or 1.0
+        products = (X if issparse(X) else X - X[weight.argmax()] * intercept).T @ slopes
+        sizes = np.linalg.norm(products, axis=1) * self._column_factors_
+        top = np.max(sizes[self._covariates_.others(len(sizes))]) or 1.0
         return AlphaRange(top / 8, top * 1e-5, top * 20, step=1.7, patience=3, growth=0.5)
 
     def _keep(self, training: Training, result: Any) -> Any:
-        (m, d), factors, source = training.X.shape, self._column_factors_, self._coding_.source
-        coef, weights = (result.coef[:d].T * factors).T, result.weights[:d]
-        plain = {"_centred": None} if hasattr(result, "_centred") else {}
-        result = dataclasses.replace(
-            result, coef=coef, weights=weights, dual_coef=result.dual_coef[:m], **plain
+        (m, width), source = training.X.shape, self._penalised_source()
+        kept, d = self._covariates_.others(width), len(source)
+        coef, weights = (result.coef[:d].T * self._column_factors_[kept]).T, result.weights
+        weights = weights[:d] if isinstance(self._constraint(), Orthant) else weights
+        changes: Any = {"coef": coef, "weights": weights, "dual_coef": result.dual_coef[:m]}
+        whole = np.zeros((width, *coef.shape[1:]))
+        if result.covariate_coef is not None:
+            whole[self._covariates_.positions] = result.covariate_coef
+            changes["_covariate_centre"] = np.zeros(width - d), result.intercept
+        whole[kept], self.coef_names_ = coef, distinct(self._coding_.names)
+        self.coef_, self._importances_ = (
+            whole.T,
+            self._variances(training, whole.reshape(width, -1)),
         )
-        self.coef_, self.coef_names_ = coef.T, distinct(self._coding_.names)
-        weights = np.array(self._constraint()._spread(weights, d))
-        self.weights_ = np.bincount(source, weights, self.n_features_in_)
-        self.weight_names_ = distinct(self._column_names())
-        self._importances_ = np.zeros(self.n_features_in_)
-        for j in np.unique(source[weights > 0]):
-            part = training.X[:, source == j] @ coef.reshape(d, -1)[source == j]
-            self._importances_[j] = np.sum(_coding.moments(part, training.weight)[1] ** 2)
-        return result
+        if self.groups is not None:
+            self.weights_, self.weight_names_ = weights, distinct(self._groups_.names)
+        else:
+            each = np.array(self._constraint()._spread(weights, d))
+            self.weights_ = np.bincount(source, each, self.n_features_in_)
+            self.weight_names_ = distinct(self._column_names())
+        return dataclasses.replace(result, _centred=None, **changes)
+
+    def _variances(self, training: Training, coef: np.ndarray) -> np.ndarray:
+        """That of each column's part of the model's values."""
+        used = np.flatnonzero(coef.any(axis=1))
+        X, coef, source = training.X[:, used], coef[used], self._coding_.source[used]
+        each = np.sum((_coding.moments(X, training.weight)[1] * coef.T) ** 2, axis=0)
+        variances = np.bincount(source, each, self.n_features_in_).astype(float)
+        for j in np.flatnonzero(np.bincount(source) > 1):
+            part = X[:, source == j] @ coef[source == j]
+            variances[j] = np.sum(_coding.moments(part, training.weight)[1] ** 2)
+        return variances
 
     def _values(self, X: np.ndarray, task: np.ndarray | None) -> np.ndarray:
         return X @ self.coef_.T + self.intercept_
@@ -137,8 +188,9 @@ class StructuredSparseClassifier(_Sparse, Classifier):
     Args:
         loss: "logistic", "hinge", "squared_hinge", "square", or one of `ltk_jax.losses`.
         class_weight: None, "balanced", or a dict from labels to factors on their rows' weights.
-        alpha, constraint, squared, scale, fit_intercept, tol, max_iter, memory_budget, progress: As
-            in `StructuredSparseRegressor`, which also lists the fitted attributes.
+        alpha, constraint, squared, scale, groups, unpenalized, ridge: As in
+            `StructuredSparseRegressor`, which also lists the fitted attributes.
+        fit_intercept, tol, max_iter, memory_budget, progress: Likewise.
 
     >>> import numpy as np
     >>> X = np.random.default_rng(0).normal(size=(60, 3))
@@ -154,17 +206,22 @@ class StructuredSparseClassifier(_Sparse, Classifier):
 class StructuredSparseRegressor(_Sparse, Regressor):
     """A linear regressor whose coefficients are sparse in a pattern that a set prescribes.
 
-    It minimises the summed loss plus alpha Omega(beta | Lambda), by `fit_sparse`.
+    It minimises the summed loss plus alpha Omega(beta | Lambda), by `fit_sparse`. X may be a SciPy
+    sparse matrix, which stays sparse.
 
     Args:
         alpha: The penalty's strength, which the functions call gamma. None chooses it, by
             five-fold cross-validation along a path.
-        constraint: A set from `ltk_jax.constraints`, with a coordinate for each column. None gives
-            the Lasso.
+        constraint: A set from `ltk_jax.constraints`, with a coordinate for each penalised column.
+            None gives the Lasso.
+        groups: In place of a constraint, a dict from names to columns, for the Group Lasso. Groups
+            may overlap, and each has the factor sqrt(size). Any other column is a group by itself.
+        unpenalized: Columns, by name or position, that are always in the model, with no penalty.
+        ridge: Adds this times ||beta||^2, which gives the elastic net. It follows `scale`.
         squared: Whether the penalty is alpha Omega^2, which needs a cone.
         scale: Whether the penalty is on the coefficients of standardised columns. None means so if
             alpha is being chosen and the set is a cone.
-        loss: "square", or one of `ltk_jax.losses` such as `Huber(1.0)`.
+        loss: "square", "poisson", or one of `ltk_jax.losses` such as `Quantile(0.9)`.
         fit_intercept: Whether to fit an intercept, which is not penalised.
         tol, max_iter: As in `fit_sparse`; None takes its default.
         memory_budget, progress: As in `MKLRegressor`.
@@ -172,7 +229,7 @@ class StructuredSparseRegressor(_Sparse, Regressor):
     Attributes:
         coef_: beta, in the columns' own units: (d,), or (k, d) for several outputs or more than two
             classes. A column of words has one for each word, and `coef_names_` names them all.
-        weights_: Each column's lambda, (d,), named by `weight_names_`.
+        weights_: Each column's lambda, (d,), or each of `groups`', named by `weight_names_`.
         alpha_: The alpha that was used.
         gap_: The relative duality gap; `status_` and `certified_` go with it.
         result_: The `SparseResult`, in NumPy arrays.

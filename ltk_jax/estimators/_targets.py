@@ -63,12 +63,12 @@ def read_classes(y: Any) -> tuple[np.ndarray, np.ndarray]:
     return classes, index
 
 
-def read_responses(y: Any) -> np.ndarray:
-    """A regressor's y, as (m,) for one output and (m, k) for several."""
+def read_responses(y: Any, kept: tuple[type, ...] = ()) -> np.ndarray:
+    """A regressor's y, (m,) for one output or (m, k). An array of a `kept` dtype is not copied."""
     y = _as_column(y)
     _require_present(y, "y")
     try:
-        y = y if y.dtype.kind == "c" else y.astype(np.float64)
+        y = y if y.dtype.kind == "c" or y.dtype in kept else y.astype(np.float64)
     except (TypeError, ValueError) as error:
         raise ValueError(f"y must hold numbers ({error}). For labels, use a classifier.") from None
     y = check_array(y, ensure_2d=False, input_name="y")

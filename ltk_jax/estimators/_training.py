@@ -4,19 +4,32 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
+import scipy.sparse
+
+from ltk_jax.estimators._covariates import dense
 
 # A sample keeps this many rows of each class, however rare it is.
 _LEAST_OF_A_STRATUM = 5
 _SORTED_COLUMNS = 8
 
 
+def _row_bytes(X: Any) -> Callable[[int], bytes]:
+    if not scipy.sparse.issparse(X):
+        return lambda i: X[i].tobytes()
+    X = X.tocsr(copy=True)
+    X.eliminate_zeros()
+    return lambda i: b"".join(
+        x[X.indptr[i] : X.indptr[i + 1]].tobytes() for x in (X.indices, X.data)
+    )
+
+
 class Training(NamedTuple):
     """The data of a fit. Classes are -1 and +1 in `y`, with a column each if there are over two.
 
-    X is coded, (m, D); or a stack of precomputed kernels, (m, m, n).
+    X is coded, (m, D), and may be sparse; or a stack of precomputed kernels, (m, m, n).
     """
 
-    X: np.ndarray
+    X: Any
     y: np.ndarray
     weight: np.ndarray
     task: np.ndarray | None = None
@@ -34,7 +47,8 @@ class Training(NamedTuple):
         """
         counted = np.flatnonzero(self.weight)
         task = np.zeros(len(self.y), int) if self.task is None else self.task
-        keys = np.fromiter((hash((self.X[i].tobytes(), task[i])) for i in counted), np.int64)
+        read = _row_bytes(self.X)
+        keys = np.fromiter((hash((read(i), task[i])) for i in counted.tolist()), np.int64)
         _, first, group = np.unique(keys, return_index=True, return_inverse=True)
         y = self.y[counted].reshape(len(counted), -1)
         is_mixed = np.bincount(group, (y != y[first[group]]).any(axis=1))[group] > 0
@@ -44,7 +58,8 @@ class Training(NamedTuple):
     def shuffled(self, strata: np.ndarray) -> np.ndarray:
         """The rows of some weight by stratum, in a random order that ignores how they came."""
         rows = np.flatnonzero(self.weight)
-        keys = [x.reshape(len(x), -1)[rows, :_SORTED_COLUMNS] for x in (self.X, self.y)]
+        tables = (x if x.ndim == 2 else x.reshape(len(x), -1) for x in (self.X, self.y))
+        keys = [dense(x[:, :_SORTED_COLUMNS])[rows] for x in tables]
         rows = np.random.default_rng(0).permutation(rows[np.lexsort(np.hstack(keys).T)])
         return rows[np.argsort(strata[rows], kind="stable")]
 

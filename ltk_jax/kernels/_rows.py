@@ -1,5 +1,6 @@
 """Tables of features as people hold them, and the views that they name in them."""
 
+import functools
 import numbers
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -145,9 +146,11 @@ def resolve_views(
         ]
         found = {"all": whole, "columns": singles, "all+columns": whole + singles}.get(views)
     elif isinstance(views, Mapping):
-        found = [(str(key), _positions(view, width, names)) for key, view in views.items()]
+        found = [
+            (str(key), resolve_columns(view, width, names, "A view")) for key, view in views.items()
+        ]
     elif isinstance(views, Iterable):
-        columns = [_positions(view, width, names) for view in views]
+        columns = [resolve_columns(view, width, names, "A view") for view in views]
         found = [
             ("+".join(labels[j] for j in view) if len(view) <= 3 else f"view {v}", view)
             for v, view in enumerate(columns)
@@ -162,38 +165,50 @@ def resolve_views(
     return tuple(name for name, _ in found), tuple(view for _, view in found)
 
 
-def _positions(view: Any, width: int, names: tuple[str, ...] | None) -> tuple[int, ...]:
-    if isinstance(view, slice):
-        if isinstance(view.start, str) or isinstance(view.stop, str):
-            raise ValueError(f"A slice in views takes positions, not names: list those of {view}.")
-        view = range(width)[view]
-    view = view.tolist() if hasattr(view, "tolist") else view
-    columns = [view] if isinstance(view, str) or not isinstance(view, Iterable) else list(view)
-    if not columns:
-        raise ValueError("A view is empty: give each view at least one column.")
-    return tuple(_position(column, width, names) for column in columns)
+def resolve_columns(
+    listed: Any, width: int, names: tuple[str, ...] | None, what: str
+) -> tuple[int, ...]:
+    """The positions of some columns. `what` starts a message about them, such as "A view"."""
+    if isinstance(listed, slice):
+        if isinstance(listed.start, str) or isinstance(listed.stop, str):
+            raise ValueError(f"A slice takes positions, not names: list those of {listed}.")
+        listed = range(width)[listed]
+    listed = listed.tolist() if hasattr(listed, "tolist") else listed
+    is_single = isinstance(listed, str) or not isinstance(listed, Iterable)
+    if not (columns := [listed] if is_single else list(listed)):
+        raise ValueError(f"{what} is empty: give it at least one column.")
+    places = _places(names) if names and any(isinstance(x, str) for x in columns) else None
+    return tuple(_position(column, width, places, what) for column in columns)
 
 
-def _position(column: Any, width: int, names: tuple[str, ...] | None) -> int:
+@functools.lru_cache(maxsize=1)
+def _places(names: tuple[str, ...]) -> dict[str, list[int]]:
+    found: dict[str, list[int]] = {}
+    for place, name in enumerate(names):
+        found.setdefault(name, []).append(place)
+    return found
+
+
+def _position(column: Any, width: int, places: dict[str, list[int]] | None, what: str) -> int:
     if isinstance(column, str):
-        if names is None:
+        if places is None:
             raise ValueError(
-                f"views names the column {column!r}, but X has no column names: "
+                f"{what} names the column {column!r}, but X has no column names: "
                 "pass a DataFrame, or give positions."
             )
-        if names.count(column) != 1:
+        if len(found := places.get(column, [])) != 1:
             raise ValueError(
-                f"views names the column {column!r}, but X has {names.count(column)} columns of "
-                f"that name. Its columns are {list(names)}."
+                f"{what} names the column {column!r}, but X has {len(found)} columns of that name. "
+                f"Its columns are {list(places)[:30]}{' and more' * (len(places) > 30)}."
             )
-        return names.index(column)
+        return found[0]
     if isinstance(column, bool) or not isinstance(column, numbers.Integral):
         raise ValueError(
-            f"A view lists column names or integer positions, not {column!r}. "
+            f"{what} lists column names or integer positions, not {column!r}. "
             "Turn a mask into positions with np.flatnonzero."
         )
     if not -width <= int(column) < width:
         raise ValueError(
-            f"views has the position {column}, but X has {width} columns: use 0 to {width - 1}."
+            f"{what} has the position {column}, but X has {width} columns: use 0 to {width - 1}."
         )
     return int(column) % width

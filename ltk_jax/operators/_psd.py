@@ -14,6 +14,16 @@ from ltk_jax._numerics import linalg
 # all of a small stack, and at least so many that it costs less than a pass over a large one.
 _SAMPLE_COST, _LEAST_SAMPLE = 2**22, 16
 
+ASYMMETRIC = (
+    "holds a matrix that is not symmetric. If it holds features, make kernels from them with "
+    "ltk_jax.kernels; if kernels lie on the last axis, use np.moveaxis(grams, -1, 0); otherwise "
+    "use (K + K.T) / 2."
+)
+INDEFINITE = (
+    "holds a matrix that is not positive semidefinite. Find it with ltk_jax.is_psd, then drop it "
+    "or clip its negative eigenvalues to zero."
+)
+
 
 def is_psd(grams: Any) -> jax.Array:
     """Whether each matrix is finite, symmetric and positive semidefinite, up to rounding.
@@ -40,7 +50,7 @@ def is_psd(grams: Any) -> jax.Array:
 @compiled()
 def _is_psd(grams: jax.Array) -> jax.Array:
     def passes(gram: jax.Array) -> jax.Array:
-        return jnp.all(jnp.isfinite(gram)) & ~_is_asymmetric(gram) & ~_is_indefinite(gram)
+        return jnp.all(jnp.isfinite(gram)) & ~is_asymmetric(gram) & ~_is_indefinite(gram)
 
     return passes(grams) if grams.ndim == 2 else lax.map(passes, grams)
 
@@ -53,7 +63,7 @@ def psd_tolerance(dtype: Any) -> float:
     return max(1e-7, 100 * float(jnp.finfo(dtype).eps))
 
 
-def _is_asymmetric(grams: jax.Array) -> jax.Array:
+def is_asymmetric(grams: jax.Array) -> jax.Array:
     """For one matrix, or any of a stack."""
     allowed = 10 * psd_tolerance(grams.dtype) * jnp.max(jnp.abs(grams), (-2, -1), keepdims=True)
     return jnp.any(jnp.abs(grams - grams.mT) > allowed)
@@ -79,12 +89,12 @@ def stack_faults(
     learned, diagonals = jnp.where(pairs, learned, 0), jnp.diagonal(grams, axis1=1, axis2=2)
     traces = jnp.sum(diagonals, axis=1, where=counted)
     hollow = jnp.any((traces == 0)[:, None] & pairs[0] & (grams[:, 0] != 0))
-    asymmetric, indefinite = _is_asymmetric(learned), revealed | _is_indefinite(learned)
+    asymmetric, indefinite = is_asymmetric(learned), revealed | _is_indefinite(learned)
     if n > 1:
         cost = _SAMPLE_COST * (jax.device_count() == 1)  # Factoring gathers a sharded sample.
         rows = slice(max(_LEAST_SAMPLE, int((cost / n) ** (1 / 3))))
         corners = jnp.where(pairs[rows, rows], grams[:, rows, rows], 0)
-        asymmetric |= _is_asymmetric(corners)
+        asymmetric |= is_asymmetric(corners)
         indefinite |= _is_indefinite(corners, traces)
     if n > 1 and rows.stop < m:
         indefinite |= jnp.any(counted & (diagonals < -psd_tolerance(grams.dtype) * traces[:, None]))
@@ -92,10 +102,7 @@ def stack_faults(
         {
             f"{name} holds a matrix with a zero diagonal, so it looks like distances rather than a "
             "kernel. Turn squared distances D into a kernel with exp(-omega * D).": hollow,
-            f"{name} holds a matrix that is not symmetric. If it holds features, make kernels from "
-            "them with ltk_jax.kernels; if kernels lie on the last axis, use "
-            "np.moveaxis(grams, -1, 0); otherwise use (K + K.T) / 2.": asymmetric,
-            f"{name} holds a matrix that is not positive semidefinite. Find it with "
-            "ltk_jax.is_psd, then drop it or clip its negative eigenvalues to zero.": indefinite,
+            f"{name} {ASYMMETRIC}": asymmetric,
+            f"{name} {INDEFINITE}": indefinite,
         }
     )

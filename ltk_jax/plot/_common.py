@@ -31,7 +31,7 @@ def result_of(model: Any, field: str, wanted: str) -> Any:
     result = model.result_ if is_estimator(model) else model
     if not hasattr(result, field):
         raise ValueError(f"This plot needs {wanted}, not a {type(model).__name__}.")
-    if result is model and np.ndim(result.objective):
+    if result is model and np.ndim(result.n_iter):
         raise ValueError("This result is a batch of fits: pick one with jax.tree.map.")
     return result
 
@@ -45,13 +45,16 @@ def as_names(names: Iterable[Any] | None, count: int) -> list[str]:
 
 
 def named_weights(model: Any, names: Iterable[Any] | None) -> tuple[np.ndarray, list[str]]:
-    """A model's lambda, or the diagonal of its D."""
+    """A model's lambda, its mean over any targets, or the diagonal of its D."""
     field = "feature_kernel" if hasattr(model, "feature_kernel") else "weights"
     if hasattr(model, "weights_"):
-        values, names = model.weights_, model.weight_names_ if names is None else names
+        values = np.atleast_2d(model.weights_).mean(axis=0)
+        names = model.weight_names_ if names is None else names
     else:
         values = np.asarray(getattr(result_of(model, field, "a fit that learns weights"), field))
-        values = np.diag(values) if values.ndim == 2 else values
+        values = (
+            np.diag(values) if field == "feature_kernel" else np.atleast_2d(values).mean(axis=0)
+        )
     return values, as_names(names, len(values))
 
 

@@ -3,12 +3,14 @@
 from typing import Any
 
 import numpy as np
+import scipy.sparse
 from sklearn.base import is_classifier
 from sklearn.calibration import CalibrationDisplay
 from sklearn.inspection import PartialDependenceDisplay
 from sklearn.utils import Bunch
 
 from ltk_jax.estimators import _coding
+from ltk_jax.estimators._covariates import dense
 from ltk_jax.plot._common import LITERAL, Axes, axes, largest_as_bars, legend, name_ticks, result_of
 
 # An effect is averaged over this many rows, at this many values of the column.
@@ -58,10 +60,13 @@ def effect(model: Any, X: Any, column: Any, *, target: Any = None, ax: Axes | No
     if name not in features or rows.ndim != 2:
         raise ValueError(f"column must be one of {features}, or its position, not {column!r}.")
     position = names.index(name)
-    own, sample = coding.source == position, np.random.default_rng(0).permutation(len(rows))[:_ROWS]
+    own, sample = (
+        coding.source == position,
+        np.random.default_rng(0).permutation(rows.shape[0])[:_ROWS],
+    )
 
     def mean_at(value: Any) -> float:
-        changed = rows[sample]
+        changed = dense(rows[sample])
         changed[:, own] = value
         values = model._responses(changed, None if task is None else task[sample])
         if is_classifier(model) and values.ndim == 1:
@@ -69,15 +74,17 @@ def effect(model: Any, X: Any, column: Any, *, target: Any = None, ax: Axes | No
         place = _class_position(model, target) if is_classifier(model) else target or 0
         return float(values.reshape(len(values), -1)[:, place].mean())
 
-    ax, values = axes(ax), _coding.Column.of(model._checked_table(X, False), position, name)
+    table, columns = model._checked_table(X, False), dense(rows[:, own])
+    table, place = (columns, 0) if scipy.sparse.issparse(table) else (table, position)
+    ax, values = axes(ax), _coding.Column.of(table, place, name)
     if position in coding.encoders:
         words, first = np.unique(values.words(), return_index=True)
-        ax.bar(range(len(words)), [mean_at(rows[i, own]) for i in first])
+        ax.bar(range(len(words)), [mean_at(columns[i]) for i in first])
         name_ticks(
             ax.xaxis, [word or "missing" for word in words.tolist()], rotation=30, ha="right"
         )
     else:
-        numbers = rows[values.present | ~values.present.any(), own.argmax()]
+        numbers = columns[values.present | ~values.present.any(), 0]
         grid = np.unique(np.quantile(numbers, np.linspace(0.02, 0.98, _GRID), method="nearest"))
         means = [mean_at(np.r_[x, np.zeros(own.sum() - 1)]) for x in grid]
         curve = {"grid_values": [grid], "average": np.array([means])}

@@ -69,6 +69,7 @@ def coefficients(model: Any, names: Iterable[Any] | None = None, *, ax: Axes | N
 
     A coefficient touches the band wherever the set leaves it free. With `squared=True` the weights
     sum to 1, so the band is scaled to the coefficients. Several outputs show as their norm.
+    Columns that are not penalised are left out. For a bar for each group, use `weights`.
 
     Args:
         model: A result of `fit_sparse`, or a structured sparse estimator. Under `Groups(norm=2)`,
@@ -77,15 +78,22 @@ def coefficients(model: Any, names: Iterable[Any] | None = None, *, ax: Axes | N
     """
     result, (band, _) = result_of(model, "weights", "a sparse fit"), named_weights(model, None)
     coef, factors = np.asarray(result.coef), np.asarray(getattr(model, "_column_factors_", 1))
+    kept = slice(None)
     if hasattr(model, "coef_names_") and hasattr(model, "constraint"):  # A word has its own.
-        band = np.asarray(model._constraint()._spread(result.weights, len(coef)))
+        kept, groups = (
+            model._covariates_.others(len(model.coef_names_)),
+            getattr(model, "_groups_", None),
+        )
+        weights = result.weights if groups is None else result.weights / groups.factors
+        band = np.asarray(model._constraint()._spread(weights, len(coef)))
+        factors = factors[kept] if factors.ndim else factors
     if type(result).__name__ != "SparseResult" or len(band) != len(coef):
         raise ValueError(
             "This plot needs a sparse fit with a weight for each coefficient. For a result with "
             "one for each group, use plot.weights."
         )
     if names is None and hasattr(model, "feature_names_in_"):
-        names = getattr(model, "coef_names_", model.feature_names_in_)
+        names = np.array(getattr(model, "coef_names_", model.feature_names_in_))[kept]
     label, coef = "β" if coef.ndim == 1 else "‖β‖ across outputs", (coef.T / factors).T
     label += "" if np.all(factors == 1) else ", of standardised columns"
     coef = coef if coef.ndim == 1 else np.linalg.norm(coef, axis=1)

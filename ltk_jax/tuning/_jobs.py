@@ -13,6 +13,8 @@ import numpy as np
 
 from ltk_jax._base.inputs import as_float, cast
 from ltk_jax._duality.risk import make_risk
+from ltk_jax._sparse.fit import fit_sparse
+from ltk_jax._sparse.matrices import as_sparse, is_sparse
 from ltk_jax.losses import Loss, Square
 
 Error = Callable[[Any, Any], Any]
@@ -102,6 +104,8 @@ class FunctionJob(Job):
         for name in {"gram", "grams", "X"} & set(given):
             if isinstance(given[name], np.ndarray | list):
                 given[name] = as_float(given[name], name)
+            elif is_sparse(given[name]) and getattr(fit, "func", fit) is fit_sparse:
+                given[name] = as_sparse(given[name])
         self.fit, self.given = fit, given
         # What a `functools.partial` has bound shows as a default.
         defaults = {name: p.default for name, p in parameters.items() if p.default is not p.empty}
@@ -131,7 +135,9 @@ class FunctionJob(Job):
 
     def scores(self, gammas: Iterable[float], fold: Fold) -> Iterator[jax.Array]:
         inputs = [self.given[name] for name in self.inputs]
-        return (result.predict(*inputs) for result in self._fits(gammas, sample_weight=fold[0]))
+        more = {x: self.settings[x] for x in ["covariates"] if self.settings.get(x) is not None}
+        fits = self._fits(gammas, sample_weight=fold[0])
+        return (result.predict(*inputs, **more) for result in fits)
 
 
 class EstimatorJob(Job):

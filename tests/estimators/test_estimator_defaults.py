@@ -175,5 +175,5 @@ def test_leave_one_out_values_are_those_of_refits():
         expected.append(left @ refit.predict(gram))
     ridge = _left_out.kernel_ridge(gram.copy(), weight, 0.3)
     level = np.asarray(fit.predict(gram))
-    found = _left_out.left_out(ridge, Y[:20], np.zeros((0, 20)), level, weight, True)
+    found = _left_out.left_out(ridge, Y[:20], np.zeros((0, 20)), level, weight, np.ones((20, 1)))
     np.testing.assert_allclose(found, expected, atol=1e-8)

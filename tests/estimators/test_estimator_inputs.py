@@ -3,7 +3,6 @@
 import numpy as np
 import pandas as pd
 import pytest
-import scipy.sparse
 
 from ltk_jax.constraints import Wedge
 from ltk_jax.estimators import (
@@ -128,12 +127,6 @@ def changed(values, value):
 def test_a_bad_fit_names_its_cause(model, table, y, message):
     with pytest.raises(ValueError, match=message):
         model.fit(table, y)
-
-
-@pytest.mark.parametrize("model", [MKLRegressor(), MultiTaskRegressor(task_column=0)])
-def test_sparse_matrices_are_refused(model):
-    with pytest.raises((TypeError, ValueError), match=r"(?i)sparse.*dense|dense.*sparse"):
-        model.fit(scipy.sparse.csr_array(X), Y)
 
 
 def test_a_bad_prediction_names_its_cause():

@@ -277,7 +277,7 @@ def test_a_parallel_search_slices_precomputed_stacks():
 def test_a_failed_refit_leaves_the_earlier_model():
     model = MKLRegressor().fit(X, Y)
     before = model.predict(X)
-    with pytest.raises(ValueError, match="views has the position 9"):
+    with pytest.raises(ValueError, match="view has the position 9"):
         model.set_params(views=[9]).fit(X[:, :3], Y)
     assert np.array_equal(model.predict(X), before)
 

@@ -1,0 +1,91 @@
+"""The sparse problem as kernel learning, with a kernel x_j x_j' for each column.
+
+That gives it the interior-point method, which takes every set and loss at any gamma, and the rule
+for derivatives, which serves the answers of every method.
+"""
+
+import jax
+import jax.numpy as jnp
+
+from ltk_jax._base.arrays import root
+from ltk_jax._base.pytrees import pytree
+from ltk_jax._duality.gram import Gram
+from ltk_jax._mkl.problem import MKLProblem, Model
+from ltk_jax._mkl.weight_system import WeightSystem
+from ltk_jax._sparse.parts import Parts
+from ltk_jax.constraints import Constraint
+from ltk_jax.operators._columns import ColumnKernels
+
+
+def rounded_up(forms: jax.Array, column_squares: jax.Array, c: jax.Array) -> jax.Array:
+    """The squared norms of X'c, with an allowance for the rounding in that product."""
+    rounding = 2 * jnp.finfo(c.dtype).eps * root(column_squares * jnp.sum(c**2))
+    return (root(forms) + rounding) ** 2
+
+
+@pytree
+class ColumnProblem(MKLProblem):
+    """A score is a sum of squares here, so it rounds far less than a stored kernel's would.
+
+    That matters where gamma is tiny and the rows cannot be interpolated, for c is then huge.
+    """
+
+    constraint: Constraint
+
+    @property
+    def members(self) -> ColumnKernels:
+        """The kernels before any that share a weight were pooled."""
+        return getattr(self.kernels, "members", self.kernels)  # type: ignore[arg-type]
+
+    def column_weights(self, weights: jax.Array) -> jax.Array:
+        """Each column's weight in K, (d, 1). Its coefficient is that times x_j'c."""
+        return self.constraint._spread(weights, self.members.shape[0])[:, None]
+
+    def rounded_up(self, coef: jax.Array, scores: jax.Array, diagonals: jax.Array) -> jax.Array:
+        squares = jnp.sum(diagonals, axis=1, where=self.risk.weight[:, 0] > 0)
+        return self.gamma * rounded_up(jnp.abs(scores) / self.gamma, squares, coef)
+
+
+@pytree
+class ElasticNetProblem(ColumnProblem):
+    """With `ridge` ||beta||^2, which damps a column's weight L to L / (1 + L ridge / gamma)."""
+
+    parts: Parts
+    ridge: jax.Array
+
+    def _damping(self, weights: jax.Array) -> jax.Array:
+        loads = self.parts.loads(ColumnProblem.column_weights(self, weights))
+        return 1 / (1 + loads * (self.ridge / self.gamma))
+
+    def _column_scores(self, coef: jax.Array) -> jax.Array:
+        return self.gamma * jnp.sum((coef.T @ self.members.X) ** 2, axis=0)[:, None]
+
+    def column_weights(self, weights: jax.Array) -> jax.Array:
+        return ColumnProblem.column_weights(self, weights) * self._damping(weights)
+
+    def combine(self, weights: jax.Array) -> Gram:
+        return self.members.combine(self.column_weights(weights)[:, 0])
+
+    def penalty(self, weights: jax.Array, coef: jax.Array) -> jax.Array:
+        return jnp.vdot(self.column_weights(weights), self._column_scores(coef))
+
+    def linearised(self, model: Model, live: jax.Array) -> tuple[jax.Array, jax.Array]:
+        (weights, coef, _), damping = model, self._damping(model.weights)
+        images = self.members.apply(coef, self.constraint._spread(live, len(damping)))
+        rest = jnp.vdot(self.column_weights(weights) * (1 - damping), self._column_scores(coef))
+        return self.constraint._pool(damping[..., None] ** 2 * images), rest
+
+    def weight_system(
+        self, model: Model, white: jax.Array, free: jax.Array, jitter: jax.Array
+    ) -> WeightSystem:
+        weight_set, parts, n = self.weight_set, self.parts, self.weight_set.n
+        bends = self._damping(model.weights) ** 3 * self._column_scores(model.coef)
+        bends = (2 * self.ridge / self.gamma * bends / parts.factors**2)[:, 0]
+        if parts.source is None:
+            return WeightSystem(weight_set, white, free, jitter, self.constraint._pool(bends))
+        # A column ties the weights of all its groups together, as a further row would.
+        owners = self.constraint._spread(jnp.arange(n), len(bends))
+        ties = (
+            jnp.zeros((n, parts.n_columns), bends.dtype).at[owners, parts.source].set(root(bends))
+        )
+        return WeightSystem(weight_set, jnp.hstack([white.reshape(n, -1), ties]), free, jitter)
