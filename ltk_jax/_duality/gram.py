@@ -16,6 +16,10 @@ from ltk_jax._numerics import linalg
 class Whitener(Protocol):
     """A factor F with F'F = (diag(1 / h) + K)^-1, for each output's column of h."""
 
+    @property
+    def decomposition(self) -> jax.Array:
+        """The one field that takes a factorisation."""
+
     def whiten(self, vectors: jax.Array) -> jax.Array:
         """F applied to a batch: (q, m, k) to (q, any length, k)."""
 
@@ -44,7 +48,7 @@ class CholeskyWhitener:
     """
 
     scale: jax.Array
-    lower: jax.Array
+    decomposition: jax.Array
 
     @classmethod
     def of(cls, matrix: jax.Array, h: jax.Array, jitter: jax.Array) -> "CholeskyWhitener":
@@ -56,8 +60,8 @@ class CholeskyWhitener:
 
     def _solve(self, vectors: jax.Array, trans: int) -> jax.Array:
         q, m, k = vectors.shape
-        columns = vectors.transpose(2, 0, 1).reshape(len(self.lower), -1, m).mT
-        solved = linalg.solve_triangular(self.lower, columns, trans=trans)
+        columns = vectors.transpose(2, 0, 1).reshape(len(self.decomposition), -1, m).mT
+        solved = linalg.solve_triangular(self.decomposition, columns, trans=trans)
         return solved.mT.reshape(k, q, m).transpose(1, 2, 0)
 
     def whiten(self, vectors: jax.Array) -> jax.Array:

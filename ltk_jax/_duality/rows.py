@@ -6,6 +6,7 @@
 Vectors are whitened, so that the inner product of two is u'da, where da answers the other.
 """
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
@@ -83,7 +84,10 @@ class _WhiteCovariates:
 
 
 class RowSystem:
-    """The equations, factored. h is (m, k), or (m, 1) if the outputs can share a factor."""
+    """The equations, factored. h is (m, k), or (m, 1) if the outputs can share a factor.
+
+    The `decomposition` of an earlier factor of the same equations spares factoring them.
+    """
 
     def __init__(
         self,
@@ -93,8 +97,11 @@ class RowSystem:
         risk: Risk,
         jitter: jax.Array,
         damping: Any = 0,
+        decomposition: jax.Array | None = None,
     ) -> None:
         self.factor, self.scale = gram.whitener(h / (2 * gamma), jitter), jnp.sqrt(2 * gamma)
+        if decomposition is not None:
+            self.factor = dataclasses.replace(self.factor, decomposition=decomposition)  # type: ignore[type-var]
         self.unpenalised: _WhiteIntercept | _WhiteCovariates | None = None
         self.length = None
         if risk.basis is not None:

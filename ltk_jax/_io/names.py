@@ -141,7 +141,13 @@ SCHEMAS = {
     # Results
     "Result": Schema("Result", *_RESULT),
     "KernelResult": Schema("KernelResult", *_RESULT, "norm"),
-    "MKLResult": Schema("MKLResult", *_RESULT, "weights norms", Field("groups", "_groups")),
+    "MKLResult": Schema(
+        "MKLResult",
+        *_RESULT,
+        "weights norms",
+        Field("groups", "_groups"),
+        Field("linear_coef", "_linear_coef", None),
+    ),
     "PerTargetResult": Schema("PerTargetResult", *_RESULT, "weights gamma shares"),
     "SparseResult": Schema("SparseResult", *_RESULT, "weights", Field("centred", "_centred")),
     "SearchResult": Schema("SearchResult", "params value upper_bound"),

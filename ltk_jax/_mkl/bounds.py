@@ -12,7 +12,6 @@ from ltk_jax._duality import bound
 from ltk_jax._duality.arguments import as_dual_coef
 from ltk_jax._mkl.arguments import KernelArguments, as_kernels, kernel_arguments
 from ltk_jax._mkl.constrained import best_multipliers
-from ltk_jax._mkl.derivatives import scores_of
 from ltk_jax.constraints import Constraint
 from ltk_jax.losses import Loss, Square
 
@@ -107,7 +106,7 @@ def _checked_bound(given: KernelArguments, c: jax.Array) -> tuple[jax.Array, Fau
     problem, units, faults, empty = given.problem()
     risk, gamma, diagonals = problem.risk, problem.gamma, problem.kernels.diagonals()
     coef = risk.feasible(2 * gamma * c / units.coef) / (2 * gamma)
-    scores = scores_of(problem, coef)
+    scores = problem.scores_at(coef)
     faults |= empty
     faults["c contains NaN or infinity. Any finite c gives a bound."] = not_finite(c)
     faults["The kernels contain NaN or infinity. Look for missing values."] = not_finite(scores)

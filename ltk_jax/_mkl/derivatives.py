@@ -18,6 +18,7 @@ from jax import lax
 
 from ltk_jax._base.arrays import divide
 from ltk_jax._duality.rows import RowSystem
+from ltk_jax._mkl import ridge
 from ltk_jax._mkl.problem import ActiveSet, MKLProblem, Model, Solution
 from ltk_jax._mkl.weight_set import Ball
 from ltk_jax._mkl.weight_system import WeightSides
@@ -38,6 +39,8 @@ _Conditions = tuple[MKLProblem, ActiveSet]
 
 def differentiable(problem: MKLProblem, solution: Solution) -> Solution:
     """With its numbers as functions of the problem. The bound moves with the objective."""
+    if solution.decomposition is not None:
+        return ridge.differentiable(problem, solution)
     solution = lax.stop_gradient(solution)
     point, active = _stationary(lax.stop_gradient(problem), solution)
     point = implicit.stationary_point(_lagrangian, _inverse_hessian, point, (problem, active))
@@ -47,14 +50,12 @@ def differentiable(problem: MKLProblem, solution: Solution) -> Solution:
     value = bound.value + (objective - solution.objective)
     return solution._replace(
         model=Model(point.x[: problem.weight_set.n], coef, point.intercept),
-        scores=implicit.known_value(lambda x: scores_of(*x), solution.scores, (problem, coef)),
+        scores=implicit.known_value(
+            lambda x: x[0].scores_at(x[1]), solution.scores, (problem, coef)
+        ),
         objective=objective,
         bound=bound._replace(value=value, coef=bound.coef + (coef - old)),
     )
-
-
-def scores_of(problem: MKLProblem, coef: jax.Array) -> jax.Array:
-    return problem.scores(coef, problem.kernels.apply(coef))
 
 
 def _stationary(problem: MKLProblem, solution: Solution) -> tuple[_Unknowns, ActiveSet]:

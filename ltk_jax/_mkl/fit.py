@@ -12,6 +12,7 @@ from ltk_jax._base.inputs import Faults, any_fault, not_finite, screened
 from ltk_jax._duality.arguments import stopping_faults, stopping_rule
 from ltk_jax._duality.bound import refusal_of, shortfall_of, verdict
 from ltk_jax._duality.result import Result, blank_if_refused, deliver
+from ltk_jax._mkl import ridge
 from ltk_jax._mkl.arguments import (
     EarlierModel,
     KernelArguments,
@@ -20,7 +21,7 @@ from ltk_jax._mkl.arguments import (
     kernel_arguments,
 )
 from ltk_jax._mkl.constrained import MISSES_BALL
-from ltk_jax._mkl.derivatives import differentiable, scores_of
+from ltk_jax._mkl.derivatives import differentiable
 from ltk_jax._mkl.problem import MKLProblem, Model, Solution
 from ltk_jax._mkl.results import KernelResult, MKLResult
 from ltk_jax._mkl.solve import solve
@@ -207,12 +208,17 @@ def _program(
     broken, not_psd = _kernel_faults(given, fixed, solution, gap, name)
     bad[f"{name} contains NaN or infinity. Look for missing features."] = broken
 
-    solution = solution if eager else differentiable(problem, solution)
+    linear_coef = None
+    if solution.decomposition is not None and getattr(problem.kernels, "is_factored", False):
+        solution, linear_coef = ridge.in_features(problem, solution, gap <= tol, eager)
+        linear_coef = (linear_coef * units.norm).reshape(*linear_coef.shape[:2], *given.outputs)
+    elif not eager:
+        solution = differentiable(problem, solution)
     (weights, coef, intercept), scores = solution.model, solution.scores
     each, groups = weights, None
     if isinstance(pooled := problem.kernels, PooledKernels):
         members = MKLProblem(pooled.members, problem.risk, problem.gamma, given.weight_set)
-        each, scores, groups = pooled.spread(weights), scores_of(members, coef), pooled.index
+        each, scores, groups = pooled.spread(weights), members.scores_at(coef), pooled.index
     norms = each * root(scores / problem.gamma) * units.norm
     fields = units.fields(
         given.outputs, intercept, solution.bound.coef, solution.objective, solution.lower_bound
@@ -221,7 +227,11 @@ def _program(
     fields |= verdict(gap, tol, *statuses, separated=fixed.risk.is_separated(intercept))
     fields |= {"coef": (coef * units.coef).reshape(-1, *given.outputs), "n_iter": n_iter}
     result: Result = MKLResult(
-        **fields, weights=weights * units.weights, norms=norms, _groups=groups
+        **fields,
+        weights=weights * units.weights,
+        norms=norms,
+        _groups=groups,
+        _linear_coef=linear_coef,
     )
     if name == "gram":
         result = KernelResult(**fields, norm=norms[0])

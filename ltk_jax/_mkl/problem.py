@@ -63,6 +63,7 @@ class Solution(NamedTuple):
         rounding: What the objective may have gained by it; inf for weights outside the region.
         on_boundary: Whether the slacks that vanish at the optimum were set to exactly zero.
         bound: The best bound found, which may come from another c.
+        decomposition: For the square loss on fixed weights, the factor of the rows' equations.
     """
 
     model: Model
@@ -73,6 +74,7 @@ class Solution(NamedTuple):
     rounding: jax.Array
     on_boundary: jax.Array
     bound: Bound
+    decomposition: jax.Array | None = None
 
     @property
     def lower_bound(self) -> jax.Array:
@@ -108,12 +110,15 @@ class MKLProblem:
     def scores(self, coef: jax.Array, images: jax.Array) -> jax.Array:
         return self.gamma * jnp.sum(images * coef, axis=(1, 2))
 
+    def scores_at(self, coef: jax.Array) -> jax.Array:
+        return self.scores(coef, self.kernels.apply(coef))
+
     def combine(self, weights: jax.Array) -> Gram:
         return self.kernels.combine(weights)
 
     def penalty(self, weights: jax.Array, coef: jax.Array) -> jax.Array:
         """gamma c'K c, in a form that can be differentiated."""
-        return weights @ self.scores(coef, self.kernels.apply(coef))
+        return weights @ self.scores_at(coef)
 
     def linearised(self, model: Model, live: jax.Array) -> tuple[jax.Array, Any]:
         """The images in the mask `live`, and what the penalty has beyond weights times scores."""

@@ -1,5 +1,6 @@
 """The results of the fits on Gram matrices, and prediction from them."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -56,6 +57,8 @@ class MKLResult(Result):
     weights: jax.Array
     norms: jax.Array
     _groups: Frozen | None = static(default=None, repr=False)
+    # For fixed weights on few features: their coefficients, with the digits that F c would lose.
+    _linear_coef: jax.Array | None = dataclasses.field(default=None, repr=False)
 
     def predict(self, test_grams: Any, *, covariates: Any = None) -> jax.Array:
         """f + b, (m_test,) or (m_test, k), from the test-by-training kernels (n, m_test, m).

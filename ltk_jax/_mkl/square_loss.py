@@ -49,6 +49,7 @@ class _NewtonState(NamedTuple):
     best: Solution
     n_iter: jax.Array
     done: jax.Array
+    decomposition: jax.Array | None
 
 
 def solve(
@@ -105,7 +106,7 @@ def solve(
             best=best, idle=idle, jitter=jitter, n_iter=state.n_iter + 1, done=done
         )
         if weight_set.is_fixed:
-            return state
+            return state._replace(decomposition=rows.factor.decomposition)
 
         gap, kept_gap = (
             weight_set.support(each, weights[:0], level)[0] - level
@@ -157,11 +158,17 @@ def solve(
     yes, no, count = jnp.asarray(True), jnp.asarray(False), jnp.zeros((), jnp.int32)
     best = problem.unsolved(x, jnp.zeros_like(risk.y), risk.zero_intercept())
     fixed, jitter = jnp.asarray(weight_set.is_fixed), jnp.full_like(tol, eps)
+    decomposition = None
+    if weight_set.is_fixed:
+        shape = jax.eval_shape(
+            lambda: kernels.combine(x).whitener(risk.weight, jitter).decomposition
+        )
+        decomposition = jnp.zeros_like(shape)
     first = _NewtonState(
-        x, x, fixed, yes, x < 0, x, worst, worst, jitter, count, best, count - 1, no
+        x, x, fixed, yes, x < 0, x, worst, worst, jitter, count, best, count - 1, no, decomposition
     )
     last = lax.while_loop(lambda state: ~state.done, iterate, first)
-    return last.best, last.n_iter
+    return last.best._replace(decomposition=last.decomposition), last.n_iter
 
 
 def _minimise_model(

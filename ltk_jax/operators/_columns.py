@@ -14,11 +14,11 @@ from ltk_jax._numerics import linalg
 class LowRankWhitener:
     """For K = R R' with R tall: F v is the least-squares residual of [sqrt(h) v; 0].
 
-    `basis` is orthonormal, and spans [sqrt(h) R; I] for each column of h. Nothing is m by m.
+    `decomposition` is an orthonormal basis of [sqrt(h) R; I] for each column of h.
     """
 
     scale: jax.Array
-    basis: jax.Array
+    decomposition: jax.Array
 
     @classmethod
     def of(cls, root: jax.Array, h: jax.Array) -> "LowRankWhitener":
@@ -29,12 +29,12 @@ class LowRankWhitener:
 
     def _residual(self, vectors: jax.Array) -> jax.Array:
         q, length, k = vectors.shape
-        rows = vectors.transpose(2, 0, 1).reshape(len(self.basis), -1, length)
-        rows -= (rows @ self.basis) @ self.basis.mT
+        rows = vectors.transpose(2, 0, 1).reshape(len(self.decomposition), -1, length)
+        rows -= (rows @ self.decomposition) @ self.decomposition.mT
         return rows.reshape(k, q, length).transpose(1, 2, 0)
 
     def whiten(self, vectors: jax.Array) -> jax.Array:
-        rank = self.basis.shape[2]
+        rank = self.decomposition.shape[2]
         return self._residual(jnp.pad(self.scale * vectors, ((0, 0), (0, rank), (0, 0))))
 
     def unwhiten(self, vectors: jax.Array) -> jax.Array:

@@ -57,6 +57,8 @@ class LowRankKernels:
     def linear_coef(self, result: Any) -> jax.Array:
         """beta_j = lambda_j F_j c from an `MKLResult`, (n, r) or (n, r, k): f_j = beta_j F_j."""
         result._check_fitted_on(self, "this operator")
+        if result._linear_coef is not None:
+            return result._linear_coef
         return _linear_coef(self.features, result._kernel_weights, result.coef)
 
     def diagonals(self) -> jax.Array:
@@ -155,22 +157,22 @@ class _FeatureGram:
 class _FeatureWhitener:
     """It maps v to the residual of [scale v; 0] after least squares on [scale F' roots; I].
 
-    `upper` holds the transposed Cholesky factors of the normal equations. Whitening and then
-    unwhitening projects twice, which removes most of the error that normal equations bring.
+    `decomposition` holds the transposed Cholesky factors of the normal equations. Whitening and
+    then unwhitening projects twice, which removes most of the error that normal equations bring.
     """
 
     features: jax.Array
     roots: jax.Array
     scale: jax.Array
-    upper: jax.Array
+    decomposition: jax.Array
 
     def _residual(self, top: jax.Array, bottom: jax.Array | int) -> tuple[jax.Array, jax.Array]:
         """For the two parts of a batch, (k, q, m) and (k, q, R)."""
         scale = self.scale.T[:, None, :]
         pulls = product((scale * top).reshape(-1, top.shape[2]), self.features.T) * self.roots
         pulls = pulls.reshape(*top.shape[:2], -1) + bottom
-        sides = pulls.reshape(len(self.upper), -1, len(self.roots)).mT
-        fitted = linalg.cho_solve(self.upper.mT, sides).mT.reshape(pulls.shape)
+        sides = pulls.reshape(len(self.decomposition), -1, len(self.roots)).mT
+        fitted = linalg.cho_solve(self.decomposition.mT, sides).mT.reshape(pulls.shape)
         values = product((fitted * self.roots).reshape(-1, len(self.roots)), self.features)
         return top - jnp.where(scale > 0, scale * values.reshape(top.shape), 0), bottom - fitted
 

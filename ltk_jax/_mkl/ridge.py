@@ -1,0 +1,170 @@
+"""The square loss on fixed weights is one linear system, whose factor serves its derivatives too.
+
+With few features and a small gamma, c is large and nearly orthogonal to them, so F c keeps few
+digits. The features' coefficients are then solved for in their own right.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.flatten_util import ravel_pytree
+
+from ltk_jax._base.arrays import divide
+from ltk_jax._base.compiling import product
+from ltk_jax._base.pytrees import select
+from ltk_jax._duality.rows import RowSystem
+from ltk_jax._mkl.problem import MKLProblem, Model, Solution
+from ltk_jax._numerics import implicit, linalg
+
+_Unknowns = tuple[jax.Array, jax.Array]  # c or the features' coefficients, and the intercept
+_PRIMAL_REFINEMENTS = 3
+
+
+def _root(
+    equations: Callable[[Any], Any], point: Any, inverse: Callable[[Any], Any], turns: int
+) -> Any:
+    """`point`, moving so that the affine `equations` stay zero. `inverse` undoes their slope."""
+    flat, unflatten = ravel_pytree(point)
+
+    def solve(rhs: jax.Array) -> jax.Array:
+        return ravel_pytree(inverse(unflatten(rhs)))[0]
+
+    def refined(rough: Callable[[Any], Any]) -> Callable[..., jax.Array]:
+        def solver(times: Callable[[Any], Any], rhs: jax.Array) -> jax.Array:
+            found = rough(rhs)
+            for _ in range(turns - 1):
+                found += rough(rhs - times(found))
+            return found
+
+        return solver
+
+    def tangent(times: Callable[[Any], Any], rhs: jax.Array) -> jax.Array:
+        transposed = refined(lambda x: jax.linear_transpose(solve, flat)(x)[0])
+        return lax.custom_linear_solve(times, rhs, refined(solve), transposed)
+
+    moving = lax.custom_root(
+        lambda x: ravel_pytree(equations(unflatten(x)))[0], flat, lambda _, x: x, tangent
+    )
+    return unflatten(moving)
+
+
+def _moved(solution: Solution, model: Model, scores: jax.Array, objective: jax.Array) -> Solution:
+    """The bound moves with the objective and with c."""
+    bound, still = solution.bound, lax.stop_gradient((objective, model.coef))
+    bound = bound._replace(
+        value=bound.value + (objective - still[0]), coef=bound.coef + (model.coef - still[1])
+    )
+    return solution._replace(model=model, scores=scores, objective=objective, bound=bound)
+
+
+def _fitted(problem: MKLProblem, coef: jax.Array) -> jax.Array:
+    return jnp.sum(problem.kernels.apply(coef), axis=0)
+
+
+def _objective(point: _Unknowns, problem: MKLProblem) -> jax.Array:
+    (coef, intercept), risk = point, problem.risk
+    fitted = _fitted(problem, coef)
+    return risk.value(fitted + risk.unpenalised(intercept)) + problem.gamma * jnp.vdot(coef, fitted)
+
+
+def differentiable(problem: MKLProblem, solution: Solution) -> Solution:
+    """With its numbers as functions of the problem."""
+    solution, fixed = lax.stop_gradient((solution, problem))
+    weights, risk = solution.model.weights, problem.risk
+    gram, w, gamma = fixed.combine(weights), fixed.risk.weight, fixed.gamma
+    rows = RowSystem(
+        gram, 2 * w, gamma, fixed.risk, jnp.zeros_like(gamma), 0, solution.decomposition
+    )
+
+    def equations(point: _Unknowns) -> _Unknowns:
+        coef, intercept = point
+        error = _fitted(problem, coef) + risk.unpenalised(intercept) * risk.has_unpenalised - risk.y
+        return risk.weight * error + problem.gamma * coef, risk.totals(
+            coef
+        ) if risk.has_unpenalised else intercept
+
+    def inverse(rhs: _Unknowns) -> _Unknowns:
+        direct = jnp.where(
+            w > 0, 0, rhs[0] / gamma
+        )  # A row of no weight has an equation by itself.
+        side = rows.whiten(divide(rhs[0], w) - gram.apply(direct))
+        da, db = rows.solve(side, 2 * gamma * (rhs[1] - fixed.risk.totals(direct)))
+        return direct + da / (2 * gamma), db if risk.has_unpenalised else rhs[1]
+
+    point = _root(equations, solution.model[1:], inverse, 2)
+    scores = implicit.known_value(
+        lambda x: x[0].scores_at(x[1]), solution.scores, (problem, point[0])
+    )
+    objective = implicit.optimal_value(_objective, solution.objective, point, problem)
+    return _moved(solution, Model(weights, *point), scores, objective)
+
+
+def in_features(
+    problem: MKLProblem, solution: Solution, converged: jax.Array, eager: bool
+) -> tuple[Solution, jax.Array]:
+    """For kernels of few features: `differentiable`, and the features' coefficients (n, r, k).
+
+    If the fit has `converged`, they and the intercept keep the values that were certified.
+    """
+    solution, fixed = lax.stop_gradient((solution, problem))
+    weights, coef, intercept = solution.model
+
+    def products(problem: MKLProblem) -> tuple[Callable[..., jax.Array], Callable[..., jax.Array]]:
+        gram: Any = problem.combine(weights)
+        roots = jnp.sqrt(gram.weights)[:, None]
+        return (
+            lambda beta: jnp.where(gram.kept, product((roots * beta).T, gram.features).T, 0),
+            lambda c: roots * product(gram.features, c),
+        )
+
+    def errors(point: _Unknowns, problem: MKLProblem) -> jax.Array:
+        risk = problem.risk
+        return (
+            products(problem)[0](point[0])
+            + risk.unpenalised(point[1]) * risk.has_unpenalised
+            - risk.y
+        )
+
+    def equations(point: _Unknowns, problem: MKLProblem = problem) -> _Unknowns:
+        pulls, risk = problem.risk.weight * errors(point, problem), problem.risk
+        totals = risk.totals(pulls) if risk.has_unpenalised else point[1]
+        return products(problem)[1](pulls) + problem.gamma * point[0], totals
+
+    risk, correlate, decomposition = fixed.risk, products(fixed)[1], solution.decomposition
+    assert decomposition is not None
+    basis = jnp.ones_like(risk.weight) if risk.basis is None else risk.basis
+    cross = correlate(risk.weight * basis)
+    leaning = linalg.cho_solve(decomposition[0].T, cross) / fixed.gamma
+    schur = linalg.pinv(basis.T @ (risk.weight * basis) - cross.T @ leaning, hermitian=True)
+
+    def inverse(rhs: _Unknowns) -> _Unknowns:
+        beta = linalg.cho_solve(decomposition[0].T, rhs[0]) / fixed.gamma
+        if not risk.has_unpenalised:
+            return beta, rhs[1]
+        level = schur @ (jnp.atleast_2d(rhs[1]) - cross.T @ beta)
+        return beta - leaning @ level, level.reshape(rhs[1].shape)
+
+    def refine(_: int, point: _Unknowns) -> _Unknowns:
+        return jax.tree.map(jnp.subtract, point, inverse(equations(point, fixed)))
+
+    given = correlate(coef), intercept
+    point = lax.fori_loop(0, _PRIMAL_REFINEMENTS, refine, given)
+    beta, intercept = select(converged, given, point)
+    values = beta, intercept, coef, solution.scores, solution.objective
+    if not eager:
+        point = _root(equations, point, inverse, 2)
+        error, weight, gamma = errors(point, problem), problem.risk.weight, problem.gamma
+        scores = gamma * jnp.sum(point[0].reshape(len(weights), -1) ** 2, axis=1)
+        moving = (
+            *point,
+            -weight * error / gamma,
+            scores,
+            jnp.sum(weight * error**2) + jnp.sum(scores),
+        )
+        values = jax.tree.map(lambda x, dx: x + (dx - lax.stop_gradient(dx)), values, moving)
+    beta, intercept, coef, scores, objective = values
+    found = _moved(solution, Model(weights, coef, intercept), scores, objective)
+    return found, beta.reshape(len(weights), -1, beta.shape[1])
