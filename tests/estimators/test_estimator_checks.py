@@ -7,10 +7,10 @@ from ltk_jax import estimators
 from ltk_jax.estimators import _padding
 
 # test_estimators.py makes the same comparison at a tolerance that suits the solvers.
-_TOO_FINE = {
-    "check_sample_weight_equivalence_on_dense_data": "It compares predictions to 1e-7, and a fit "
-    "stops at a relative gap of 1e-6."
-}
+_TOO_FINE = dict.fromkeys(
+    [f"check_sample_weight_equivalence_on_{kind}_data" for kind in ("dense", "sparse")],
+    "It compares predictions to 1e-7, and a fit stops at a relative gap of 1e-6.",
+)
 
 
 @pytest.mark.slow
