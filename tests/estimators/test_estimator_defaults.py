@@ -149,7 +149,7 @@ def test_the_lasso_chooses_as_well_as_scikit_learns_and_keeps_its_columns():
 
 @slow
 def test_beyond_a_sample_the_choice_costs_no_more(monkeypatch):
-    monkeypatch.setattr(ltk.estimators._mkl, "SAMPLE_ROWS", 128)
+    monkeypatch.setattr(ltk.estimators._mkl_model, "SAMPLE_ROWS", 128)
     model = MKLRegressor(n_components=40).fit(X_NEW, Y_NEW)
     assert model.storage_ == "low-rank"
     assert np.mean((model.predict(X) - np.sin(2 * X[:, 0]) - X[:, 1]) ** 2) < 0.01
