@@ -68,6 +68,12 @@ def constant(tree: T) -> T:
     )
 
 
+def shares_of(weight: Any) -> Any:
+    """Weights over their sum, or zeros if all are zero. A constant."""
+    xp, weight = namespace(weight), constant(weight)
+    return weight / xp.where(xp.any(weight > 0), xp.sum(weight), 1)
+
+
 def power_of_two(size: Any) -> jax.Array:
     """The largest at or below `size`, or 1 if that is 0, negative or not finite. A constant."""
     xp, size, precision = namespace(size), constant(size), np.finfo(size.dtype)

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ltk_jax._base.arrays import constant, namespace, power_of_two
+from ltk_jax._base.arrays import constant, namespace, power_of_two, shares_of
 from ltk_jax._base.inputs import _as_real, as_shifted, cast, private_copy
 from ltk_jax._base.pytrees import pytree
 from ltk_jax._numerics import linalg
@@ -67,7 +67,7 @@ def orthonormal_basis(
 ) -> tuple[jax.Array, BasisChange]:
     """Columns (m, 1 + q) whose weighted mean products are those of the identity, or else zero."""
     xp, (Z, origin, rounding), weight = namespace(given, weight), given, constant(weight)
-    share = weight / xp.where(xp.any(weight > 0), xp.sum(weight), 1)
+    share = shares_of(weight)
     unit = power_of_two(xp.max(xp.where(weight > 0, xp.abs(Z), 0), axis=0))
     Z = xp.where(xp.abs(Z) / fill_ratio < unit, Z, 0) / unit
     mean = constant(xp.sum(share * Z, axis=0)) * fit_intercept

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ltk_jax._base.arrays import constant, namespace, power_of_two
+from ltk_jax._base.arrays import constant, namespace, power_of_two, shares_of
 from ltk_jax._base.compiling import on_host_if_known
 from ltk_jax._base.inputs import Faults, as_shifted, cast, cast_scalar, not_finite
 from ltk_jax._base.pytrees import pytree, static
@@ -155,7 +155,7 @@ def standardise(
     xp, y, weight, loss = namespace(risk), risk.y, risk.weight, risk.loss
     faults, row_weight = risk.faults() | gamma_faults(gamma), power_of_two(xp.max(weight))
     weight, unit, slope = weight / row_weight, xp.ones_like(gamma), row_weight
-    share = constant(weight / xp.where(xp.any(weight > 0), xp.sum(weight), 1))
+    share = shares_of(weight)
     if risk.absorbs_offsets:
         centre = central_entry(y, weight)
         y, origin = y - centre, origin + centre
@@ -190,7 +190,7 @@ def central_entry(values: jax.Array, weight: jax.Array) -> jax.Array:
     """
     xp, (values, weight) = namespace(values, weight), constant((values, weight))
     values = xp.where(weight > 0, values, 0)
-    mean = xp.sum(weight / xp.where(xp.any(weight > 0), xp.sum(weight), 1) * values, axis=0)
+    mean = xp.sum(shares_of(weight) * values, axis=0)
     nearest = xp.argmin(xp.where(weight > 0, xp.abs(values - mean), xp.inf), axis=0)
     return xp.take_along_axis(values, nearest[None], axis=0)[0]
 

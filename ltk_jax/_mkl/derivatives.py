@@ -44,18 +44,12 @@ def differentiable(problem: MKLProblem, solution: Solution) -> Solution:
     solution = lax.stop_gradient(solution)
     point, active = _stationary(lax.stop_gradient(problem), solution)
     point = implicit.stationary_point(_lagrangian, _inverse_hessian, point, (problem, active))
-    old, bound = solution.model.coef, solution.bound
+    old = solution.model.coef
     coef = implicit.known_value(lambda x: x[0] / (2 * x[1]), old, (point.dual, problem.gamma))
     objective = implicit.optimal_value(_lagrangian, solution.objective, point, (problem, active))
-    value = bound.value + (objective - solution.objective)
-    return solution._replace(
-        model=Model(point.x[: problem.weight_set.n], coef, point.intercept),
-        scores=implicit.known_value(
-            lambda x: x[0].scores_at(x[1]), solution.scores, (problem, coef)
-        ),
-        objective=objective,
-        bound=bound._replace(value=value, coef=bound.coef + (coef - old)),
-    )
+    scores = implicit.known_value(lambda x: x[0].scores_at(x[1]), solution.scores, (problem, coef))
+    model = Model(point.x[: problem.weight_set.n], coef, point.intercept)
+    return solution.moving(model, scores, objective)
 
 
 def _stationary(problem: MKLProblem, solution: Solution) -> tuple[_Unknowns, ActiveSet]:

@@ -80,6 +80,14 @@ class Solution(NamedTuple):
     def lower_bound(self) -> jax.Array:
         return self.bound.value - self.rounding
 
+    def moving(self, model: Model, scores: jax.Array, objective: jax.Array) -> "Solution":
+        """With these differentiable forms of its numbers. The bound moves with them."""
+        value = self.bound.value + (objective - self.objective)
+        bound = self.bound._replace(
+            value=value, coef=self.bound.coef + (model.coef - self.model.coef)
+        )
+        return self._replace(model=model, scores=scores, objective=objective, bound=bound)
+
     def improved(self, new: "Solution", scanned: jax.Array, handicap: jax.Array) -> "Solution":
         """With the model of `new` if that is better, and its bound if that covers every kernel.
 

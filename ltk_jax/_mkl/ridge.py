@@ -23,9 +23,7 @@ _Unknowns = tuple[jax.Array, jax.Array]  # c or the features' coefficients, and 
 _PRIMAL_REFINEMENTS = 3
 
 
-def _root(
-    equations: Callable[[Any], Any], point: Any, inverse: Callable[[Any], Any], turns: int
-) -> Any:
+def _root(equations: Callable[[Any], Any], point: Any, inverse: Callable[[Any], Any]) -> Any:
     """`point`, moving so that the affine `equations` stay zero. `inverse` undoes their slope."""
     flat, unflatten = ravel_pytree(point)
 
@@ -35,9 +33,7 @@ def _root(
     def refined(rough: Callable[[Any], Any]) -> Callable[..., jax.Array]:
         def solver(times: Callable[[Any], Any], rhs: jax.Array) -> jax.Array:
             found = rough(rhs)
-            for _ in range(turns - 1):
-                found += rough(rhs - times(found))
-            return found
+            return found + rough(rhs - times(found))
 
         return solver
 
@@ -49,15 +45,6 @@ def _root(
         lambda x: ravel_pytree(equations(unflatten(x)))[0], flat, lambda _, x: x, tangent
     )
     return unflatten(moving)
-
-
-def _moved(solution: Solution, model: Model, scores: jax.Array, objective: jax.Array) -> Solution:
-    """The bound moves with the objective and with c."""
-    bound, still = solution.bound, lax.stop_gradient((objective, model.coef))
-    bound = bound._replace(
-        value=bound.value + (objective - still[0]), coef=bound.coef + (model.coef - still[1])
-    )
-    return solution._replace(model=model, scores=scores, objective=objective, bound=bound)
 
 
 def _fitted(problem: MKLProblem, coef: jax.Array) -> jax.Array:
@@ -82,24 +69,22 @@ def differentiable(problem: MKLProblem, solution: Solution) -> Solution:
     def equations(point: _Unknowns) -> _Unknowns:
         coef, intercept = point
         error = _fitted(problem, coef) + risk.unpenalised(intercept) * risk.has_unpenalised - risk.y
-        return risk.weight * error + problem.gamma * coef, risk.totals(
-            coef
-        ) if risk.has_unpenalised else intercept
+        totals = risk.totals(coef) if risk.has_unpenalised else intercept
+        return risk.weight * error + problem.gamma * coef, totals
 
     def inverse(rhs: _Unknowns) -> _Unknowns:
-        direct = jnp.where(
-            w > 0, 0, rhs[0] / gamma
-        )  # A row of no weight has an equation by itself.
+        # A row of no weight has an equation by itself.
+        direct = jnp.where(w > 0, 0, rhs[0] / gamma)
         side = rows.whiten(divide(rhs[0], w) - gram.apply(direct))
         da, db = rows.solve(side, 2 * gamma * (rhs[1] - fixed.risk.totals(direct)))
         return direct + da / (2 * gamma), db if risk.has_unpenalised else rhs[1]
 
-    point = _root(equations, solution.model[1:], inverse, 2)
+    point = _root(equations, solution.model[1:], inverse)
     scores = implicit.known_value(
         lambda x: x[0].scores_at(x[1]), solution.scores, (problem, point[0])
     )
     objective = implicit.optimal_value(_objective, solution.objective, point, problem)
-    return _moved(solution, Model(weights, *point), scores, objective)
+    return solution.moving(Model(weights, *point), scores, objective)
 
 
 def in_features(
@@ -155,7 +140,7 @@ def in_features(
     beta, intercept = select(converged, given, point)
     values = beta, intercept, coef, solution.scores, solution.objective
     if not eager:
-        point = _root(equations, point, inverse, 2)
+        point = _root(equations, point, inverse)
         error, weight, gamma = errors(point, problem), problem.risk.weight, problem.gamma
         scores = gamma * jnp.sum(point[0].reshape(len(weights), -1) ** 2, axis=1)
         moving = (
@@ -166,5 +151,5 @@ def in_features(
         )
         values = jax.tree.map(lambda x, dx: x + (dx - lax.stop_gradient(dx)), values, moving)
     beta, intercept, coef, scores, objective = values
-    found = _moved(solution, Model(weights, coef, intercept), scores, objective)
+    found = solution.moving(Model(weights, coef, intercept), scores, objective)
     return found, beta.reshape(len(weights), -1, beta.shape[1])

@@ -13,6 +13,7 @@ from ltk_jax._continuous.fit import fit_continuous
 from ltk_jax.estimators import _left_out, _padding
 from ltk_jax.estimators._alpha import AlphaRange
 from ltk_jax.estimators._base import distinct
+from ltk_jax.estimators._covariates import level
 from ltk_jax.estimators._expansion import KernelEstimator, KernelRegressor, RowFunction
 from ltk_jax.estimators._roles import Classifier
 from ltk_jax.estimators._solving import on_host
@@ -126,9 +127,9 @@ class _Continuous(KernelEstimator):
                 total += (gram := np.asarray(gram)[:m, :m])
                 parts.append(gram @ result.coef[:m])
             ridge = _left_out.kernel_ridge(total, weight, alpha)
-            level = self._covariates_.level(result, training.X)
+            rest = level(result, self._covariates_(training.X))
             basis = self._covariates_.basis(training.X, weight, self.fit_intercept)
-            return _left_out.left_out(ridge, y[:m], np.array(parts), level, weight, basis)
+            return _left_out.left_out(ridge, y[:m], np.array(parts), rest, weight, basis)
 
         return Posed(
             fit,

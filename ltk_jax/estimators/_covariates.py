@@ -3,15 +3,24 @@
 import dataclasses
 from typing import Any, Self
 
+import jax
 import numpy as np
 import scipy.sparse
 from scipy import linalg
 
+from ltk_jax._base.inputs import is_traced
 from ltk_jax.estimators import _coding
 
 
 def dense(X: Any) -> np.ndarray:
     return X.toarray() if scipy.sparse.issparse(X) else X
+
+
+def level(result: Any, Z: np.ndarray | None) -> Any:
+    """Z a + b. Unless the result is being traced it is NumPy's, which compiles nothing."""
+    parts = result.intercept, result.covariate_coef
+    intercept, coef = parts if is_traced(parts) else jax.tree.map(np.asarray, parts)
+    return intercept if Z is None else Z @ coef + intercept
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,11 +64,3 @@ class CovariateColumns:
             return y
         basis = self.basis(X, weight, fit_intercept)
         return y - basis @ ((weight / weight.sum() * basis.T) @ y)
-
-    def level(self, result: Any, X: Any) -> Any:
-        """Z a + b at the rows X."""
-        return (
-            result.intercept
-            if (Z := self(X)) is None
-            else Z @ result.covariate_coef + result.intercept
-        )

@@ -19,6 +19,7 @@ from ltk_jax.estimators import _chosen, _left_out, _padding, _precomputed, _solv
 from ltk_jax.estimators._alpha import AlphaRange
 from ltk_jax.estimators._base import distinct, widest_precision
 from ltk_jax.estimators._coding import moments
+from ltk_jax.estimators._covariates import level
 from ltk_jax.estimators._expansion import KernelEstimator, RowFunction
 from ltk_jax.estimators._memory import budget_in_bytes
 from ltk_jax.estimators._roles import Classifier
@@ -264,15 +265,12 @@ class MKLModel(KernelEstimator):
         y, Z = training.y[rows], self._covariates_(training.X)
         options["covariates"] = Z = Z if Z is None else Z[rows]
 
-        def level(result: Any) -> Any:
-            return result.intercept + (0 if Z is None else Z @ result.covariate_coef)
-
         def fit(alpha: Any, weight: np.ndarray, **stopping: Any) -> Any:
             weight = _padding.with_zero_rows(weight)
             return solve(kernels, y, alpha, sample_weight=weight, **options | stopping)
 
         def scores(result: Any) -> jax.Array:
-            return _training_values(kernels, result._kernel_weights, result.coef, level(result))
+            return _training_values(kernels, result._kernel_weights, result.coef, level(result, Z))
 
         def attributes(result: Any) -> dict[str, Any]:
             if not isinstance(kernels, LowRankKernels):
@@ -287,7 +285,7 @@ class MKLModel(KernelEstimator):
             basis = self._covariates_.basis(
                 training.X, weight[: len(training.y)], self.fit_intercept
             )
-            found = _left_out.left_out(ridge, y, parts, level(result), weight, basis[rows])
+            found = _left_out.left_out(ridge, y, parts, level(result, Z), weight, basis[rows])
             return found[: len(training.y)]
 
         size, side, read = 1.0, m, m

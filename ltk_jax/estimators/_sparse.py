@@ -15,7 +15,7 @@ from ltk_jax.constraints._base import as_constraint
 from ltk_jax.estimators import _coding, _left_out, _padding
 from ltk_jax.estimators._alpha import AlphaRange
 from ltk_jax.estimators._base import Estimator, distinct
-from ltk_jax.estimators._covariates import dense
+from ltk_jax.estimators._covariates import dense, level
 from ltk_jax.estimators._groups import NamedGroups, over_coded
 from ltk_jax.estimators._roles import Classifier, Regressor
 from ltk_jax.estimators._training import Posed, Training
@@ -101,8 +101,7 @@ class _Sparse(Estimator):
         def scores(result: Any) -> Any:
             if is_traced(result):
                 return result.predict(table, covariates=Z)
-            level = 0 if Z is None else Z @ np.asarray(result.covariate_coef)
-            return X @ np.asarray(result.coef) + np.asarray(result.intercept) + level
+            return X @ np.asarray(result.coef) + level(result, Z)
 
         def left_out(result: Any, alpha: float, weight: np.ndarray) -> np.ndarray:
             weights = np.asarray(constraint._spread(result.weights, X.shape[1]))
@@ -113,9 +112,9 @@ class _Sparse(Estimator):
             ridge = _left_out.feature_ridge(features, weight, alpha / (2 - options["squared"]))
             groups = _left_out.tied(weights[used]).astype(bool)
             parts = np.reshape([columns[:, g] @ coef[g] for g in groups], (-1, *y[:m].shape))
-            level = self._covariates_.level(result, training.X) + shift @ coef
+            rest = level(result, self._covariates_(training.X)) + shift @ coef
             basis = self._covariates_.basis(training.X, weight, intercept)
-            return _left_out.left_out(ridge, y[:m], parts, level, weight, basis)
+            return _left_out.left_out(ridge, y[:m], parts, rest, weight, basis)
 
         is_closed = self._has_square_loss() and min(m, d) * y[0].size <= _MOST_FREE_COLUMNS
         is_closed &= self.groups is None and not isinstance(constraint, OverlappingGroups)

@@ -116,8 +116,8 @@ def scored_fit(
 
 def _mixtures(
     grams: jax.Array, rows: Risk, candidates: jax.Array, gammas: jax.Array | None
-) -> tuple[Mixtures, jax.Array, jax.Array]:
-    """Each candidate at unit variance; the sum of its weights; and its gammas, (C, g)."""
+) -> tuple[Mixtures, jax.Array, jax.Array, jax.Array]:
+    """Each candidate at unit variance; its weights' sum; its trace; and its gammas, (C, g)."""
     sizes, variances = Mixtures(grams, rows, candidates).sizes()
     weights = divide(candidates, variances)
     # A kernel of no variance fits nothing, so any weight will do.
@@ -127,17 +127,16 @@ def _mixtures(
         candidates / power_of_two(jnp.max(sizes)),
     )
     totals, total_weight = jnp.sum(weights, axis=1), jnp.sum(rows.weight)
-    if gammas is not None:
-        return Mixtures(grams, rows, weights), totals, jnp.outer(totals, gammas)
-    # Below this share of the diagonal, rounding would leave no certificate.
-    share = 10 * jnp.finfo(grams.dtype).eps ** 0.5 / jnp.sum(rows.weight > 0, dtype=grams.dtype)
-    lowest = share * jnp.maximum(weights @ sizes, 1)[:, None]
-    powers = np.linspace(0, 1, N_GAMMAS, dtype=grams.dtype)
-    return (
-        Mixtures(grams, rows, weights),
-        totals,
-        total_weight * lowest**powers * 100 ** (1 - powers),
-    )
+    diagonals = weights @ sizes
+    if gammas is None:
+        # Below this share of the diagonal, rounding would leave no certificate.
+        share = 10 * jnp.finfo(grams.dtype).eps ** 0.5 / jnp.sum(rows.weight > 0, dtype=grams.dtype)
+        lowest = share * jnp.maximum(diagonals, 1)[:, None]
+        powers = np.linspace(0, 1, N_GAMMAS, dtype=grams.dtype)
+        gammas = total_weight * lowest**powers * 100 ** (1 - powers)
+    else:
+        gammas = jnp.outer(totals, gammas)
+    return Mixtures(grams, rows, weights), totals, diagonals * total_weight, gammas
 
 
 def _certify(
@@ -185,7 +184,7 @@ def _fit(
         bad |= {message: jnp.any(x) for message, x in gamma_faults(gammas).items()}
         gammas = gammas.ravel() * standard.gamma
     rows = dataclasses.replace(risk, y=risk.y[:, :1])
-    mixtures, totals, gammas = _mixtures(grams, rows, candidates, gammas)
+    mixtures, totals, traces, gammas = _mixtures(grams, rows, candidates, gammas)
     size = power_of_two(jnp.max(jnp.where(risk.weight > 0, jnp.abs(risk.y), 0), axis=0))
     white = mixtures.whiten(y := risk.y / size)
     choice, spectra = search.search(*lax.stop_gradient((mixtures, gammas, white)))
@@ -196,7 +195,6 @@ def _fit(
     coef, intercept, objective, lower, null_loss, variances = _certify(
         mixtures, y, mixtures.roots * u, weights, gamma
     )
-    traces = mixtures.weights @ mixtures.sizes()[0] * jnp.sum(risk.weight)
     not_psd = Faults(
         {
             f"grams {ASYMMETRIC}": is_asymmetric(mixtures.counted(grams)),
