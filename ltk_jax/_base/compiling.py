@@ -84,8 +84,14 @@ def is_eager() -> bool:
         return type(trace).__name__ == "EvalTrace"
 
 
-def compiled(*static_names: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
-    """`jax.jit` at full precision, with the named arguments static."""
+def compiled(
+    *static_names: str, measures_pairs: bool = False
+) -> Callable[[Callable[P, T]], Callable[P, T]]:
+    """`jax.jit` at full precision, with the named arguments static.
+
+    What `measures_pairs` of rows goes without the options for solvers, which on JAX 0.10 slow
+    distances sixfold.
+    """
 
     def decorate(function: Callable[P, T]) -> Callable[P, T]:
         traceable = full_precision(_sharded_automatically(function))
@@ -95,7 +101,7 @@ def compiled(*static_names: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
         @functools.wraps(function)
         def call(*args: P.args, **kwargs: P.kwargs) -> T:
             # Only an outermost `jit` may have options.
-            is_alone = is_eager() and jax.default_backend() == "cpu"
+            is_alone = not measures_pairs and is_eager() and jax.default_backend() == "cpu"
             return (alone if is_alone else nested)(*args, **kwargs)
 
         return call

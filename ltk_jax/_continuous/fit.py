@@ -120,7 +120,7 @@ def _warm_start(init: Any, given: ContinuousArguments) -> _Warm | None:
         )
     parts = init.params, init.weights, init.dual_coef
     params, weights, coef = (cast(x, "init", given.X.dtype) for x in parts)
-    return params, weights, coef, given.standard.units.earlier_intercept(init)
+    return params, weights, coef, given.standard.units.earlier_intercept(init, given.outputs)
 
 
 def _filling(slots: int, positions: jax.Array, weights: jax.Array) -> Mixture:

@@ -54,6 +54,7 @@ class ContinuousResult(Result):
     columns: tuple[str, ...] | None = static()
     # X less an origin, and that origin, where float32 would lose the rows' distances otherwise.
     _shifted: tuple[jax.Array, jax.Array] | None = dataclasses.field(default=None, repr=False)
+    _follows_gamma = False
 
     @property
     def _rows(self) -> jax.Array:

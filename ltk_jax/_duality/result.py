@@ -52,6 +52,8 @@ class Result:
     _covariate_centre: tuple[jax.Array, jax.Array] | None = dataclasses.field(
         default=None, kw_only=True, repr=False
     )
+    # Whether the fields keep their meaning from one gamma to the next, and so can be predicted.
+    _follows_gamma = True
 
     @property
     def _level(self) -> jax.Array:

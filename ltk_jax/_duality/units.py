@@ -33,7 +33,7 @@ FILL_RATIO = 64
 
 
 class EarlierIntercept(NamedTuple):
-    """Of an earlier result: b, and a if it had the same number of covariates."""
+    """Of an earlier result: b, and if the fit has covariates a, which is zero unless it suits."""
 
     intercept: jax.Array
     covariate_coef: jax.Array | None
@@ -94,20 +94,25 @@ class Units:
 
     def standard_intercept(self, earlier: EarlierIntercept) -> jax.Array:
         value, coef = earlier.intercept.reshape(-1), earlier.covariate_coef
-        if self.covariates is not None:
+        if self.covariates is not None and coef is not None:
             origin = self.covariates.origin
-            coef = jnp.outer(0 * origin, value) if coef is None else coef.reshape(len(origin), -1)
+            coef = coef.reshape(len(origin), -1)
             value = self.covariates.to_basis @ jnp.vstack([value + origin @ coef, coef])
         return (value - self.origin) / self.y
 
-    def earlier_intercept(self, init: Any, intercept: Any = None) -> EarlierIntercept:
-        """What `standard_intercept` takes, from a result, whose own `intercept` may be replaced."""
-        coef, dtype = getattr(init, "covariate_coef", None), self.y.dtype
-        suits = self.covariates and coef is not None and len(coef) == len(self.covariates.origin)
-        return EarlierIntercept(
-            cast(init.intercept if intercept is None else intercept, "init", dtype),
-            cast(coef, "init", dtype) if suits else None,
-        )
+    def earlier_intercept(
+        self, init: Any, outputs: tuple[int, ...], intercept: Any = None
+    ) -> EarlierIntercept:
+        """What `standard_intercept` takes, from a result or None. `intercept` replaces its own."""
+        if intercept is None:
+            intercept = np.zeros(outputs) if init is None else init.intercept
+        intercept = cast(intercept, "init", self.y.dtype)
+        if self.covariates is None:
+            return EarlierIntercept(intercept, None)
+        coef: Any = getattr(init, "covariate_coef", None)
+        shape = len(self.covariates.origin), *outputs
+        coef = coef if np.shape(coef) == shape else np.zeros(shape)
+        return EarlierIntercept(intercept, cast(coef, "init", self.y.dtype))
 
 
 class Standard(NamedTuple):

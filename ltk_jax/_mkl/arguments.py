@@ -82,19 +82,19 @@ class KernelArguments:
         bad, empty = set_faults(problem, self.constraint, self.weight_set.n)
         return problem, units, faults | bad, empty
 
-    def warm_start(self, init: Any) -> EarlierModel | None:
-        """The model in an earlier result, if there is one."""
-        if init is None:
-            return None
+    def warm_start(self, init: Any) -> EarlierModel:
+        """The model in an earlier result; or with None, zeros, which are a cold start."""
         (n, m), dtype = self.kernels.shape, self.kernels.dtype
         n = n if self.constraint is None else self.constraint._n_weights(n)
         weights, coef = getattr(init, "weights", np.ones(1)), getattr(init, "dual_coef", ())
+        if init is None:
+            weights, coef = np.zeros(n), np.zeros((m, *self.outputs))
         if np.shape(weights) != (n,) or np.shape(coef) != (m, *self.outputs):
             raise ValueError(
                 f"init must be the result of a fit of the same size: {n} weights, and a dual_coef "
                 f"of shape {(m, *self.outputs)}. Leave it as None to start afresh."
             )
-        intercept = self.standard.units.earlier_intercept(init)
+        intercept = self.standard.units.earlier_intercept(init, self.outputs)
         return cast(weights, "init", dtype), cast(coef, "init", dtype), intercept
 
 

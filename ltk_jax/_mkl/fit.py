@@ -1,9 +1,11 @@
 """Fits with one kernel, and with the best combination of finitely many."""
 
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from ltk_jax._base.arrays import root
@@ -12,7 +14,7 @@ from ltk_jax._base.inputs import Faults, any_fault, not_finite, screened
 from ltk_jax._duality.arguments import stopping_faults, stopping_rule
 from ltk_jax._duality.bound import refusal_of, shortfall_of, verdict
 from ltk_jax._duality.result import Result, blank_if_refused, deliver
-from ltk_jax._mkl import ridge
+from ltk_jax._mkl import column_generation, ridge
 from ltk_jax._mkl.arguments import (
     EarlierModel,
     KernelArguments,
@@ -25,11 +27,12 @@ from ltk_jax._mkl.derivatives import differentiable
 from ltk_jax._mkl.problem import MKLProblem, Model, Solution
 from ltk_jax._mkl.results import KernelResult, MKLResult
 from ltk_jax._mkl.solve import solve
-from ltk_jax.constraints import Constraint
+from ltk_jax.constraints import Constraint, Orthant
 from ltk_jax.losses import Loss, Square
 from ltk_jax.operators._pooled import PooledKernels
 from ltk_jax.operators._psd import stack_faults
 from ltk_jax.operators._stored import StoredKernels
+from ltk_jax.operators._tiled import TiledKernels
 
 
 def fit_kernel(
@@ -178,28 +181,58 @@ def fit_structured_mkl(
 def _fit(given: KernelArguments, tol: Any, max_iter: Any, init: Any, name: str) -> Any:
     """`name` is the kernels' in messages: "gram" for one, which gives a `KernelResult`."""
     tol, max_iter = stopping_rule(tol, max_iter, given.kernels.dtype)
-    faults, warm = screened(stopping_faults(tol, max_iter)), given.warm_start(init)
-    return deliver(*_program(given, tol, max_iter, warm, faults, name=name, eager=is_eager()))
+    faults, eager = screened(stopping_faults(tol, max_iter)), is_eager()
+    # With zeros for no start, a cold fit and the warm ones after it share a program.
+    warm = given.warm_start(init) if init is not None or eager else None
+    if name == "gram" and given.standard.risk.is_square:  # A closed form needs no start.
+        warm = None
+    program = _tiled_program if isinstance(given.kernels, TiledKernels) else _program
+    program = functools.partial(program, given, tol, max_iter, faults, name=name, eager=eager)
+    in_rounds = eager and _may_use_rounds(given, warm)
+    result, faults, gives_up = program(warm, np.int32(0), in_rounds=in_rounds)
+    if in_rounds and np.asarray(gives_up):
+        result, faults, _ = program(given.warm_start(result), result.n_iter, in_rounds=False)
+    return deliver(result, faults)
 
 
-@compiled("name", "eager")
-def _program(
+def _may_use_rounds(given: KernelArguments, warm: EarlierModel | None) -> bool:
+    """Only the host can see that a working set has overflowed, so no traced fit asks this."""
+    if warm is None or not getattr(given.kernels, "reads_singly", False):
+        return False
+    if given.constraint is not None and not isinstance(given.constraint, Orthant):
+        return False
+    risk, priced = given.standard.risk, given.standard.units.priced
+    has_room = int(np.count_nonzero(warm[0])) <= column_generation.MOST_KEPT
+    return has_room and column_generation.suits(given.weight_set, risk.is_square and not priced)
+
+
+def _solved(
     given: KernelArguments,
     tol: jax.Array,
     max_iter: jax.Array,
-    earlier: EarlierModel | None,
     faults: Faults,
+    earlier: EarlierModel | None,
+    n_spent: Any,
     name: str,
     eager: bool,
-) -> tuple[Result, Faults]:
-    """An `eager` call needs no derivatives, and raises where a traced one needs NaN."""
+    in_rounds: bool,
+) -> tuple[Result, Faults, jax.Array | None]:
+    """The result, its faults, and whether the rounds gave up. `n_spent` steps have been taken.
+
+    An `eager` call needs no derivatives, and raises where a traced one needs NaN.
+    """
     problem, units, bad, empty = given.problem()
     bad |= faults
     warm = None
     if earlier is not None:
         weights, coef = earlier[0] / units.weights, earlier[1].reshape(problem.risk.y.shape)
         warm = Model(weights, coef / units.coef, units.standard_intercept(earlier[2]))
-    solution, n_iter = solve(problem, tol, jnp.where(any_fault(bad | empty), 0, max_iter), warm)
+    allowed = jnp.where(any_fault(bad | empty), 0, max_iter - n_spent)
+    if in_rounds and warm is not None:
+        solution, n_iter, gives_up = column_generation.solve_in_rounds(problem, tol, allowed, warm)
+    else:
+        (solution, n_iter), gives_up = solve(problem, tol, allowed, warm), None
+    n_iter += n_spent
     fixed = lax.stop_gradient(problem)
     gap = fixed.gap(solution)
     if given.constraint is not None:
@@ -235,7 +268,11 @@ def _program(
     )
     if name == "gram":
         result = KernelResult(**fields, norm=norms[0])
-    return result if eager else blank_if_refused(result, given), bad | empty | not_psd
+    return result if eager else blank_if_refused(result, given), bad | empty | not_psd, gives_up
+
+
+_program = compiled("name", "eager", "in_rounds")(_solved)
+_tiled_program = compiled("name", "eager", "in_rounds", measures_pairs=True)(_solved)
 
 
 def _kernel_faults(

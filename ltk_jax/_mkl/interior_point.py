@@ -87,10 +87,14 @@ class _Evaluation(NamedTuple):
 
 
 def solve(
-    problem: MKLProblem, tol: jax.Array, max_iter: jax.Array, warm: Model | None
+    problem: MKLProblem,
+    tol: jax.Array,
+    max_iter: jax.Array,
+    warm: Model | None,
+    enough: jax.Array | None = None,
 ) -> tuple[Solution, jax.Array]:
     """The best solution met, and the number of steps."""
-    method = _InteriorPoint(problem, tol, max_iter)
+    method = _InteriorPoint(problem, tol, max_iter, enough)
     last = lax.while_loop(lambda state: ~state.done, method.iterate, method.start(warm))
     return last.best, last.n_iter
 
@@ -103,8 +107,10 @@ def _worth_keeping(gram: Gram) -> DenseGram | None:
 class _InteriorPoint:
     """What stays constant during a solve, and the parts of one iteration."""
 
-    def __init__(self, problem: MKLProblem, tol: jax.Array, max_iter: jax.Array) -> None:
-        self.problem, self.tol, self.max_iter = problem, tol, max_iter
+    def __init__(
+        self, problem: MKLProblem, tol: jax.Array, max_iter: jax.Array, enough: jax.Array | None
+    ) -> None:
+        self.problem, self.tol, self.max_iter, self.enough = problem, tol, max_iter, enough
         self.pairs, self.diagonals = Pairs(problem), problem.kernels.diagonals()
         self.null_loss, self.eps = problem.risk.null_value(), float(jnp.finfo(tol.dtype).eps)
         self.crossover_gap = _CROSSOVER * jnp.maximum(tol, 100 * self.eps)
@@ -152,6 +158,8 @@ class _InteriorPoint:
         done = (problem.gap(best) <= self.tol) & (best.on_boundary | ~hopeful)
         done |= state.is_last | ~jnp.isfinite(seen.scale + jnp.sum(seen.found.scores))
         done |= weight_set.misses_ball(best.bound.value, self.null_loss)
+        if self.enough is not None:
+            done |= (seen.distance < self.enough * seen.scale) & jnp.isfinite(best.rounding)
         state = state._replace(best=best, done=done, gram=None)
         state = lax.cond(
             done, lambda: state, lambda: self.step(self.widen(state, seen), rows, seen)

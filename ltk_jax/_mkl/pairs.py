@@ -127,18 +127,23 @@ class Pairs:
             t = jnp.where(inside & (risk.null_value() == 0), 0, t)
         if risk.loss.log_link:  # The mean is exp(z), so z must start moderate.
             t /= jnp.maximum(jnp.max(jnp.abs(gram.apply(risk.join(t) / (2 * gamma)))) / 10, 1)
+        retreat: Any = 1
         if warm is not None:
-            old = risk.split(2 * gamma * warm.coef)
+            is_warm = jnp.any(warm.coef != 0)
+            retreat, old = jnp.where(is_warm, RETREAT, 1), risk.split(2 * gamma * warm.coef)
             size = divide(mean(jnp.abs(old)), mean(t))
             t *= jnp.where(size > 0, jnp.minimum(size, 1), 1)
-            t, intercept = old + RETREAT * (t - old), warm.intercept * risk.has_unpenalised
+            t, intercept = (
+                old + retreat * (t - old),
+                warm.intercept * is_warm * risk.has_unpenalised,
+            )
 
         slack = self.sides * (t - self.bounds)
         slope, _ = risk.loss._conjugate_derivatives(risk.y, t, slack[-1])
         z = gram.apply(risk.join(t) / (2 * gamma)) + risk.unpenalised(intercept)
         residual = gain - slope - sign * z
         typical = mean(jnp.abs(residual)) + risk.loss.classifies
-        typical = jnp.where(typical > 0, typical, 1) * (1 if warm is None else RETREAT)
+        typical = jnp.where(typical > 0, typical, 1) * retreat
         typical *= jnp.any(t != 0) | (not risk.loss.log_link)  # One bound alone would push t off 0.
         multiplier = jnp.maximum(-self.sides * residual, 0) + typical
         return PrimalDual(t, intercept, self.join(slack, x, 1, 1), self.join(multiplier, 1, 1, 1))

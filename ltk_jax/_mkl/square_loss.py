@@ -26,8 +26,8 @@ from ltk_jax._mkl.weight_system import JITTER_GROWTH, MOST_JITTER, WeightSystem
 
 # Iterations without progress that count as a stall. Each may halve a step.
 _PATIENCE = 10
-# The model is solved to this share of the gap, or closer once convergence is quadratic.
-_ACCURACY = 0.005
+# The model is solved to this share of what can be gained, or closer once convergence is quadratic.
+_ACCURACY = 0.1
 # The last step is solved to this share of the tolerance, which makes its zeros plain.
 _LAST_ACCURACY = 1e-4
 _MODEL_STEPS = 40  # enough to gain sixteen digits
@@ -53,13 +53,19 @@ class _NewtonState(NamedTuple):
 
 
 def solve(
-    problem: MKLProblem, tol: jax.Array, max_iter: jax.Array, warm: Model | None
+    problem: MKLProblem,
+    tol: jax.Array,
+    max_iter: jax.Array,
+    warm: Model | None,
+    enough: jax.Array | None,
 ) -> tuple[Solution, jax.Array]:
     """The best solution met, and the number of steps."""
     kernels, weight_set = problem.kernels, problem.weight_set
     risk, gamma = problem.risk, problem.gamma
     eps, diagonals = float(jnp.finfo(tol.dtype).eps), kernels.diagonals()
     goal = jnp.maximum(tol, 100 * eps)
+
+    is_cold = warm is None or ~jnp.any(warm.weights > 0)
 
     def iterate(state: _NewtonState) -> _NewtonState:
         weights, (_, coef, intercept) = state.weights, state.best.model
@@ -75,12 +81,16 @@ def solve(
         intercept += jnp.where(factored, db, 0)
 
         fitted, last = gram.apply(coef), state.n_iter + 1 >= max_iter
-        scanned = state.scans | last
-        images = fitted[None]
-        if weight_set.n > 1:
-            images = kernels.apply(coef, (state.interior > 0) | scanned)
-        scores, penalty = problem.scores(coef, images), gamma * jnp.vdot(coef, fitted)
+        penalty = gamma * jnp.vdot(coef, fitted)
         objective = risk.value(fitted + risk.unpenalised(intercept)) + penalty
+        images, scanned = fitted[None], state.scans | last | weight_set.is_fixed
+        if weight_set.n > 1:
+            # A scan can certify only if the kernels in use are within the tolerance themselves.
+            highest = jnp.where(state.idle > 1, jnp.inf, penalty + 2 * goal * objective)
+            highest = jnp.where(state.on_boundary, highest, -jnp.inf)
+            live = (state.interior > 0) | scanned
+            images, scanned = working_set.read(problem, coef, live, highest)
+        scores = problem.scores(coef, images)
         level = weights @ scores
         found = problem.unsolved(weights, coef, intercept)._replace(
             fitted=fitted,
@@ -112,25 +122,34 @@ def solve(
             weight_set.support(each, weights[:0], level)[0] - level
             for each in (scores, jnp.where(state.interior > 0, scores, 0))
         )
-        ceiling = state.base_objective * (1 + 1e3 * eps) + 0.1 * state.base_gap
+        if enough is not None:
+            done |= factored & (gap < enough * objective)
+        ceiling = state.base_objective * (1 + 1e3 * eps + 0.1 * goal) + 0.1 * state.base_gap
+        ceiling += found.rounding
         accepted = factored & (objective <= ceiling)
         # Where the optimal c is not unique, only an interior point finds one that certifies.
         accepted &= ~state.on_boundary | (kept_gap < state.base_gap / 2)
 
         # Convergence is quadratic, so from here one step is enough.
         is_final = (gap <= 0.1 * jnp.sqrt(goal) * objective) | (idle > 2) & (gap < 0.01 * objective)
-        wanted = jnp.minimum(_ACCURACY, jnp.sqrt(divide(gap, objective))) * gap
-        wanted = jnp.where(is_final, jnp.maximum(_LAST_ACCURACY * tol, 10 * eps) * level, wanted)
-        free = (state.interior > 0) | working_set.promising(scores, level, gap)
-        returned = state.returned | (free & (state.interior == 0))
+        is_first = is_cold & (state.n_iter == 0)
+        free = (state.interior > 0) | working_set.promising(scores, level, gap) | is_first
+        returned = state.returned | (free & (state.interior == 0) & ~is_first)
         # The Hessian of -1 / E is that of E, without the direction of y.
         white, y = rows.whiten(images).white, whitened.white[1]
         white -= divide(jnp.tensordot(white, y, 2), jnp.vdot(y, y))[:, None, None] * y
         system = WeightSystem(weight_set, white, free, jitter)
+        # A tiny weight can hold the gap wide open while little is left to gain. A barrier on the
+        # scale of the gap would then keep pushing it away, so the scale is that of the gain.
+        is_simplex, curvature, excess = weight_set.p == 1, system.diagonal, scores - level
+        gain = jnp.max(excess * jnp.clip(weights + divide(excess, curvature), 0, 1))
+        gain = jnp.where(is_simplex, jnp.minimum(gap, gain), gap)
+        wanted = jnp.minimum(_ACCURACY, jnp.sqrt(divide(gap, objective))) * gain
+        wanted = jnp.where(is_final, jnp.minimum(_LAST_ACCURACY * tol * level, wanted), wanted)
+        wanted = jnp.maximum(wanted, 10 * eps * level)
         x, z = _minimise_model(weight_set, system, weights, scores, gap, wanted, accepted & ~done)
 
         # Taking a weight away moves its score by less than its shortfall z.
-        is_simplex, curvature = weight_set.p == 1, system.diagonal
         leaves = (x * (curvature + level / working_set.NEGLIGIBLE) < z) & ~returned & is_simplex
         interior = jnp.where(leaves & ~is_final, 0, x)
         vanishes = is_final & (x * (curvature + level) < z) & is_simplex
@@ -147,14 +166,17 @@ def solve(
             weights=weight_set.normalised(jnp.where(accepted & vanishes, 0, interior)),
             interior=interior,
             on_boundary=accepted & is_final,
-            scans=is_final | state.on_boundary | (unsettled & (~scanned | (gap > kept_gap))),
+            scans=(state.on_boundary & scanned) | (unsettled & (~scanned | (gap > kept_gap))),
             returned=returned,
+            done=done,
             base=base[0],
             base_objective=base[1],
             base_gap=base[2],
         )
 
     x, worst = working_set.starting_weights(problem, warm), jnp.full_like(tol, jnp.inf)
+    if weight_set.is_sparse and weight_set.n > 2 * working_set.FIRST:
+        x = jnp.where(is_cold, weight_set.normalised(x * working_set.first_kernels(len(x))), x)
     yes, no, count = jnp.asarray(True), jnp.asarray(False), jnp.zeros((), jnp.int32)
     best = problem.unsolved(x, jnp.zeros_like(risk.y), risk.zero_intercept())
     fixed, jitter = jnp.asarray(weight_set.is_fixed), jnp.full_like(tol, eps)

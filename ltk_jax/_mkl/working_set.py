@@ -6,6 +6,8 @@ scan can certify.
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 
 from ltk_jax._base.arrays import divide
 from ltk_jax._mkl.problem import MKLProblem, Model
@@ -21,6 +23,30 @@ ENTRY = 0.3
 UNSETTLED_GAP = 0.1
 # The share of a cold start that is mixed into a warm one, to take it off the boundary.
 RETREAT = 0.01
+# A cold start combines no more kernels than this.
+FIRST = 48
+
+
+def first_kernels(n: int) -> np.ndarray:
+    """Their mask. It is random, since a stride could fall in step with the order of a bank."""
+    return np.random.default_rng(0).permutation(n) < FIRST
+
+
+def read(
+    problem: MKLProblem, coef: jax.Array, live: jax.Array, highest: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """The images in the mask `live`, or all if no score there is above `highest`; and which."""
+    State = tuple[jax.Array, jax.Array, jax.Array]
+
+    def turn(state: State) -> State:
+        images, is_read, wanted = state
+        images += problem.kernels.apply(coef, wanted)
+        is_read |= wanted
+        return images, is_read, ~is_read & (jnp.max(problem.scores(coef, images)) <= highest)
+
+    start = jnp.zeros((len(live), *coef.shape), coef.dtype), jnp.zeros_like(live), live
+    images, is_read, _ = lax.while_loop(lambda state: jnp.any(state[2]), turn, start)
+    return images, jnp.all(is_read)
 
 
 def promising(scores: jax.Array, level: jax.Array, gap: jax.Array) -> jax.Array:

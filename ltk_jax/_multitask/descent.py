@@ -13,6 +13,7 @@ from ltk_jax._base.compiling import compiled
 from ltk_jax._base.pytrees import select
 from ltk_jax._multitask.penalty import Eigenbasis, singular_axes
 from ltk_jax._multitask.problem import TaskCandidate, TaskProblem
+from ltk_jax._multitask.smooth_loss import smooth_loss
 from ltk_jax._multitask.spectra import BoundedSpectrum
 from ltk_jax._numerics import linalg
 from ltk_jax._numerics.momentum import Motion, Point, accelerate
@@ -89,6 +90,7 @@ def descend(
         return problem.certify(
             start.V, start.intercept, start.U, start.eigen, start.t
         ), 0 * max_iter
+    loss = smooth_loss(problem)
     # A first guess at the curvature in V. Each step corrects it by the curvature that it meets.
     curvature = jnp.max(totals(risk.weight * problem.squares)) / start.V.shape[1]
     curvature = 2 * jnp.where(curvature > 0, curvature * problem.penalty.stretch(), 1)
@@ -100,14 +102,15 @@ def descend(
 
     def advance(run: _ProxMotion) -> _ProxMotion:
         def step(start: Point, slope: jax.Array, length: jax.Array) -> tuple[Point, tuple]:
-            target, intercept = start.coef - length * problem.collect(slope), start.intercept
-            axes = functools.partial(_next_axes, problem, run)
-            V, U, eigen = problem.penalty.prox(target, 2 * problem.gamma * length, axes)
+            by_V, by_intercept = loss.gradients(slope)
+            axes, intercept = functools.partial(_next_axes, problem, run), start.intercept
+            shift = 2 * problem.gamma * length
+            V, U, eigen = problem.penalty.prox(start.coef - length * by_V, shift, axes)
             if risk.fit_intercept:
-                intercept -= length * divide(totals(slope), metric)
-            return Point(V, intercept, problem.predict(V, intercept)), (U, eigen)
+                intercept -= length * divide(by_intercept, metric)
+            return loss.point(V, intercept), (U, eigen)
 
-        trial = accelerate(run.motion, risk.value, step, inner)
+        trial = accelerate(run.motion, loss.slope_at, step, inner, loss.variable)
         # Each refusal shortens the step by a factor, so there cannot be many in a row.
         U, eigen = select(trial.taken, trial.by_product, (run.U, run.eigen))
         return _ProxMotion(trial.motion, U, eigen, run.steps_left - trial.taken)
@@ -116,7 +119,8 @@ def descend(
         count = jnp.minimum(search.run.steps_left, max_iter - search.n_iter)
         run = search.run._replace(steps_left=count)
         run = lax.while_loop(lambda run: run.steps_left > 0, advance, run)
-        (V, intercept, z), best, n_iter = run.motion.point, search.best, search.n_iter + count
+        (V, intercept, _), best, n_iter = run.motion.point, search.best, search.n_iter + count
+        z = problem.predict(V, intercept)
         t = jnp.where(count == 0, start.t, risk.split(-jax.grad(risk.value)(z)))
         found = problem.certify(V, intercept, run.U, run.eigen, t)
 
@@ -137,7 +141,7 @@ def descend(
         limit = jnp.minimum(jnp.minimum(max_iter, _MOST_STEPS), search.marked_at + _PATIENCE)
         return (search.run.steps_left == 0) | (search.best.gap > tol) & (search.n_iter < limit)
 
-    point = Point(start.V, start.intercept, problem.predict(start.V, start.intercept))
+    point = loss.point(start.V, start.intercept)
     zero, motion = jnp.zeros_like(max_iter), Motion.at_rest(point, 1 / curvature)
     run = _ProxMotion(motion, start.U, start.eigen, zero)
     first = _TaskDescent(run, start, zero, start.gap, start.gap, zero)

@@ -3,9 +3,12 @@
 Each method finds the blocks on which the answer is constant, with no derivative. The answer is
 then the mean over each block, which JAX differentiates exactly.
 
-Every loop writes to its arrays first and reads them afterwards. The other way round, XLA copies the
-arrays on every turn. Each also carries few values, since on a CPU JAX 0.12 compiles a long loop
-whole only if its body has at most eight kernels, and is otherwise fifty times slower.
+A CPU visits the nodes one by one. An accelerator's host drives each turn of a loop, so there the
+sweeps go by pointer doubling instead, and a chain is treated as a forest.
+
+Every loop over nodes writes to its arrays first and reads them afterwards. The other way round, XLA
+copies the arrays on every turn. Each also carries few values, since on a CPU JAX 0.12 compiles a
+long loop whole only if its body has at most eight kernels, and is otherwise fifty times slower.
 """
 
 from typing import Any
@@ -14,6 +17,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ltk_jax._numerics.doubling import DoublingSweeps
 from ltk_jax._numerics.implicit import known_value
 
 
@@ -60,12 +64,49 @@ def _pool_violators(values: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 def decreasing_fit(values: jax.Array) -> jax.Array:
-    """The closest sequence that never increases, in linear time."""
-    fit, blocks = _pool_violators(jax.lax.stop_gradient(values))
+    """The closest sequence that never increases."""
+
+    def by_splitting(values: jax.Array) -> tuple[jax.Array, jax.Array]:
+        parents = np.maximum(np.arange(len(values), dtype=np.int32) - 1, 0)
+        blocks = _forest_blocks(values, parents, DoublingSweeps.of_chain(len(values)))
+        return _block_means(values, blocks), blocks
+
+    fit, blocks = jax.lax.platform_dependent(
+        jax.lax.stop_gradient(values), cpu=_pool_violators, default=by_splitting
+    )
     return known_value(lambda pair: _block_means(*pair), fit, (values, blocks))
 
 
-def _forest_blocks(values: jax.Array, parents: jax.Array) -> jax.Array:
+class _NodeSweeps:
+    """`DoublingSweeps` in linear time, with a turn for each node."""
+
+    def gains(self, excess: jax.Array, above: jax.Array) -> jax.Array:
+        def gather(carry: tuple, _: None) -> tuple[tuple, None]:
+            gains, node, total = carry
+            gains = _put(gains, _at(above, node), total)
+            node = node - 1
+            return (gains, node, _at(gains, _at(above, node)) + jax.nn.relu(_at(gains, node))), None
+
+        n, gains = len(excess), jnp.append(excess, 0)
+        last = jnp.int32(n - 1)
+        start = (gains, last, gains[above[last]] + jax.nn.relu(gains[last]))
+        return jax.lax.scan(gather, start, length=n)[0][0][:n]
+
+    def inherited(self, names: jax.Array, above: jax.Array) -> jax.Array:
+        def inherit(carry: tuple, _: None) -> tuple[tuple, None]:
+            names, node, name = carry
+            names = _put(names, node, name)
+            node = node + 1
+            inherited = _at(names, _at(above, node))
+            return (names, node, jnp.where(inherited >= n, inherited, _at(names, node))), None
+
+        n, start = len(names), (jnp.append(names, 0), jnp.int32(0), names[0])
+        return jax.lax.scan(inherit, start, length=n)[0][0][:n]
+
+
+def _forest_blocks(
+    values: jax.Array, parents: np.ndarray, sweeps: _NodeSweeps | DoublingSweeps
+) -> jax.Array:
     """Split blocks until none splits. Parents come before children, and a root is its own parent.
 
     A block's nodes whose answer is at least its mean form the rooted subtree with the largest
@@ -80,36 +121,19 @@ def _forest_blocks(values: jax.Array, parents: jax.Array) -> jax.Array:
         means = _block_means(values, blocks)
         excess = values - means + 4 * eps * jnp.abs(means)  # Ties stay together.
         above = jnp.where(blocks == nodes, n, parents)
-
-        def gather(carry: tuple, _: None) -> tuple[tuple, None]:
-            gains, node, total = carry
-            gains = _put(gains, _at(above, node), total)
-            node = node - 1
-            return (gains, node, _at(gains, _at(above, node)) + jax.nn.relu(_at(gains, node))), None
-
-        last = jnp.int32(n - 1)
-        gains = jnp.append(excess, 0)
-        start = (gains, last, gains[above[last]] + jax.nn.relu(gains[last]))
-        gains = jax.lax.scan(gather, start, length=n)[0][0][:n]
-
+        gains = sweeps.gains(excess, above)
         # A node that starts a new block is marked by adding n to its name; its subtree inherits.
         names = jnp.where((gains < 0) & (blocks != nodes), nodes + n, blocks)
-
-        def inherit(carry: tuple, _: None) -> tuple[tuple, None]:
-            names, node, name = carry
-            names = _put(names, node, name)
-            node = node + 1
-            inherited = _at(names, _at(above, node))
-            return (names, node, jnp.where(inherited >= n, inherited, _at(names, node))), None
-
-        names = jax.lax.scan(inherit, (jnp.append(names, 0), nodes[0], names[0]), length=n)[0][0]
-        return names[:n] % n, jnp.any(names >= n)
+        names = sweeps.inherited(names, above)
+        return names % n, jnp.any(names >= n)
 
     def tops(state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         blocks, _ = state
         return blocks[blocks], jnp.any(blocks[blocks] != blocks)
 
-    trees, _ = jax.lax.while_loop(lambda state: state[1], tops, (parents, jnp.asarray(True)))
+    trees, _ = jax.lax.while_loop(
+        lambda state: state[1], tops, (jnp.asarray(parents), jnp.asarray(True))
+    )
     return jax.lax.while_loop(lambda state: state[1], split, (trees, jnp.asarray(True)))[0]
 
 
@@ -119,6 +143,10 @@ def forest_fit(values: jax.Array, parents: np.ndarray, order: np.ndarray) -> jax
     `order` lists the nodes with each parent before its children.
     """
     rank = np.argsort(order).astype(np.int32)
-    ranked_parents = jnp.asarray(rank[np.where(parents[order] < 0, order, parents[order])])
-    blocks = _forest_blocks(jax.lax.stop_gradient(values)[order], ranked_parents)
+    ranked = rank[np.where(parents[order] < 0, order, parents[order])]
+    blocks = jax.lax.platform_dependent(
+        jax.lax.stop_gradient(values)[order],
+        cpu=lambda values: _forest_blocks(values, ranked, _NodeSweeps()),
+        default=lambda values: _forest_blocks(values, ranked, DoublingSweeps.of(ranked)),
+    )
     return _block_means(values, blocks[rank])

@@ -51,19 +51,22 @@ class Trial(NamedTuple):
 
 def accelerate(
     motion: Motion,
-    loss: Callable[[jax.Array], jax.Array],
+    slope_at: Callable[[jax.Array], jax.Array],
     step: Callable[[Point, jax.Array, jax.Array], tuple[Point, Any]],
     inner: Callable[[Point, Point], jax.Array],
+    variable: Callable[[Point], jax.Array] = lambda point: point.z,
 ) -> Trial:
-    """Try `step(start, the loss's slope in z, length)`, which gives a point and any by-product."""
+    """Try `step(start, slope, length)`, which gives a point and any by-product.
+
+    `slope_at(z)` is the loss's slope in `variable`, which like z is linear in the coefficients.
+    """
     point, previous, age, length = motion
     ahead = jax.tree.map(lambda new, old: new + age / (age + 3) * (new - old), point, previous)
-    slope_at = jax.grad(loss)
     slope = slope_at(ahead.z)
     new, by_product = step(ahead, slope, length)
     move, progress = (jax.tree.map(jnp.subtract, new, origin) for origin in (ahead, point))
     distance = inner(move, move)
-    curvature = divide(jnp.vdot(slope_at(new.z) - slope, move.z), distance)
+    curvature = divide(jnp.vdot(slope_at(new.z) - slope, variable(move)), distance)
     curvature = jnp.where(jnp.isnan(curvature), jnp.inf, curvature)  # The loss overflowed.
     settled = ~(distance > (4 * jnp.finfo(length.dtype).eps) ** 2 * inner(new, new))
     taken = (curvature * length <= 1) | settled

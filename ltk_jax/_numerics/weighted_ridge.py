@@ -121,8 +121,8 @@ def _steps(problem: Ridge, point: Iterate) -> tuple[Iterate, Iterate]:
 
 
 def _start(problem: Ridge, warm: tuple[jax.Array, jax.Array] | None) -> Iterate:
-    region, level = problem.region, 1 if warm is None else _RETREAT
     weights, c = warm or (jnp.zeros(0, problem.y.dtype), jnp.zeros_like(problem.y))
+    region, level = problem.region, jnp.where(jnp.any(c != 0), _RETREAT, jnp.ones_like(problem.rho))
     x = jnp.pad(weights, (0, region.size - len(weights))) + level
     primal = jnp.append(x, jnp.maximum(0.03 * level, region.apply(x) - region.rhs))
     # Multipliers grow slowly and shrink fast, and high-order differences need large ones.
@@ -140,7 +140,7 @@ def solve(
 
     Each step also lands on the boundary. The method stops when that point's relative `gap_of` is
     within `tol` and its zeros are beyond doubt, or else returns the one with the least gap.
-    `warm` is (lambda, c).
+    `warm` is (lambda, c); zeros are a cold start.
     """
 
     def turn(state: tuple) -> tuple:

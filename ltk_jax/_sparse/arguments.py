@@ -1,12 +1,13 @@
 """From the arguments of the sparse fits to the problem that they describe."""
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax import lax
 
+from ltk_jax._base.compiling import compiled
 from ltk_jax._base.inputs import (
     Faults,
     _as_real,
@@ -18,6 +19,7 @@ from ltk_jax._base.inputs import (
     screened,
 )
 from ltk_jax._base.pytrees import pytree, static
+from ltk_jax._duality.arguments import gamma_faults
 from ltk_jax._duality.units import Standard, Units, standard_form
 from ltk_jax._sparse.columns import Columns
 from ltk_jax._sparse.matrices import DenseMatrix, Matrix, SparseMatrix, as_sparse, is_sparse
@@ -28,6 +30,34 @@ from ltk_jax.losses import Loss
 
 _BAD_X = "X contains NaN or infinity. Drop or fill the missing values."
 _BAD_RIDGE = "ridge must be finite, and zero or more."
+
+
+class Statistics(NamedTuple):
+    """What takes a pass over X.
+
+    Attributes:
+        centre, centred: What an intercept takes from each column, about its mean; and X less that.
+        sizes, squares: Each row's largest entry, and each standard column's squared norm.
+    """
+
+    centre: jax.Array | None
+    centred: Matrix | None
+    sizes: jax.Array
+    squares: jax.Array
+
+
+@compiled("fit_intercept")
+def _statistics(
+    X: Matrix, weight: jax.Array, parts: Parts | None, fit_intercept: bool
+) -> Statistics:
+    weight = lax.stop_gradient(weight)
+    centre = lax.stop_gradient(X).mean(weight) if fit_intercept else None
+    centred = None if centre is None else X.less(centre)
+    X, parts = lax.stop_gradient((centred or X, parts))
+    sizes = X.row_sizes()
+    return Statistics(
+        centre, centred, sizes, Columns.of(X, sizes, weight, parts)[0].squares(weight)
+    )
 
 
 @pytree
@@ -44,6 +74,7 @@ class SparseArguments:
     parts: Parts | None
     ridge: jax.Array | None
     outputs: tuple[int, ...] = static()
+    known: Statistics | None = None
 
     @property
     def dtype(self) -> Any:
@@ -54,20 +85,26 @@ class SparseArguments:
         """The numbers of rows, and of the coordinates that the set applies to."""
         return self.X.shape[0], self.X.shape[1] if self.parts is None else len(self.parts.factors)
 
-    def centre(self) -> jax.Array | None:
-        """What an intercept takes from each column of X: about its mean, and a constant."""
-        if not self.standard.risk.fit_intercept:
-            return None
-        X, weight = lax.stop_gradient((self.X, self.standard.risk.weight))
-        return X.mean(weight)
+    def statistics(self) -> Statistics:
+        risk = self.standard.risk
+        return self.known or _statistics(self.X, risk.weight, self.parts, risk.fit_intercept)
+
+    def measured(self) -> "SparseArguments":
+        """With its statistics, which do not depend on gamma."""
+        return dataclasses.replace(self, known=self.statistics())
+
+    def with_gamma_times(self, factor: Any) -> "SparseArguments":
+        factor, standard = cast_scalar(factor, "gamma", self.dtype), self.standard
+        faults = standard.faults | screened(gamma_faults(factor))
+        standard = standard._replace(gamma=np.asarray(standard.gamma) * factor, faults=faults)
+        return dataclasses.replace(self, standard=standard)
 
     def problem(self) -> tuple[SparseProblem, Units, Faults, Faults]:
         """Inside `jit`: the problem in standard units, its bad values, and if its set is empty."""
         risk, constraint, d = self.standard.risk, self.constraint, self.shape[1]
-        X = self.X if (centre := self.centre()) is None else self.X.less(centre)
-        columns, unit, sizes = Columns.of(X, risk.weight, self.parts)
+        _, centred, sizes, squares = self.statistics()
+        columns, unit = Columns.of(centred or self.X, sizes, risk.weight, self.parts)
         _, gamma, units, faults = self.standard.with_features(unit)
-        squares = lax.stop_gradient(columns).squares(risk.weight)
         ridge = None if self.ridge is None else self.ridge * (units.norm / units.slope) / unit
         problem = SparseProblem(
             columns, squares, risk, gamma, ridge, constraint, units.weights, not units.priced

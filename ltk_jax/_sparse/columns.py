@@ -2,7 +2,6 @@
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from ltk_jax._base.arrays import power_of_two
 from ltk_jax._base.pytrees import pytree
@@ -22,13 +21,12 @@ class Columns:
 
     @classmethod
     def of(
-        cls, X: Matrix, row_weights: jax.Array, parts: Parts | None
-    ) -> tuple["Columns", jax.Array, jax.Array]:
-        """With the unit that X is divided by, and each row's largest entry."""
-        sizes = lax.stop_gradient(X).row_sizes()
+        cls, X: Matrix, sizes: jax.Array, row_weights: jax.Array, parts: Parts | None
+    ) -> tuple["Columns", jax.Array]:
+        """With the unit that X is divided by. `sizes` holds each row's largest entry."""
         largest = jnp.max(sizes, where=row_weights > 0, initial=0)
         unit = power_of_two(largest)
-        return cls(X, 1 / unit, ~(sizes / FILL_RATIO > largest), parts), unit, sizes
+        return cls(X, 1 / unit, ~(sizes / FILL_RATIO > largest), parts), unit
 
     def joined(self, coef: jax.Array) -> jax.Array:
         """From these columns' coefficients to those of X."""

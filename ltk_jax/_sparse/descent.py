@@ -152,7 +152,7 @@ def descend(
     view = _Subproblem(problem, columns)
 
     def advance(state: _DescentState) -> _DescentState:
-        trial = accelerate(state.motion, problem.risk.value, view.step, view.inner)
+        trial = accelerate(state.motion, jax.grad(problem.risk.value), view.step, view.inner)
         residual = root(trial.distance) / state.motion.length
         goal = jnp.where(state.goal < 0, reduction * residual, state.goal)
         reached = residual, jnp.where(trial.settled, jnp.inf, goal)

@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from ltk_jax._base.compiling import compiled, is_eager
-from ltk_jax._base.inputs import Faults, any_fault, cast, is_traced, screened
+from ltk_jax._base.inputs import Faults, any_fault, cast_leaves, is_traced, screened
 from ltk_jax._base.pytrees import select
 from ltk_jax._duality.arguments import stopping_faults, stopping_rule
 from ltk_jax._duality.result import blank_if_refused, deliver
@@ -77,8 +77,20 @@ def fit_sparse(
     """
     options = squared, loss, sample_weight, fit_intercept, covariates, penalty_factors, ridge
     given = sparse_arguments(X, y, gamma, constraint, *options)
+    return _fit(given, tol, max_iter, init)
+
+
+def along_gamma(tol: Any, max_iter: Any, **arguments: Any) -> Callable[..., SparseResult]:
+    """`fit_sparse` as a function of gamma and init, with X and y measured only once."""
+    given = jax.device_put(sparse_arguments(gamma=1.0, **arguments).measured())
+    return lambda gamma, init: _fit(given.with_gamma_times(gamma), tol, max_iter, init)
+
+
+def _fit(given: SparseArguments, tol: Any, max_iter: Any, init: Any) -> SparseResult:
     stopping, eager = stopping_rule(tol, max_iter, given.dtype), is_eager()
-    faults, warm = screened(stopping_faults(*stopping)), _warm_start(init, given)
+    # With zeros for no start, a cold fit and the warm ones after it share a program.
+    warm = _warm_start(init, given) if init is not None or eager else None
+    faults = screened(stopping_faults(*stopping))
     methods = _methods(given)
     # Each is a program of its own, so a call that the first settles never compiles the second.
     best: Any = None
@@ -114,7 +126,7 @@ class _Earlier(NamedTuple):
         (level, slopes), weights = self.intercept, self.weights / units.weights
         if slopes is not None and self.covariate_origin is not None:
             level = level - self.covariate_origin @ slopes
-        if (centre := given.centre()) is not None:
+        if (centre := given.statistics().centre) is not None:
             level += (given.origin - self.origin + centre) @ coef
         intercept = units.standard_intercept(EarlierIntercept(level, slopes))
         if given.parts is not None:
@@ -124,11 +136,15 @@ class _Earlier(NamedTuple):
         return jax.tree.map(lambda x: jnp.where(jnp.isfinite(x), x, 0), warm)
 
 
-def _warm_start(init: Any, given: SparseArguments) -> _Earlier | None:
-    if init is None:
-        return None
-    (m, d), outputs = given.X.shape, given.outputs
+def _warm_start(init: Any, given: SparseArguments) -> _Earlier:
+    (m, d), outputs, units = given.X.shape, given.outputs, given.standard.units
     shapes = {"coef": (d, *outputs), "weights": (given.constraint._n_weights(given.shape[1]),)}
+    covariate_origin: Any = (
+        None if units.covariates is None else np.zeros(len(units.covariates.origin))
+    )
+    if init is None:
+        fields = [np.zeros(shape) for shape in (*shapes.values(), (m, *outputs), d)]
+        return _earlier(given, fields, units.earlier_intercept(None, outputs), covariate_origin)
     if not isinstance(init, SparseResult) or any(
         np.shape(getattr(init, name)) != shape for name, shape in shapes.items()
     ):
@@ -139,9 +155,14 @@ def _warm_start(init: Any, given: SparseArguments) -> _Earlier | None:
         )
     c = init.dual_coef if len(init.dual_coef) == m else np.zeros((m, *outputs))
     origin, level = init._centred or (np.zeros(d), init._level)
-    parts = [cast(x, "init", given.dtype) for x in (init.coef, init.weights, c, origin)]
-    intercept, centre = given.standard.units.earlier_intercept(init, level), init._covariate_centre
-    return _Earlier(*parts, intercept, centre and cast(centre[0], "init", given.dtype))  # type: ignore[call-arg]
+    centre, intercept = init._covariate_centre, units.earlier_intercept(init, outputs, level)
+    if centre and covariate_origin is not None and centre[0].shape == covariate_origin.shape:
+        covariate_origin = centre[0]
+    return _earlier(given, [init.coef, init.weights, c, origin], intercept, covariate_origin)
+
+
+def _earlier(given: SparseArguments, fields: list, intercept: Any, origin: Any) -> _Earlier:
+    return cast_leaves(_Earlier._make([*fields, intercept, origin]), "init", given.dtype)
 
 
 @compiled("method", "eager")

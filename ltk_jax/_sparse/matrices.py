@@ -66,7 +66,9 @@ class DenseMatrix:
         return product(c.T, self.values).T
 
     def take(self, columns: jax.Array, most_repeats: int = 1) -> "DenseMatrix":
-        return DenseMatrix(self.values[:, columns])
+        # Entry by entry, since XLA would gather whole columns and then transpose them twice.
+        places = jnp.broadcast_to(columns, (len(self.values), len(columns)))
+        return DenseMatrix(jnp.take_along_axis(self.values, places, 1, mode="promise_in_bounds"))
 
     def dense(self) -> jax.Array:
         return self.values

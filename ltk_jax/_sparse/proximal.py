@@ -6,7 +6,6 @@ takes every column.
 """
 
 import functools
-import math
 from typing import NamedTuple
 
 import jax
@@ -54,7 +53,8 @@ def _capacities(problem: SparseProblem) -> list[int]:
     m, d = problem.shape
     sizes: tuple[int, ...] = _SPARSE_CAPACITIES
     if isinstance(problem.columns.X, DenseMatrix):
-        sizes = _FIRST_CAPACITY, max(4 * _FIRST_CAPACITY, math.isqrt(_FIRST_CAPACITY * d))
+        growth = max(2.5, (d / _FIRST_CAPACITY) ** (1 / 3))
+        sizes = tuple(round(_FIRST_CAPACITY * growth**i) for i in range(3))
     return [*(size for size in sizes if 2 * size <= d and m * d > _SMALL), d]
 
 
@@ -127,13 +127,16 @@ def attempt(
         wanted = ~(state.error <= tol) & state.advancing
         return wanted & (state.budget > 0) & (state.n_rounds < max_iter)
 
+    def point_at(coef: jax.Array, intercept: jax.Array) -> Point:
+        return Point(coef, intercept, problem.columns.apply(coef) + risk.unpenalised(intercept))
+
     constant, zero = best_constant(risk), jnp.zeros_like(tol)
     coef = jnp.zeros((d, risk.y.shape[1]), zero.dtype)
     start = cold = Point(coef, constant, jnp.broadcast_to(risk.unpenalised(constant), risk.y.shape))
     if warm is not None:
         intercept = warm[1].intercept * risk.has_unpenalised
-        z = problem.columns.apply(warm[0]) + risk.unpenalised(intercept)
-        start = Point(warm[0], intercept, z)
+        is_warm = jnp.any(warm[0] != 0)
+        start = lax.cond(is_warm, lambda: point_at(warm[0], intercept), lambda: cold)
     weights = jnp.zeros(constraint._n_weights(d), zero.dtype)
     first = _Round(
         Descent(start, zero + 0.5, zero, jnp.int32(0)),

@@ -25,7 +25,7 @@ from ltk_jax.losses import Loss, Square
 
 # The factors by which a chosen alpha may be raised, to bring a certificate within reach.
 _RAISES = 4.0 ** np.arange(10)
-# Starting from an earlier fit compiles a second program, which iterations of less work never repay.
+# For some fits a warm start compiles a second program, which iterations of less work never repay.
 _WORTH_A_WARM_START = 5e7
 
 

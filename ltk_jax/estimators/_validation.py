@@ -1,10 +1,12 @@
 """An estimator's values on rows that it did not see: to choose alpha, and to say how sure it is."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from ltk_jax._duality.continuation import Continuation
 from ltk_jax.estimators import _solving
 from ltk_jax.estimators._alpha import walk
 from ltk_jax.estimators._solving import on_host
@@ -47,19 +49,25 @@ def _held_out(
     alpha: float,
     folds: list[np.ndarray],
     growth: float = 0.0,
-    starts: Any = None,
-) -> tuple[HeldOut, list[Any]]:
-    """The values of fits that lack each fold, and those fits, which can start others."""
-    results, scores = [], []
-    for rows, start in zip(folds, starts or [None] * len(folds), strict=True):
+    paths: list[Continuation] | None = None,
+) -> tuple[HeldOut, list[Continuation]]:
+    """The values of fits that lack each fold, and each fold's path with that fit added."""
+    longer, scores = [], []
+    for rows, path in zip(folds, paths or [Continuation()] * len(folds), strict=True):
         weight = training.weight.copy()
         weight[rows] = 0
         share = weight.sum() / training.weight.sum()
-        results.append(
-            model._solve_quietly(posed, alpha * share**growth, weight, _rough_tol(), start)
-        )
-        scores.append(np.asarray(posed.scores(results[-1]))[rows])
-    return HeldOut(np.concatenate(folds), np.concatenate(scores)), results
+        longer.append(_extended(path, model, posed, alpha * share**growth, weight))
+        scores.append(np.asarray(posed.scores(longer[-1].result))[rows])
+    return HeldOut(np.concatenate(folds), np.concatenate(scores)), longer
+
+
+def _extended(
+    path: Continuation, model: Any, posed: Posed, alpha: float, weight: np.ndarray
+) -> Continuation:
+    return path.to(
+        alpha, functools.partial(model._solve_quietly, posed, alpha, weight, _rough_tol())
+    )
 
 
 def choose_alpha(model: Any, training: Training, posed: Posed) -> tuple[float, HeldOut | None]:
@@ -75,15 +83,15 @@ def choose_alpha(model: Any, training: Training, posed: Posed) -> tuple[float, H
     posed = model._for_folds(part, posed)
 
     def trial(alpha: float, neighbour: Any) -> tuple[float, Any]:
-        starts = neighbour and neighbour[1]
+        paths = neighbour and neighbour[1]
         if model._validates_in_closed_form and posed.left_out:
-            fits = model._solve_quietly(posed, alpha, part.weight, _rough_tol(), starts)
-            found = HeldOut(rows, posed.left_out(on_host(fits), alpha, part.weight)[rows])
+            paths = _extended(paths or Continuation(), model, posed, alpha, part.weight)
+            found = HeldOut(rows, posed.left_out(on_host(paths.result), alpha, part.weight)[rows])
         else:
-            found, fits = _held_out(model, part, posed, alpha, folds, alphas.growth, starts)
+            found, paths = _held_out(model, part, posed, alpha, folds, alphas.growth, paths)
         bar.update()
         error = mean_loss(model, part.y[found.rows], found.scores, part.weight[found.rows])
-        return error, (found, fits)
+        return error, (found, paths)
 
     with _solving.fit_bar(None, "Choosing alpha", "alpha", model._flag("progress")) as bar:
         alpha, (found, _) = walk(trial, alphas)

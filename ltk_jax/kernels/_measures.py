@@ -20,9 +20,9 @@ from ltk_jax.kernels._rows import Views, sum_by_view
 _COLUMNS_AT_ONCE = 16  # for each pass over the totals
 
 
-def compiled_for_pairs(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`compiled`, less its options for solvers: on JAX 0.10 they slow distances sixfold."""
-    return jax.jit(compiled()(function))
+compiled_for_pairs: Callable[[Callable[..., Any]], Callable[..., Any]] = compiled(
+    measures_pairs=True
+)
 
 
 class Measure(NamedTuple):

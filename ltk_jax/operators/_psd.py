@@ -64,9 +64,9 @@ def psd_tolerance(dtype: Any) -> float:
 
 
 def is_asymmetric(grams: jax.Array) -> jax.Array:
-    """For one matrix, or any of a stack."""
-    allowed = 10 * psd_tolerance(grams.dtype) * jnp.max(jnp.abs(grams), (-2, -1), keepdims=True)
-    return jnp.any(jnp.abs(grams - grams.mT) > allowed)
+    """For one matrix, or any of a stack. A kernel's largest entry is on its diagonal."""
+    largest = jnp.max(jnp.abs(jnp.diagonal(grams, axis1=-2, axis2=-1)), axis=-1)[..., None, None]
+    return jnp.any(jnp.abs(grams - grams.mT) > 10 * psd_tolerance(grams.dtype) * largest)
 
 
 def _is_indefinite(grams: jax.Array, traces: jax.Array | None = None) -> jax.Array:

@@ -39,9 +39,9 @@ class StoredKernels:
         return self.matrices.dtype
 
     @property
-    def _reads_whole(self) -> bool:
+    def reads_singly(self) -> bool:
         """With several devices the stack may be sharded, and picking from it would gather it."""
-        return self.grams.size <= _SMALL_STACK or jax.device_count() > 1
+        return self.matrices.size > _SMALL_STACK and jax.device_count() == 1
 
     def diagonals(self) -> jax.Array:
         return jnp.diagonal(self.grams, axis1=1, axis2=2)
@@ -50,7 +50,7 @@ class StoredKernels:
         n, m, _ = self.grams.shape
         if n == 1:
             return DenseGram(weights[0] * self.grams[0])
-        if self._reads_whole or n <= _KERNELS_PER_TURN:
+        if not self.reads_singly or n <= _KERNELS_PER_TURN:
             return DenseGram(product(weights, self.grams.reshape(n, -1)).reshape(m, m))
         order, count = listed(weights != 0)
 
@@ -71,7 +71,7 @@ class StoredKernels:
             images = product(self.grams.reshape(n * m, m), coef).reshape(n, *coef.shape)
             return images if live is None else jnp.where(live[:, None, None], images, 0)
 
-        if live is None or self._reads_whole:
+        if live is None or not self.reads_singly:
             return every()
         order, count = listed(live)
 

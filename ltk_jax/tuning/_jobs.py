@@ -12,8 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from ltk_jax._base.inputs import as_float, cast
+from ltk_jax._duality.continuation import Continuation
 from ltk_jax._duality.risk import make_risk
-from ltk_jax._sparse.fit import fit_sparse
+from ltk_jax._sparse.fit import along_gamma, fit_sparse
 from ltk_jax._sparse.matrices import as_sparse, is_sparse
 from ltk_jax.losses import Loss, Square
 
@@ -77,10 +78,10 @@ def _strata(y: np.ndarray, classifies: bool, task: Any) -> np.ndarray | None:
 
 
 def _warm_started(fit: Callable[[float, Any], Any], gammas: Iterable[float]) -> Iterator[Any]:
-    result = None
+    path = Continuation()
     for gamma in gammas:
-        result = fit(gamma, result)
-        yield result
+        path = path.to(gamma, functools.partial(fit, gamma))
+        yield path.result
 
 
 class FunctionJob(Job):
@@ -128,6 +129,9 @@ class FunctionJob(Job):
 
     def _fits(self, gammas: Iterable[float], **changes: Any) -> Iterator[Any]:
         fit = functools.partial(self.fit, **self.given | changes)
+        if fit.func is fit_sparse and not fit.args:
+            settings = {x: value for x, value in (self.settings | changes).items() if x != "init"}
+            return _warm_started(along_gamma(**settings), gammas)
         return _warm_started(lambda gamma, init: fit(gamma=gamma, init=init), gammas)
 
     def fits(self, gammas: Iterable[float]) -> Iterator[Any]:

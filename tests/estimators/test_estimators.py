@@ -117,7 +117,7 @@ def test_precomputed_stacks_are_those_of_fit_mkl():
 
 def test_a_constant_view_gets_no_weight_and_prediction_reads_no_unused_view():
     table = np.column_stack([X[:, 0], np.full(48, 0.1), X[:, 3]])
-    model = MKLRegressor(views="columns", kernels=Gaussian([1, 3])).fit(table, np.sin(X[:, 0]))
+    model = MKLRegressor(0.1, views="columns", kernels=Gaussian([1, 3])).fit(table, np.sin(X[:, 0]))
     assert model.view_weights_ == {"x0": pytest.approx(1), "x1": 0, "x2": 0}
     before = model.predict(table)
     model.support_vectors_[:, 1:] = np.nan

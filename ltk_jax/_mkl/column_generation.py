@@ -1,0 +1,113 @@
+"""Many kernels, of which few are kept: solve on some, scan all, and bring in the best.
+
+A round costs one scan, and steps that factor nothing larger than the working set. The early rounds
+are solved roughly. Only a scan's bound is reported, so it covers every kernel.
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from ltk_jax._base.arrays import divide
+from ltk_jax._mkl import working_set
+from ltk_jax._mkl.problem import MKLProblem, Model, Solution
+from ltk_jax._mkl.solve import solve
+from ltk_jax._mkl.weight_set import WeightSet
+from ltk_jax.operators._subset import KernelSubset
+
+_CAPACITY = 128
+_JOINERS = 48  # A round adds this many, or as many as it keeps if that is more.
+MOST_KEPT = _CAPACITY - 16
+# Rounds pay above so many kernels. Newton's method sheds its own after one step, so it needs more.
+_MANY, _MANY_FOR_NEWTON = 160, 512
+# A rough round ends at the smaller of this gap and this share of the last scan's.
+_ROUGH_GAP, _ROUGH_SHARE = 0.05, 0.02
+_PATIENCE = 3  # rounds without progress that count as a stall
+_MOST_STEPS = 100  # Twice what rounds have been seen to need, and half the default `max_iter`.
+
+
+class _WorkingSet(NamedTuple):
+    """What to solve next: the `members` where `filled`, from `warm`, to the gap `enough`."""
+
+    members: jax.Array
+    filled: jax.Array
+    warm: Model
+    enough: jax.Array
+    best: Solution
+    n_iter: jax.Array
+    idle: jax.Array
+    gives_up: jax.Array
+    done: jax.Array
+
+
+def suits(weight_set: WeightSet, by_newton: bool) -> bool:
+    """Whether weights can be dropped one by one, and there are enough of them."""
+    return weight_set.is_sparse and weight_set.n > (_MANY_FOR_NEWTON if by_newton else _MANY)
+
+
+def solve_in_rounds(
+    problem: MKLProblem, tol: jax.Array, max_iter: jax.Array, warm: Model
+) -> tuple[Solution, jax.Array, jax.Array]:
+    """As `solve`; and whether that should go on from here, since the working set is too small."""
+    weight_set, diagonals = problem.weight_set, problem.kernels.diagonals()
+    narrow_set = dataclasses.replace(weight_set, n=_CAPACITY)
+    even = working_set.starting_weights(problem, None)
+
+    def advance(state: _WorkingSet) -> _WorkingSet:
+        chosen = KernelSubset(problem.kernels, state.members, state.filled)
+        narrow = dataclasses.replace(problem, kernels=chosen, weight_set=narrow_set)
+        weights = jnp.where(jnp.any(state.warm.weights > 0), state.warm.weights, even)
+        start = state.warm._replace(weights=weights[state.members] * state.filled)
+        found, steps = solve(narrow, tol, max_iter - state.n_iter, start, state.enough)
+        is_exact, n_iter = state.enough == 0, state.n_iter + jnp.maximum(steps, 1)
+
+        c = jnp.where(is_exact, found.bound.coef, found.model.coef)
+        scores, x = problem.scores_at(c), chosen.spread(found.model.weights)
+        is_whole = ~(
+            jnp.max(scores) > jnp.max(scores[state.members], where=state.filled, initial=0)
+        )
+        found = found._replace(
+            model=found.model._replace(weights=x),
+            active=found.active._replace(x=x, free=x > 0),
+            scores=chosen.spread(found.scores, scores),
+            bound=problem.bound(c, scores, diagonals, x[:0]),
+        )
+        best = state.best.improved(found, jnp.asarray(True), tol)
+        gap = problem.gap(best)
+        advanced = best.objective < state.best.objective * (1 - tol)
+        idle = jnp.where(advanced | (gap < 0.9 * problem.gap(state.best)), 0, state.idle + 1)
+
+        # A rough solution has no zeros, so its negligible weights count as such.
+        level = x @ scores if weight_set.has_ball else weight_set.price
+        shortfall = jnp.clip(1 - divide(scores, level), 0, 1) * ~is_exact
+        kept = x > working_set.NEGLIGIBLE * shortfall * jnp.sum(x)
+        n_kept = jnp.sum(kept)
+        index = _best(jnp.where(kept, 2 + divide(x, jnp.max(x)), divide(scores, jnp.max(scores))))
+        filled = jnp.arange(_CAPACITY) < n_kept + jnp.maximum(n_kept, _JOINERS)
+
+        done = (gap <= tol) & (best.on_boundary | is_exact) | (is_exact & is_whole)
+        done |= (n_iter >= max_iter) | ~jnp.isfinite(jnp.sum(scores) + x @ x)
+        gives_up = (is_exact & (n_kept > MOST_KEPT)) | (idle > _PATIENCE) | (n_iter > _MOST_STEPS)
+        is_rough = (gap > _ROUGH_GAP) & (idle < 2) & (n_kept <= _CAPACITY - _JOINERS)
+        is_rough &= (state.enough > 0) & (state.enough < jnp.inf)
+        enough = jnp.where(is_rough, jnp.minimum(_ROUGH_SHARE * gap, _ROUGH_GAP), 0)
+        following = index, filled, found.model._replace(weights=x * kept), enough
+        return _WorkingSet(*following, best, n_iter, idle, gives_up & ~done, gives_up | done)
+
+    warm = jax.tree.map(lambda x: jnp.where(jnp.isfinite(x), x, 0), warm)
+    is_warm, count, no = jnp.any(warm.weights > 0), jnp.int32(0), jnp.asarray(False)
+    rank = jnp.where(is_warm, warm.weights > 0, working_set.first_kernels(weight_set.n))
+    # A warm start is only evaluated, so that a scan chooses the kernels that join it.
+    index, enough = _best(rank), jnp.where(is_warm, jnp.inf, _ROUGH_GAP).astype(tol.dtype)
+    first = _WorkingSet(
+        index, rank[index], warm, enough, problem.unsolved(*warm), count, count, no, no
+    )
+    last = lax.while_loop(lambda state: ~state.done, advance, first)
+    return last.best, jnp.minimum(last.n_iter, max_iter), last.gives_up
+
+
+def _best(rank: jax.Array) -> jax.Array:
+    return lax.top_k(rank.astype(jnp.float32), _CAPACITY)[1]
