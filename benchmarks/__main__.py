@@ -30,7 +30,8 @@ def main() -> None:
     usual = [name for name, workload in workloads.items() if not (workload.is_large and on_cpu)]
     results = options.output or harness.RESULTS
     for name in options.names or usual:
-        for dtype in harness.TOLERANCE if options.dtype == "both" else [options.dtype]:
+        dtypes = harness.TOLERANCE if options.dtype == "both" else [options.dtype]
+        for dtype in [workloads[name].dtype] if workloads[name].dtype else dtypes:
             _run(name, workloads[name], dtype, options.repeats, results)
     report.write(list(workloads), results, options.output or Path(__file__).parents[1] / "docs")
 

@@ -1,6 +1,7 @@
 """Time the library and its peers on a workload, and judge every answer by a recomputed gap."""
 
 import argparse
+import contextlib
 import importlib.metadata
 import importlib.util
 import json
@@ -9,33 +10,53 @@ import os
 import platform
 import re
 import statistics
+import sys
+import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+from unittest import mock
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from threadpoolctl import threadpool_limits
 
+from benchmarks.loop_turns import as_on_an_accelerator, count_turns
+
 RESULTS = Path(__file__).with_name("results")
 TOLERANCE = {"float64": 1e-6, "float32": 1e-3}
+RELEASE = "LTK_JAX_RELEASE"  # the environment variable that names a checkout of the last release
 
 
 @dataclass(frozen=True)
 class Peer:
     """Another solver. `solve(problem, tol)` imports what `requires` names, and gives an answer.
 
-    One that `uses_jax` gets a process of its own, and a first call that is not timed.
+    One that `uses_jax` gets a process of its own, and a first call that is not timed. One with a
+    `setting` is skipped unless that environment variable is set.
     """
 
     name: str
     solve: Callable[[Any, float], Any]
     requires: tuple[str, ...] = ()
     uses_jax: bool = False
+    setting: str | None = None
+
+
+class SelfTimed(NamedTuple):
+    """The answer of a peer that keeps its own time, so that it is not charged for setting up."""
+
+    seconds: float
+    answer: Any
+
+    @classmethod
+    def of(cls, call: Callable[[], Any]) -> "SelfTimed":
+        return cls(*timed(call))
 
 
 @dataclass(frozen=True)
@@ -50,6 +71,8 @@ class Workload:
         gap: `gap(problem, answer)` for anyone's answer, without the library's help.
         peers: The solvers to beat.
         is_large: Whether it is sized for an accelerator.
+        dtype: The only precision that it runs in, if there is just one.
+        has_floor: Whether its first array is the data that any method must read.
     """
 
     title: str
@@ -59,6 +82,8 @@ class Workload:
     gap: Callable[[Any, Any], float]
     peers: Sequence[Peer] = ()
     is_large: bool = False
+    dtype: str | None = None
+    has_floor: bool = True
 
     def enlarged(self, scale: int, title: str, peers: slice = slice(None)) -> "Workload":
         """The same on `build(scale)`, for an accelerator, with the peers that can cope."""
@@ -75,7 +100,7 @@ def in_fresh_process(function: Callable[..., Any], *arguments: Any) -> Any:
 def timed(call: Callable[[], Any]) -> tuple[float, Any]:
     start = time.perf_counter()
     answer = jax.block_until_ready(call())
-    return time.perf_counter() - start, answer
+    return answer if isinstance(answer, SelfTimed) else (time.perf_counter() - start, answer)
 
 
 def watch_memory() -> Callable[[], int | None]:
@@ -99,6 +124,29 @@ def watch_memory() -> Callable[[], int | None]:
     return lambda: resident("VmHWM") - before
 
 
+def floor_seconds(data: jax.Array) -> float:
+    """One product with the data, and one Cholesky factor of the shorter side of its matrices."""
+    from ltk_jax._base.compiling import compiled, product  # The release, a peer, has neither.
+    from ltk_jax._numerics import linalg
+
+    vector, identity = jnp.ones(data.shape[-1], data.dtype), jnp.eye(min(data.shape[-2:]))
+
+    @compiled()
+    def least(data: jax.Array, vector: jax.Array, matrix: jax.Array) -> Any:
+        return product(data.reshape(-1, len(vector)), vector), linalg.cholesky(matrix.T)
+
+    return min(timed(lambda: least(data, vector, identity))[0] for _ in range(6))
+
+
+def loop_turns(workload: Workload, dtype: str) -> int:
+    """The turns of its loops, with an accelerator's branches. Call it in a fresh process."""
+    jax.config.update("jax_enable_x64", dtype == "float64")
+    problem = workload.build()
+    arrays = [array.astype(dtype, copy=False) for array in workload.arrays(problem)]
+    with as_on_an_accelerator():
+        return count_turns(lambda: workload.fit(problem, TOLERANCE[dtype], *arrays))
+
+
 def time_ours(workload: Workload, dtype: str, repeats: int) -> dict[str, Any]:
     """The library's times, memory and gap. Call it through `in_fresh_process`."""
     jax.config.update("jax_enable_x64", dtype == "float64")
@@ -114,12 +162,14 @@ def time_ours(workload: Workload, dtype: str, repeats: int) -> dict[str, Any]:
 
     first, first_peak, _ = measure(on_device, 1)
     later, later_peak, answer = measure(on_device, repeats)
+    floor = floor_seconds(on_device[0]) if workload.has_floor else None
     on_device.clear()
     from_numpy, numpy_peak, _ = measure(on_host, repeats)
     gap = workload.gap(problem, jax.device_get(answer))
     return {
         "first_call_seconds": first,
         "seconds": later,
+        "floor_seconds": floor,
         "from_numpy_seconds": from_numpy,
         "input_shapes": [array.shape for array in on_host],
         "input_bytes": sum(array.nbytes for array in on_host),
@@ -135,13 +185,15 @@ def time_peer(workload: Workload, peer: Peer, dtype: str, repeats: int) -> dict[
     """The peer's time at its better thread count. It works in float64, to `dtype`'s tolerance."""
     if missing := [name for name in peer.requires if importlib.util.find_spec(name) is None]:
         return {"skipped": f"not installed: {', '.join(missing)}"}
+    if peer.setting and not os.environ.get(peer.setting):
+        return {"skipped": f"{peer.setting} is not set"}
     for name in peer.requires:
         importlib.import_module(name)  # thread limits only reach libraries that are loaded
     problem, tol, trials = workload.build(), TOLERANCE[dtype], []
     if peer.uses_jax:
         jax.config.update("jax_enable_x64", True)
         timed(lambda: peer.solve(problem, tol))
-    for threads in (None,) if peer.uses_jax else (1, 2):  # XLA's threads cannot be limited
+    for threads in (None,) if peer.uses_jax or peer.setting else (1, 2):  # Limits reach neither.
         times: list[float] = []
         with threadpool_limits(threads):
             while len(times) < repeats and sum(times) < 10:  # a slow peer is run fewer times
@@ -154,13 +206,23 @@ def time_peer(workload: Workload, peer: Peer, dtype: str, repeats: int) -> dict[
     return best | {"trials": trials}
 
 
+@contextlib.contextmanager
+def _importing_from(checkout: str | None) -> Iterator[None]:
+    """A process that starts meanwhile takes the library, and nothing else, from there."""
+    with tempfile.TemporaryDirectory() as folder, mock.patch("sys.path", [folder, *sys.path]):
+        if checkout:
+            Path(folder, "ltk_jax").symlink_to(Path(checkout, "ltk_jax").resolve(strict=True))
+        yield
+
+
 def compare(workload: Workload, dtype: str, repeats: int) -> dict[str, Any]:
     """Both sides, one after the other, with the peers' times over ours if ours reached the gap."""
     ours = in_fresh_process(time_ours, workload, dtype, repeats)
-    peers = {}
+    ours["loop_turns"], peers = in_fresh_process(loop_turns, workload, dtype), {}
     for peer in workload.peers:
         timing = partial(time_peer, workload, peer, dtype, repeats)
-        peers[peer.name] = in_fresh_process(timing) if peer.uses_jax else timing()
+        with _importing_from(os.environ.get(RELEASE) if peer.setting == RELEASE else None):
+            peers[peer.name] = in_fresh_process(timing) if peer.uses_jax else timing()
     for peer in peers.values():
         if "skipped" not in peer and ours["reached_tol"]:
             peer["ratio"] = peer["seconds"] / ours["seconds"]

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.spatial.distance import cdist
 
-from ltk_jax import datasets
+from ltk_jax import datasets, losses
 
 SIMPLEMKL_GAMMA = 1 / 200  # C = 100
 SIMPLEMKL_WIDTHS = np.array([0.5, 1, 2, 5, 7, 10, 12, 15, 17, 20])
@@ -33,6 +33,12 @@ class Answer(NamedTuple):
     coef: np.ndarray
     intercept: float
     dual_coef: np.ndarray
+
+
+def options_of(problem: Problem) -> dict:
+    """The keywords that give `fit_mkl` this problem."""
+    loss = losses.Hinge() if problem.hinge else losses.Square()
+    return {"loss": loss, "fit_intercept": problem.hinge}
 
 
 def problem_a(scale: int = 1) -> Problem:

@@ -9,10 +9,22 @@ _HEADER = """\
 
 `python -m benchmarks` writes this page. [Benchmarks](benchmarks.md) gives the method
 and where the time goes. A ratio is the peer's time over ours, so above 1 we are ahead.
+Ratios are in float64 at a gap of 1e-6, unless a row has only a time in float32, whose gap is 1e-3.
 
 ![Each peer's time over ours](figures/speed.png)
 """
-_COLUMNS = "Workload", "Ours", "First call", "Peak beyond the input", "Peer", "Its time", "Ratio"
+_COLUMNS = (
+    "Workload",
+    "Ours",
+    "In float32",
+    "First call",
+    "Peak beyond the input",
+    "Times the floor",
+    "Loop turns",
+    "Peer",
+    "Its time",
+    "Ratio",
+)
 
 
 def _seconds(value: float) -> str:
@@ -28,13 +40,19 @@ def ratio(peer: dict[str, Any]) -> str:
     return f"{peer['ratio']:.3g}" if "ratio" in peer else "none"
 
 
-def _rows(name: str, result: dict[str, Any]) -> list[list[str]]:
-    ours, peak = result["ours"], result["ours"]["peak_bytes"]
+def _rows(name: str, results: dict[str, Any]) -> list[list[str]]:
+    """`results` has one for each precision, of which the first gives the figures."""
+    result, narrow = next(iter(results.values())), results.get("float32", {}).get("ours")
+    ours = result["ours"]
+    peak, floor = ours["peak_bytes"], ours["floor_seconds"]
     left = [
         f"**{name}.** {result['title']}",
-        _seconds(ours["seconds"]) + _short_of(ours),
+        _seconds(ours["seconds"]) + _short_of(ours) if "float64" in results else "",
+        _seconds(narrow["seconds"]) + _short_of(narrow) if narrow else "",
         _seconds(ours["first_call_seconds"]),
         "not measured" if peak is None else f"{peak / 1e6:.0f} MB",
+        "" if floor is None else f"{ours['seconds'] / floor:,.1f}",
+        f"{ours['loop_turns']:,}",
     ]
     right = [
         [label, f"skipped: {peer['skipped']}", ""]
@@ -49,7 +67,7 @@ def _rows(name: str, result: dict[str, Any]) -> list[list[str]]:
 def _setting(result: dict[str, Any]) -> str:
     hardware = result["hardware"]
     return (
-        f"A gap of {result['tol']:g} on {', '.join(hardware['devices'])} ({hardware['processor']}, "
+        f"On {', '.join(hardware['devices'])} ({hardware['processor']}, "
         f"{hardware['cores']} cores), with JAX {result['versions']['jax']}."
     )
 
@@ -71,22 +89,17 @@ def _draw(ratios: dict[str, float], path: Path) -> None:
 
 def write(names: list[str], results: Path, pages: Path) -> None:
     """Write `speed.md` and `figures/speed.png` under `pages`, from the JSON under `results`."""
-    lines, ratios = [_HEADER], {}
-    for dtype in ("float64", "float32"):
-        paths = {name: results / f"{name}-{dtype}.json" for name in names}
-        found = {
-            name: json.loads(path.read_text()) for name, path in paths.items() if path.exists()
-        }
+    rows, ratios, settings = [_COLUMNS, ["---"] * len(_COLUMNS)], {}, {}
+    for name in names:
+        paths = {dtype: results / f"{name}-{dtype}.json" for dtype in ("float64", "float32")}
+        found = {dtype: json.loads(x.read_text()) for dtype, x in paths.items() if x.exists()}
         if not found:
             continue
-        rows = [_COLUMNS, ["---"] * len(_COLUMNS)]
-        for name, result in found.items():
-            rows += _rows(name, result)
-            for label, peer in result["peers"].items():
-                if "ratio" in peer:
-                    ratios.setdefault(f"{name}: {label}", peer["ratio"])
-        lines += [f"## {dtype}\n", *dict.fromkeys(map(_setting, found.values())), ""]
-        lines += [*(f"| {' | '.join(row)} |" for row in rows), ""]
+        rows += _rows(name, found)
+        settings |= dict.fromkeys(map(_setting, found.values()))
+        peers = next(iter(found.values()))["peers"].items()
+        ratios |= {f"{name}: {label}": peer["ratio"] for label, peer in peers if "ratio" in peer}
+    lines = [_HEADER, *settings, "", *(f"| {' | '.join(row)} |" for row in rows), ""]
     pages.mkdir(parents=True, exist_ok=True)
     (pages / "speed.md").write_text("\n".join(lines), encoding="utf-8")
     if ratios:

@@ -11,6 +11,8 @@ import numpy as np
 from scipy.optimize import isotonic_regression
 from scipy.signal import lfilter
 
+from ltk_jax import constraints
+
 
 @dataclass(frozen=True)
 class Problem:
@@ -36,6 +38,18 @@ class Answer(NamedTuple):
 
     coef: np.ndarray
     dual_coef: np.ndarray
+
+
+def constraint_of(problem: Problem) -> constraints.Constraint:
+    """The problem's set, as the library takes it."""
+    return _constraint(problem.ordered, problem.group_size, problem.X.shape[-1])
+
+
+@functools.cache
+def _constraint(ordered: bool, group_size: int, n_columns: int) -> constraints.Constraint:
+    if group_size > 1:
+        return constraints.Groups(np.arange(n_columns) // group_size)
+    return constraints.Wedge() if ordered else constraints.Orthant()
 
 
 def levels(problem: Problem, v: np.ndarray) -> np.ndarray:

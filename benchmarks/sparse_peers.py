@@ -11,7 +11,7 @@ import numpy as np
 from benchmarks.sparse import Answer, Problem, levels, trial_gap
 
 
-def _with_residual(problem: Problem, beta: np.ndarray) -> Answer:
+def with_residual(problem: Problem, beta: np.ndarray) -> Answer:
     return Answer(beta, 2 * (problem.y - problem.X @ beta) / problem.gamma)
 
 
@@ -40,6 +40,10 @@ def fista(problem: Problem, tol: float) -> Answer:
 
 
 def celer(problem: Problem, tol: float, looseness: float) -> Answer:
+    return celer_along(problem, np.array([problem.gamma]), looseness * tol)[0]
+
+
+def celer_along(problem: Problem, gammas: np.ndarray, tol: float) -> list[Answer]:
     """celer's solver without its estimator, which would hide the extrapolated dual point."""
     from celer import celer_path
 
@@ -48,14 +52,14 @@ def celer(problem: Problem, tol: float, looseness: float) -> Answer:
         problem.by_columns,
         problem.y,
         "grouplasso" if grouped else "lasso",
-        alphas=[problem.gamma / (2 * len(problem.y))],
+        alphas=gammas / (2 * len(problem.y)),
         groups=problem.group_size if grouped else None,
-        tol=looseness * tol,
+        tol=tol,
         prune=True,
         return_thetas=True,
     )
-    beta, direction = coefs[:, 0], thetas[0]
-    return Answer(beta, direction / levels(problem, direction @ problem.by_columns).max())
+    sizes = [levels(problem, products).max() for products in thetas @ problem.by_columns]
+    return list(map(Answer, coefs.T, thetas / np.array(sizes)[:, None]))
 
 
 def skglm(problem: Problem, tol: float, looseness: float) -> Answer:
@@ -67,7 +71,7 @@ def skglm(problem: Problem, tol: float, looseness: float) -> Answer:
     kind = Lasso if problem.group_size == 1 else functools.partial(GroupLasso, problem.group_size)
     model = kind(alpha=alpha, tol=looseness * tol * alpha, fit_intercept=False)
     with sklearn.config_context(assume_finite=True):
-        return _with_residual(problem, model.fit(problem.by_columns, problem.y).coef_)
+        return with_residual(problem, model.fit(problem.by_columns, problem.y).coef_)
 
 
 def _wedge_programme(X, y, gamma: float):

@@ -12,8 +12,7 @@ def _arrays(problem: mkl.Problem):
 
 
 def _fit(problem: mkl.Problem, tol: float, grams, y):
-    loss = ltk.losses.Hinge() if problem.hinge else ltk.losses.Square()
-    return ltk.fit_mkl(grams, y, problem.gamma, loss=loss, fit_intercept=problem.hinge, tol=tol)
+    return ltk.fit_mkl(grams, y, problem.gamma, tol=tol, **mkl.options_of(problem))
 
 
 def _workload(title: str, build, whole: dict, in_rounds: dict) -> Workload:

@@ -1,20 +1,12 @@
 """Workloads D to G: sparse regression with the square loss."""
 
-from functools import cache, partial
+from functools import partial
 
 import jax
-import numpy as np
 
 import ltk_jax as ltk
 from benchmarks import sparse, sparse_peers
 from benchmarks.harness import Peer, Workload
-
-
-@cache
-def _constraint(ordered: bool, group_size: int, n_columns: int):
-    if group_size > 1:
-        return ltk.constraints.Groups(np.arange(n_columns) // group_size)
-    return ltk.constraints.Wedge() if ordered else ltk.constraints.Orthant()
 
 
 def _arrays(problem: sparse.Problem):
@@ -22,7 +14,7 @@ def _arrays(problem: sparse.Problem):
 
 
 def _fit(problem: sparse.Problem, tol: float, X, y):
-    constraint = _constraint(problem.ordered, problem.group_size, X.shape[-1])
+    constraint = sparse.constraint_of(problem)
     if X.ndim == 2:
         return ltk.fit_sparse(X, y, problem.gamma, constraint, tol=tol)
     return _fit_trials(X, y, problem.gamma, constraint, tol)
