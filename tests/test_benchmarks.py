@@ -5,10 +5,12 @@ import json
 from functools import partial
 
 import cvxpy as cp
+import jax
 import numpy as np
 import pytest
 
 from benchmarks import harness, mkl, mkl_scipy, simplemkl
+from benchmarks.loop_turns import count_turns
 from benchmarks.report import write as write_pages
 from benchmarks.workloads import registered
 
@@ -71,3 +73,12 @@ def test_a_comparison_is_written_with_both_gaps(dtype, tmp_path):
         assert 0 <= side["gap"] + 1e-12 <= harness.TOLERANCE[dtype]
     assert {"jax", "scipy", "scikit-learn"} <= set(report["versions"])
     assert report["hardware"]["devices"]
+    assert 0 < report["ours"]["floor_seconds"] < report["ours"]["first_call_seconds"]
+    assert report["ours"]["loop_turns"] > 3
+
+
+def test_the_turns_of_nested_loops_are_counted():
+    def inner(x):
+        return jax.lax.fori_loop(0, 3, lambda _, x: x + 1, x)
+
+    assert count_turns(lambda: jax.lax.while_loop(lambda x: x < 12, inner, 0)) == 4 + 4 * 3

@@ -5,7 +5,7 @@ while the support stays the same. A prediction is only a start, and proves nothi
 """
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -15,7 +15,14 @@ from ltk_jax._base.inputs import is_traced
 
 # What a fit reads from its `init`, besides `dual_coef`.
 _MOVING = "coef", "weights", "intercept", "covariate_coef", "_centred", "_covariate_centre"
-_FURTHEST = 1.5  # as a multiple of the distance between the last two gammas
+_FURTHEST = 1.5
+
+
+def reach(earlier: Sequence[float] | np.ndarray, gamma: float) -> float:
+    """How far past the last point to go, as a multiple of the step that led to it."""
+    if len(earlier) < 2 or earlier[-1] == earlier[-2]:
+        return 0.0
+    return float(np.clip((gamma - earlier[-1]) / (earlier[-1] - earlier[-2]), -1, _FURTHEST))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,15 +42,14 @@ class Continuation:
     def _predicted(self, gamma: float) -> Any:
         if not self.points:
             return None
-        (far, before), (near, last) = self.points[0], self.points[-1]
+        before, last = self.points[0][1], self.result
         if not getattr(last, "_follows_gamma", False) or is_traced(last.gap):
             return last
-        reach = min((gamma - near) / (near - far), _FURTHEST) if near != far else 0.0
-        reach = max(reach, -1.0)
+        length = reach([at for at, _ in self.points], gamma)
 
         def ahead(old: Any, new: Any) -> np.ndarray:
             old, new = np.asarray(old), np.asarray(new)
-            return np.where(new == 0, new, new + reach * (new - old)).astype(new.dtype)
+            return np.where(new == 0, new, new + length * (new - old)).astype(new.dtype)
 
         with np.errstate(all="ignore"):  # A fit ignores any part of its start that overflowed.
             changes = {

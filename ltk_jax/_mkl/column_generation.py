@@ -26,7 +26,9 @@ _MANY, _MANY_FOR_NEWTON = 160, 512
 # A rough round ends at the smaller of this gap and this share of the last scan's.
 _ROUGH_GAP, _ROUGH_SHARE = 0.05, 0.02
 _PATIENCE = 3  # rounds without progress that count as a stall
-_MOST_STEPS = 100  # Twice what rounds have been seen to need, and half the default `max_iter`.
+# Rounds give up after so many steps, and for any reason only if `max_iter` leaves as many again.
+_MOST_STEPS = 100
+_LARGE = 2**23  # entries, below which a pass takes less time than the rounds add
 
 
 class _WorkingSet(NamedTuple):
@@ -43,25 +45,28 @@ class _WorkingSet(NamedTuple):
     done: jax.Array
 
 
-def suits(weight_set: WeightSet, by_newton: bool) -> bool:
+def suits(weight_set: WeightSet, n_rows: int, by_newton: bool) -> bool:
     """Whether weights can be dropped one by one, and there are enough of them."""
-    return weight_set.is_sparse and weight_set.n > (_MANY_FOR_NEWTON if by_newton else _MANY)
+    has_many = weight_set.n > (_MANY_FOR_NEWTON if by_newton else _MANY)
+    return weight_set.is_sparse and has_many and weight_set.n * n_rows**2 > _LARGE
 
 
 def solve_in_rounds(
     problem: MKLProblem, tol: jax.Array, max_iter: jax.Array, warm: Model
 ) -> tuple[Solution, jax.Array, jax.Array]:
-    """As `solve`; and whether that should go on from here, since the working set is too small."""
+    """As `solve`; and whether the rounds gave up, which leaves the problem to that."""
     weight_set, diagonals = problem.weight_set, problem.kernels.diagonals()
     narrow_set = dataclasses.replace(weight_set, n=_CAPACITY)
     even = working_set.starting_weights(problem, None)
+    may_give_up = max_iter >= 2 * _MOST_STEPS
+    limit = jnp.where(may_give_up, _MOST_STEPS, max_iter)
 
     def advance(state: _WorkingSet) -> _WorkingSet:
         chosen = KernelSubset(problem.kernels, state.members, state.filled)
         narrow = dataclasses.replace(problem, kernels=chosen, weight_set=narrow_set)
         weights = jnp.where(jnp.any(state.warm.weights > 0), state.warm.weights, even)
         start = state.warm._replace(weights=weights[state.members] * state.filled)
-        found, steps = solve(narrow, tol, max_iter - state.n_iter, start, state.enough)
+        found, steps = solve(narrow, tol, limit - state.n_iter, start, state.enough)
         is_exact, n_iter = state.enough == 0, state.n_iter + jnp.maximum(steps, 1)
 
         c = jnp.where(is_exact, found.bound.coef, found.model.coef)
@@ -88,9 +93,10 @@ def solve_in_rounds(
         index = _best(jnp.where(kept, 2 + divide(x, jnp.max(x)), divide(scores, jnp.max(scores))))
         filled = jnp.arange(_CAPACITY) < n_kept + jnp.maximum(n_kept, _JOINERS)
 
-        done = (gap <= tol) & (best.on_boundary | is_exact) | (is_exact & is_whole)
+        is_cut = n_iter >= limit
+        done = (gap <= tol) & (best.on_boundary | is_exact) | (is_exact & is_whole & ~is_cut)
         done |= (n_iter >= max_iter) | ~jnp.isfinite(jnp.sum(scores) + x @ x)
-        gives_up = (is_exact & (n_kept > MOST_KEPT)) | (idle > _PATIENCE) | (n_iter > _MOST_STEPS)
+        gives_up = may_give_up & ((is_exact & (n_kept > MOST_KEPT)) | (idle > _PATIENCE) | is_cut)
         is_rough = (gap > _ROUGH_GAP) & (idle < 2) & (n_kept <= _CAPACITY - _JOINERS)
         is_rough &= (state.enough > 0) & (state.enough < jnp.inf)
         enough = jnp.where(is_rough, jnp.minimum(_ROUGH_SHARE * gap, _ROUGH_GAP), 0)

@@ -88,7 +88,7 @@ def fit_mkl(
     fit_intercept: bool = False,
     covariates: Any = None,
     tol: Any = None,
-    max_iter: int = 200,
+    max_iter: int = 300,
     init: Result | None = None,
 ) -> MKLResult:
     """Minimise E(sum_j lambda_j K_j) over lambda in Lambda with ||lambda||_p <= 1.
@@ -143,7 +143,7 @@ def fit_structured_mkl(
     fit_intercept: bool = False,
     covariates: Any = None,
     tol: Any = None,
-    max_iter: int = 200,
+    max_iter: int = 300,
     init: Result | None = None,
 ) -> MKLResult:
     """Minimise sum_i w_i L(y_i, sum_j f_j(x_i) + b) + gamma Omega(||f_1||, ..., ||f_n|| | Lambda).
@@ -191,7 +191,7 @@ def _fit(given: KernelArguments, tol: Any, max_iter: Any, init: Any, name: str) 
     in_rounds = eager and _may_use_rounds(given, warm)
     result, faults, gives_up = program(warm, np.int32(0), in_rounds=in_rounds)
     if in_rounds and np.asarray(gives_up):
-        result, faults, _ = program(given.warm_start(result), result.n_iter, in_rounds=False)
+        result, faults, _ = program(warm, result.n_iter, in_rounds=False)
     return deliver(result, faults)
 
 
@@ -201,9 +201,9 @@ def _may_use_rounds(given: KernelArguments, warm: EarlierModel | None) -> bool:
         return False
     if given.constraint is not None and not isinstance(given.constraint, Orthant):
         return False
-    risk, priced = given.standard.risk, given.standard.units.priced
+    by_newton = given.standard.risk.is_square and not given.standard.units.priced
     has_room = int(np.count_nonzero(warm[0])) <= column_generation.MOST_KEPT
-    return has_room and column_generation.suits(given.weight_set, risk.is_square and not priced)
+    return has_room and column_generation.suits(given.weight_set, len(warm[1]), by_newton)
 
 
 def _solved(

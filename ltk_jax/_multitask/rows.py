@@ -17,15 +17,24 @@ class TaskRows:
     X: jax.Array
     layout: TaskLayout
 
+    @property
+    def _is_large(self) -> bool:
+        """A CPU gives a batch of products one thread, and shares a sum among all, at a cost."""
+        return len(self.X) > 1 and self.X.size > 2**22
+
     def holding(self, X: jax.Array) -> "TaskRows":
         return TaskRows(X, self.layout)
 
     def predict(self, coef: jax.Array) -> jax.Array:
         """<w_t, x_i> for each row i and its task t."""
+        if self._is_large:
+            return jnp.sum(self.X * self.layout.spread(coef), axis=2)
         return jnp.einsum("tnd,td->tn", self.X, self.layout.spread(coef)[:, 0])
 
     def collect(self, values: jax.Array) -> jax.Array:
         """The transpose of `predict`, (T, d)."""
+        if self._is_large:
+            return self.layout.by_task(jnp.sum(values[..., None] * self.X, axis=1))
         return self.layout.by_task(jnp.einsum("tn,tnd->td", values, self.X))
 
     def centred(self, weight: jax.Array) -> tuple["TaskRows", jax.Array]:

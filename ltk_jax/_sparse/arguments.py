@@ -19,7 +19,6 @@ from ltk_jax._base.inputs import (
     screened,
 )
 from ltk_jax._base.pytrees import pytree, static
-from ltk_jax._duality.arguments import gamma_faults
 from ltk_jax._duality.units import Standard, Units, standard_form
 from ltk_jax._sparse.columns import Columns
 from ltk_jax._sparse.matrices import DenseMatrix, Matrix, SparseMatrix, as_sparse, is_sparse
@@ -94,9 +93,7 @@ class SparseArguments:
         return dataclasses.replace(self, known=self.statistics())
 
     def with_gamma_times(self, factor: Any) -> "SparseArguments":
-        factor, standard = cast_scalar(factor, "gamma", self.dtype), self.standard
-        faults = standard.faults | screened(gamma_faults(factor))
-        standard = standard._replace(gamma=np.asarray(standard.gamma) * factor, faults=faults)
+        standard = self.standard._replace(gamma=self.standard.gamma * factor)
         return dataclasses.replace(self, standard=standard)
 
     def problem(self) -> tuple[SparseProblem, Units, Faults, Faults]:

@@ -77,16 +77,11 @@ def fit_sparse(
     """
     options = squared, loss, sample_weight, fit_intercept, covariates, penalty_factors, ridge
     given = sparse_arguments(X, y, gamma, constraint, *options)
-    return _fit(given, tol, max_iter, init)
+    return solve(given, tol, max_iter, init)
 
 
-def along_gamma(tol: Any, max_iter: Any, **arguments: Any) -> Callable[..., SparseResult]:
-    """`fit_sparse` as a function of gamma and init, with X and y measured only once."""
-    given = jax.device_put(sparse_arguments(gamma=1.0, **arguments).measured())
-    return lambda gamma, init: _fit(given.with_gamma_times(gamma), tol, max_iter, init)
-
-
-def _fit(given: SparseArguments, tol: Any, max_iter: Any, init: Any) -> SparseResult:
+def solve(given: SparseArguments, tol: Any, max_iter: Any, init: Any) -> SparseResult:
+    """`fit_sparse`, once its other arguments have been read."""
     stopping, eager = stopping_rule(tol, max_iter, given.dtype), is_eager()
     # With zeros for no start, a cold fit and the warm ones after it share a program.
     warm = _warm_start(init, given) if init is not None or eager else None

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from ltk_jax._base.arrays import divide, root
+from ltk_jax._base.pytrees import select
 from ltk_jax._duality.bound import relative_gap
 from ltk_jax._mkl.problem import Model
 from ltk_jax._numerics.momentum import Point
@@ -49,12 +50,12 @@ def suits(given: SparseArguments) -> bool:
     return given.constraint._has_fast_prox and not given.standard.risk.has_kinks
 
 
-def _capacities(problem: SparseProblem) -> list[int]:
+def _capacities(problem: SparseProblem, count: int) -> list[int]:
     m, d = problem.shape
     sizes: tuple[int, ...] = _SPARSE_CAPACITIES
     if isinstance(problem.columns.X, DenseMatrix):
-        growth = max(2.5, (d / _FIRST_CAPACITY) ** (1 / 3))
-        sizes = tuple(round(_FIRST_CAPACITY * growth**i) for i in range(3))
+        growth = max(16, d / _FIRST_CAPACITY) ** (1 / count)
+        sizes = tuple(round(_FIRST_CAPACITY * growth**i) for i in range(count))
     return [*(size for size in sizes if 2 * size <= d and m * d > _SMALL), d]
 
 
@@ -90,8 +91,28 @@ def attempt(
     problem: SparseProblem, tol: jax.Array, max_iter: jax.Array, warm: Warm | None
 ) -> Attempt:
     """Go on until `tol` is met, progress stops, or the other method would have been cheaper."""
+    if warm is None:
+        return from_point(problem, tol, max_iter, None)[0]
+    risk, (coef, model) = problem.risk, warm
+    intercept, zero = model.intercept * risk.has_unpenalised, jnp.zeros_like(risk.y)
+    fitted = lax.cond(jnp.any(coef != 0), lambda: problem.columns.apply(coef), lambda: zero)
+    start = Point(coef, intercept, fitted + risk.unpenalised(intercept))
+    return from_point(problem, tol, max_iter, start)[0]
+
+
+def from_point(
+    problem: SparseProblem,
+    tol: jax.Array,
+    max_iter: jax.Array,
+    warm: Point | None,
+    n_capacities: int = 2,
+) -> tuple[Attempt, Point]:
+    """The attempt, and the point where it ends. A start with no coefficient is a cold one.
+
+    More capacities fit the support more closely, and take longer to compile.
+    """
     constraint, risk, d = problem.constraint, problem.risk, problem.n_columns
-    capacities, null_loss = _capacities(problem), risk.null_value()
+    capacities, null_loss = _capacities(problem, n_capacities), risk.null_value()
 
     def advance(state: _Round) -> _Round:
         n_waiting = jnp.sum(~state.used & (state.promise > 1))
@@ -127,16 +148,11 @@ def attempt(
         wanted = ~(state.error <= tol) & state.advancing
         return wanted & (state.budget > 0) & (state.n_rounds < max_iter)
 
-    def point_at(coef: jax.Array, intercept: jax.Array) -> Point:
-        return Point(coef, intercept, problem.columns.apply(coef) + risk.unpenalised(intercept))
-
     constant, zero = best_constant(risk), jnp.zeros_like(tol)
     coef = jnp.zeros((d, risk.y.shape[1]), zero.dtype)
     start = cold = Point(coef, constant, jnp.broadcast_to(risk.unpenalised(constant), risk.y.shape))
     if warm is not None:
-        intercept = warm[1].intercept * risk.has_unpenalised
-        is_warm = jnp.any(warm[0] != 0)
-        start = lax.cond(is_warm, lambda: point_at(warm[0], intercept), lambda: cold)
+        start = select(jnp.any(warm.coef != 0), warm, cold)
     weights = jnp.zeros(constraint._n_weights(d), zero.dtype)
     first = _Round(
         Descent(start, zero + 0.5, zero, jnp.int32(0)),
@@ -156,4 +172,4 @@ def attempt(
     solution = problem.solution(model, z, last.objective, last.bound)
     # A small gap alone, on running out of steps, would leave the zeros in doubt.
     settled = (last.error <= tol) | ((problem.gap(solution) <= tol) & ~last.advancing)
-    return Attempt(coef, solution, last.n_rounds, settled)
+    return Attempt(coef, solution, last.n_rounds, settled), last.descent.point

@@ -69,7 +69,7 @@ class MKLModel(KernelEstimator):
     approximation: str = "nystroem"
 
     _linear_coef_: np.ndarray = dataclasses.field(init=False)
-    _default_max_iter: ClassVar[int] = 200
+    _default_max_iter: ClassVar[int] = 300
 
     def predict_per_view(self, X: Any) -> dict[str, np.ndarray]:
         """Each view's part of f, by name. With `intercept_` the parts sum to f + b.

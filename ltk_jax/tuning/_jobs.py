@@ -11,11 +11,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ltk_jax._base.compiling import is_eager
 from ltk_jax._base.inputs import as_float, cast
 from ltk_jax._duality.continuation import Continuation
 from ltk_jax._duality.risk import make_risk
-from ltk_jax._sparse.fit import along_gamma, fit_sparse
+from ltk_jax._sparse.fit import fit_sparse
 from ltk_jax._sparse.matrices import as_sparse, is_sparse
+from ltk_jax._sparse.path import fits_along
 from ltk_jax.losses import Loss, Square
 
 Error = Callable[[Any, Any], Any]
@@ -129,9 +131,9 @@ class FunctionJob(Job):
 
     def _fits(self, gammas: Iterable[float], **changes: Any) -> Iterator[Any]:
         fit = functools.partial(self.fit, **self.given | changes)
-        if fit.func is fit_sparse and not fit.args:
+        if fit.func is fit_sparse and not fit.args and is_eager():
             settings = {x: value for x, value in (self.settings | changes).items() if x != "init"}
-            return _warm_started(along_gamma(**settings), gammas)
+            return fits_along(gammas, **settings)
         return _warm_started(lambda gamma, init: fit(gamma=gamma, init=init), gammas)
 
     def fits(self, gammas: Iterable[float]) -> Iterator[Any]:

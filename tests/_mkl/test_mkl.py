@@ -13,6 +13,7 @@ from sklearn.kernel_ridge import KernelRidge
 from sklearn.svm import SVC
 
 import ltk_jax as ltk
+from benchmarks import mkl as benchmark
 
 slow = pytest.mark.slow
 seeds, gammas = st.integers(0, 10**6), st.floats(-3, 2).map(lambda exponent: 10**exponent)
@@ -162,3 +163,13 @@ def test_stopping_early_warns_and_still_gives_a_true_bound():
     assert (result.status, result.n_iter, result.converged) == (ltk.Status.MAX_ITER, 3, False)
     assert result.weights.shape == (N,)
     assert result.lower_bound < reference.optimum(grams, y, 0.03, **HINGE) < result.objective
+
+
+@given(st.integers(0, 10**6), st.floats(-7, -2))
+def test_targets_with_no_noise_converge_though_they_give_a_tiny_weight(seed, exponent):
+    X = np.random.default_rng(seed).normal(size=(2, 48))
+    grams = np.stack([np.exp(-w * np.subtract.outer(x, x) ** 2) for x in X for w in (0.5, 2, 5)])
+    problem = benchmark.Problem(grams, np.sin(X[0]), 10**exponent, hinge=False)
+    result = ltk.fit_mkl(grams, problem.y, problem.gamma)
+    assert result.converged
+    assert benchmark.gap(problem, result) <= 1.1e-6

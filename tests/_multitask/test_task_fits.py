@@ -13,6 +13,9 @@ from mkl_reference import LOSSES, assert_certifies
 from task_reference import MODELS, D, M, T
 
 import ltk_jax as ltk
+from ltk_jax._multitask import descent, smooth_loss
+from ltk_jax._multitask.layout import TaskLayout
+from ltk_jax._multitask.rows import TaskRows
 
 slow = pytest.mark.slow
 OPTIONS = {"sample_weight": reference.weights(), "fit_intercept": True}
@@ -235,3 +238,37 @@ def test_rows_that_the_tasks_share_are_never_repeated(name):
     assert (
         largest_array(lambda X: MODELS[name].fit(X, Y, None, 1.0, fit_intercept=True), X) <= X.size
     )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fit_intercept", [False, True])
+def test_tall_tasks_take_the_same_steps_by_gram_matrices_as_by_rows(fit_intercept, monkeypatch):
+    rng = np.random.default_rng(0)
+    X, task = rng.normal(size=(300, 4)) + fit_intercept, rng.integers(6, size=300)
+    y = (task - 2) * X[:, 0] + task + rng.normal(size=300)
+    options = {"sample_weight": rng.integers(3, size=300), "fit_intercept": fit_intercept}
+    chosen = []
+
+    def fit(choose):
+        monkeypatch.setattr(
+            descent, "smooth_loss", lambda x: chosen.append(choose(x)) or chosen[-1]
+        )
+        jax.clear_caches()
+        return ltk.fit_task_features(X, y, task, 1.0, **options)
+
+    by_rows, by_grams = fit(smooth_loss.RowLoss), fit(smooth_loss.smooth_loss)
+    assert isinstance(chosen[-1], smooth_loss.GramLoss)
+    assert by_grams.converged
+    assert by_grams.n_iter == by_rows.n_iter
+    np.testing.assert_allclose(by_grams.coef, by_rows.coef, atol=1e-9)
+    np.testing.assert_allclose(by_grams.intercept, by_rows.intercept, atol=1e-9)
+
+
+def test_sums_give_large_rows_the_same_products(monkeypatch):
+    X, task = np.random.default_rng(0).normal(size=(30, 4)), np.arange(30) % 4
+    layout, coef = TaskLayout.of(task, 4, 4), X[:4]
+    rows = TaskRows(layout.tile(X), layout)
+    values = layout.tile(X[:, 0]) * (layout.source < 30)
+    monkeypatch.setattr(TaskRows, "_is_large", True)
+    np.testing.assert_allclose(layout.untile(rows.predict(coef)), np.sum(X * coef[task], axis=1))
+    np.testing.assert_allclose(rows.collect(values), np.eye(4)[task].T @ (X * X[:, :1]))

@@ -29,6 +29,7 @@ ADJUSTMENTS = [
 def _small_tiles(monkeypatch):
     """So that 30 rows need several tiles and blocks, of which the last is not full."""
     monkeypatch.setattr(ltk.kernels._bank, "_tile", lambda bank: 4)
+    monkeypatch.setattr(ltk.operators._tiled, "_LARGEST_SIDE", 8)
     monkeypatch.setattr(ltk.operators.FeatureMap, "_tile", 4)
     monkeypatch.setattr(ltk.operators._low_rank, "MOMENT_BLOCK", 5)
 
