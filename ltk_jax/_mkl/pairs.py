@@ -133,10 +133,8 @@ class Pairs:
             retreat, old = jnp.where(is_warm, RETREAT, 1), risk.split(2 * gamma * warm.coef)
             size = divide(mean(jnp.abs(old)), mean(t))
             t *= jnp.where(size > 0, jnp.minimum(size, 1), 1)
-            t, intercept = (
-                old + retreat * (t - old),
-                warm.intercept * is_warm * risk.has_unpenalised,
-            )
+            t, intercept = old + retreat * (t - old), is_warm * warm.intercept
+            intercept *= risk.has_unpenalised
 
         slack = self.sides * (t - self.bounds)
         slope, _ = risk.loss._conjugate_derivatives(risk.y, t, slack[-1])

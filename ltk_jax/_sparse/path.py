@@ -1,8 +1,8 @@
 """`fit_sparse` at one gamma after another, by one small program whose state stays on the device.
 
 X is measured once. Each point starts on the line through the last two, on which the predictions
-lie too, so starting costs no pass over X. Once descent fails to settle a point, the rest
-get whole fits.
+lie too, so starting costs no pass over X. Once descent fails to settle a point, the
+rest get whole fits.
 """
 
 import functools

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import ltk_jax as ltk
 from benchmarks import mkl
-from ltk_jax._mkl import column_generation, fit
+from ltk_jax._mkl import column_generation, program
 from ltk_jax.operators._stored import StoredKernels
 
 M, N = 32, 600
@@ -20,10 +20,10 @@ slow = pytest.mark.slow
 @pytest.fixture(autouse=True)
 def programs(monkeypatch):
     """For each program that a fit runs, whether it worked in rounds. Small stacks do too."""
-    ran, program = [], fit._program
+    ran, compiled = [], program._program
     monkeypatch.setattr(column_generation, "_LARGE", 0)
     monkeypatch.setattr(
-        fit, "_program", lambda *x, **y: ran.append(y["in_rounds"]) or program(*x, **y)
+        program, "_program", lambda *x, **y: ran.append(y["in_rounds"]) or compiled(*x, **y)
     )
     return ran
 
