@@ -45,6 +45,11 @@ def root(square: jax.Array) -> jax.Array:
     return jnp.where(vanishes, 0, jnp.sqrt(jnp.where(vanishes, 1, square)))
 
 
+def finite(tree: T) -> T:
+    """With zeros for NaN and infinity."""
+    return jax.tree.map(lambda x: jnp.where(jnp.isfinite(x), x, 0), tree)
+
+
 def listed(mask: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The indices at which `mask` holds, in order and then padded, and their number."""
     return lax.top_k(mask.astype(jnp.float32), len(mask))[1], jnp.sum(mask)

@@ -11,10 +11,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ltk_jax._base.arrays import divide
+from ltk_jax._base.arrays import divide, finite
+from ltk_jax._duality.risk import Risk
 from ltk_jax._mkl import working_set
 from ltk_jax._mkl.problem import MKLProblem, Model, Solution
-from ltk_jax._mkl.solve import solve
+from ltk_jax._mkl.solve import solve, uses_newton
 from ltk_jax._mkl.weight_set import WeightSet
 from ltk_jax.operators._subset import KernelSubset
 
@@ -45,10 +46,10 @@ class _WorkingSet(NamedTuple):
     done: jax.Array
 
 
-def suits(weight_set: WeightSet, n_rows: int, by_newton: bool) -> bool:
+def suits(weight_set: WeightSet, risk: Risk) -> bool:
     """Whether weights can be dropped one by one, and there are enough of them."""
-    has_many = weight_set.n > (_MANY_FOR_NEWTON if by_newton else _MANY)
-    return weight_set.is_sparse and has_many and weight_set.n * n_rows**2 > _LARGE
+    has_many = weight_set.n > (_MANY_FOR_NEWTON if uses_newton(risk, weight_set) else _MANY)
+    return weight_set.is_sparse and has_many and weight_set.n * len(risk.y) ** 2 > _LARGE
 
 
 def solve_in_rounds(
@@ -103,7 +104,7 @@ def solve_in_rounds(
         following = index, filled, found.model._replace(weights=x * kept), enough
         return _WorkingSet(*following, best, n_iter, idle, gives_up & ~done, gives_up | done)
 
-    warm = jax.tree.map(lambda x: jnp.where(jnp.isfinite(x), x, 0), warm)
+    warm = finite(warm)
     is_warm, count, no = jnp.any(warm.weights > 0), jnp.int32(0), jnp.asarray(False)
     rank = jnp.where(is_warm, warm.weights > 0, working_set.first_kernels(weight_set.n))
     # A warm start is only evaluated, so that a scan chooses the kernels that join it.

@@ -64,6 +64,7 @@ class Solution(NamedTuple):
         on_boundary: Whether the slacks that vanish at the optimum were set to exactly zero.
         bound: The best bound found, which may come from another c.
         decomposition: For the square loss on fixed weights, the factor of the rows' equations.
+        outlook: The weights that the derivative predicts at another gamma, if that was asked.
     """
 
     model: Model
@@ -75,6 +76,7 @@ class Solution(NamedTuple):
     on_boundary: jax.Array
     bound: Bound
     decomposition: jax.Array | None = None
+    outlook: jax.Array | None = None
 
     @property
     def lower_bound(self) -> jax.Array:

@@ -1,7 +1,8 @@
 """From a kernel fit's arguments to its result: which program runs, and what it reports."""
 
+import dataclasses
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ from ltk_jax._base.compiling import compiled, is_eager
 from ltk_jax._base.inputs import Faults, any_fault, not_finite, screened
 from ltk_jax._duality.arguments import stopping_faults, stopping_rule
 from ltk_jax._duality.bound import refusal_of, shortfall_of, verdict
+from ltk_jax._duality.continuation import answered, asked_ratio
 from ltk_jax._duality.result import Result, blank_if_refused, deliver
 from ltk_jax._mkl import column_generation, ridge
 from ltk_jax._mkl.arguments import (
@@ -24,6 +26,7 @@ from ltk_jax._mkl.derivatives import differentiable
 from ltk_jax._mkl.problem import MKLProblem, Model, Solution
 from ltk_jax._mkl.results import KernelResult, MKLResult
 from ltk_jax._mkl.solve import solve
+from ltk_jax._mkl.weight_set import Ball
 from ltk_jax.constraints import Orthant
 from ltk_jax.operators._pooled import PooledKernels
 from ltk_jax.operators._psd import stack_faults
@@ -31,21 +34,29 @@ from ltk_jax.operators._stored import StoredKernels
 from ltk_jax.operators._tiled import TiledKernels
 
 
+class _Outcome(NamedTuple):
+    result: Result
+    faults: Faults
+    gives_up: jax.Array | None  # whether the rounds did
+    outlook: jax.Array | None
+
+
 def run(given: KernelArguments, tol: Any, max_iter: Any, init: Any, name: str) -> Any:
     """`name` is the kernels' in messages: "gram" for one, which gives a `KernelResult`."""
     tol, max_iter = stopping_rule(tol, max_iter, given.kernels.dtype)
     faults, eager = screened(stopping_faults(tol, max_iter)), is_eager()
     # With zeros for no start, a cold fit and the warm ones after it share a program.
-    warm = given.warm_start(init) if init is not None or eager else None
-    if name == "gram" and given.standard.risk.is_square:  # A closed form needs no start.
-        warm = None
+    is_closed_form = name == "gram" and given.standard.risk.is_square
+    warm = given.warm_start(init) if init is not None or (eager and not is_closed_form) else None
+    warm = None if is_closed_form else warm
+    ratio = np.asarray(asked_ratio(init), tol.dtype) if eager else None
     program = _tiled_program if isinstance(given.kernels, TiledKernels) else _program
-    program = functools.partial(program, given, tol, max_iter, faults, name=name, eager=eager)
+    program = functools.partial(program, given, tol, max_iter, faults, warm, ratio, name=name)
     in_rounds = eager and _may_use_rounds(given, warm)
-    result, faults, gives_up = program(warm, np.int32(0), in_rounds=in_rounds)
-    if in_rounds and np.asarray(gives_up):
-        result, faults, _ = program(warm, result.n_iter, in_rounds=False)
-    return deliver(result, faults)
+    found = program(np.int32(0), eager=eager, in_rounds=in_rounds)
+    if in_rounds and np.asarray(found.gives_up):
+        found = program(found.result.n_iter, eager=eager, in_rounds=False)
+    return answered(init, deliver(found.result, found.faults), found.outlook)
 
 
 def _may_use_rounds(given: KernelArguments, warm: EarlierModel | None) -> bool:
@@ -54,9 +65,11 @@ def _may_use_rounds(given: KernelArguments, warm: EarlierModel | None) -> bool:
         return False
     if given.constraint is not None and not isinstance(given.constraint, Orthant):
         return False
-    by_newton = given.standard.risk.is_square and not given.standard.units.priced
+    weight_set = given.weight_set
+    if given.standard.units.priced:
+        weight_set = dataclasses.replace(weight_set, ball=Ball.NONE)
     has_room = int(np.count_nonzero(warm[0])) <= column_generation.MOST_KEPT
-    return has_room and column_generation.suits(given.weight_set, len(warm[1]), by_newton)
+    return has_room and column_generation.suits(weight_set, given.standard.risk)
 
 
 def _solved(
@@ -65,12 +78,13 @@ def _solved(
     max_iter: jax.Array,
     faults: Faults,
     earlier: EarlierModel | None,
+    ratio: Any,
     n_spent: Any,
     name: str,
     eager: bool,
     in_rounds: bool,
-) -> tuple[Result, Faults, jax.Array | None]:
-    """The result, its faults, and whether the rounds gave up. `n_spent` steps have been taken.
+) -> _Outcome:
+    """`n_spent` steps have been taken already. The `outlook` is at gamma times `ratio`.
 
     An `eager` call needs no derivatives, and raises where a traced one needs NaN.
     """
@@ -84,7 +98,7 @@ def _solved(
     if in_rounds and warm is not None:
         solution, n_iter, gives_up = column_generation.solve_in_rounds(problem, tol, allowed, warm)
     else:
-        (solution, n_iter), gives_up = solve(problem, tol, allowed, warm), None
+        (solution, n_iter), gives_up = solve(problem, tol, allowed, warm, ratio=ratio), None
     n_iter += n_spent
     fixed = lax.stop_gradient(problem)
     gap = fixed.gap(solution)
@@ -121,7 +135,8 @@ def _solved(
     )
     if name == "gram":
         result = KernelResult(**fields, norm=norms[0])
-    return result if eager else blank_if_refused(result, given), bad | empty | not_psd, gives_up
+    result = result if eager else blank_if_refused(result, given)
+    return _Outcome(result, bad | empty | not_psd, gives_up, solution.outlook)
 
 
 _program = compiled("name", "eager", "in_rounds")(_solved)

@@ -3,11 +3,13 @@
 The loss gives c in closed form, so E is a smooth function of the weights alone. An iteration:
 
 1. Factors the combined kernel, and evaluates E, the scores and the bound.
-2. Minimises a quadratic model of -1 / E over the ball, by a small interior-point method that
-   reads no kernel. E falls like 1 / lambda, so its own Newton steps would be short.
-3. Sets to zero the weights that the model rejects: a few along the way, and all near the end.
+2. Minimises a quadratic model of -1 / E over the ball. E falls like 1 / lambda, so its own Newton
+   steps would be short.
+3. Sets to zero the weights that the model rejects.
 
-A step that raises E is halved. With one kernel, or p = inf, only the first part is left.
+Near the end, a large problem keeps its factor for the next iterations: the chord method. A step
+that raises E is halved, and from then on the steps are inexact: they solve the model loosely, and
+keep its weights positive until the last. With one kernel, or p = inf, only the first part is left.
 """
 
 from typing import NamedTuple
@@ -18,32 +20,46 @@ from jax import lax
 
 from ltk_jax._base.arrays import divide
 from ltk_jax._base.pytrees import select
+from ltk_jax._duality.gram import Gram
 from ltk_jax._duality.rows import RowSystem
-from ltk_jax._mkl import working_set
+from ltk_jax._mkl import quadratic_model, working_set
 from ltk_jax._mkl.problem import MKLProblem, Model, Solution
-from ltk_jax._mkl.weight_set import WeightSet
 from ltk_jax._mkl.weight_system import JITTER_GROWTH, MOST_JITTER, WeightSystem
 
 # Iterations without progress that count as a stall. Each may halve a step.
 _PATIENCE = 10
-# The model is solved to this share of what can be gained, or closer once convergence is quadratic.
+_MOST_EXACT_STEPS = 10
+_MODEL_ERROR = 10  # in the scores, over the square of the relative gap
+# An inexact step solves the model to this share of what can be gained, or closer near the end.
 _ACCURACY = 0.1
-# The last step is solved to this share of the tolerance, which makes its zeros plain.
-_LAST_ACCURACY = 1e-4
-_MODEL_STEPS = 40  # enough to gain sixteen digits
+# An exact step is solved to this share of the tolerance, which makes its zeros plain.
+_LAST_ACCURACY = 1e-6
+# From so many rows, a factor is kept below this relative gap, while the gap falls by this factor.
+_CHORD_ROWS, _CHORD_GAP, _CHORD_FALL = 400, 0.01, 0.1
+
+
+class _Base(NamedTuple):
+    """Where a step began."""
+
+    weights: jax.Array
+    objective: jax.Array
+    gap: jax.Array
 
 
 class _NewtonState(NamedTuple):
-    """The weights to evaluate next are `interior`, less any zeros if `on_boundary`."""
+    """The weights to evaluate next are `interior`, less any zeros if `on_boundary`.
+
+    The kernels to read are those where `interior` is positive, or all if it `scans`.
+    """
 
     weights: jax.Array
     interior: jax.Array
     on_boundary: jax.Array
     scans: jax.Array
     returned: jax.Array  # the kernels that left the working set and came back
-    base: jax.Array  # where the step began
-    base_objective: jax.Array
-    base_gap: jax.Array
+    base: _Base
+    is_exact: jax.Array
+    keeps_factors: jax.Array
     jitter: jax.Array
     idle: jax.Array
     best: Solution
@@ -52,191 +68,289 @@ class _NewtonState(NamedTuple):
     decomposition: jax.Array | None
 
 
+class _Guess(NamedTuple):
+    """What an evaluation corrects: c, the intercept and K c; and the last factor's `rounding`."""
+
+    coef: jax.Array
+    intercept: jax.Array
+    fitted: jax.Array
+    rounding: jax.Array
+    is_chord: jax.Array
+
+
+class _Evaluation(NamedTuple):
+    """`residual` is that of c's equations, which only a chord step leaves."""
+
+    found: Solution
+    images: jax.Array
+    residual: jax.Array
+    white_y: jax.Array
+    scanned: jax.Array
+    factored: jax.Array
+
+
+class _Standing(NamedTuple):
+    """The scores that c would give if it left no residual, their mean, and their absolute gaps."""
+
+    scores: jax.Array
+    level: jax.Array
+    objective: jax.Array
+    gap: jax.Array
+    kept_gap: jax.Array  # over the working set
+    accepted: jax.Array
+
+
 def solve(
     problem: MKLProblem,
     tol: jax.Array,
     max_iter: jax.Array,
     warm: Model | None,
     enough: jax.Array | None,
+    ratio: jax.Array | None,
 ) -> tuple[Solution, jax.Array]:
     """The best solution met, and the number of steps."""
-    kernels, weight_set = problem.kernels, problem.weight_set
-    risk, gamma = problem.risk, problem.gamma
-    eps, diagonals = float(jnp.finfo(tol.dtype).eps), kernels.diagonals()
-    goal = jnp.maximum(tol, 100 * eps)
+    method = _Newton(problem, tol, max_iter, warm, enough, ratio)
+    last = lax.while_loop(lambda state: ~state.done, method.factor, method.start(warm))
+    predicts = ratio is not None and not problem.weight_set.is_fixed
+    outlook = last.interior if predicts else None
+    return last.best._replace(decomposition=last.decomposition, outlook=outlook), last.n_iter
 
-    is_cold = warm is None or ~jnp.any(warm.weights > 0)
 
-    def iterate(state: _NewtonState) -> _NewtonState:
-        weights, (_, coef, intercept) = state.weights, state.best.model
-        gram = kernels.combine(weights)
-        rows = RowSystem(gram, 2 * risk.weight, gamma, risk, state.jitter)
-        # c is found as a correction, so that repeating an evaluation refines it.
-        residual = risk.y - gram.apply(coef) - risk.unpenalised(intercept)
-        residual -= divide(gamma * coef, risk.weight)
-        whitened = rows.whiten(jnp.stack([residual, risk.y]))
+class _Newton:
+    """What stays constant during a solve, and the parts of one iteration."""
+
+    def __init__(
+        self,
+        problem: MKLProblem,
+        tol: jax.Array,
+        max_iter: jax.Array,
+        warm: Model | None,
+        enough: jax.Array | None,
+        ratio: jax.Array | None,
+    ) -> None:
+        self.problem, self.tol, self.max_iter, self.enough = problem, tol, max_iter, enough
+        self.eps, self.diagonals = float(jnp.finfo(tol.dtype).eps), problem.kernels.diagonals()
+        self.goal, self.ratio = jnp.maximum(tol, 100 * self.eps), ratio
+        self.is_cold = warm is None or ~jnp.any(warm.weights > 0)
+        self.has_chords = len(problem.risk.y) >= _CHORD_ROWS and not problem.weight_set.is_fixed
+
+    def start(self, warm: Model | None) -> _NewtonState:
+        problem, weight_set, risk = self.problem, self.problem.weight_set, self.problem.risk
+        x, worst = working_set.starting_weights(problem, warm), jnp.full_like(self.tol, jnp.inf)
+        if weight_set.is_sparse and weight_set.n > 2 * working_set.FIRST:
+            few = weight_set.normalised(x * working_set.first_kernels(len(x)))
+            x = jnp.where(self.is_cold, few, x)
+        decomposition = None
+        if weight_set.is_fixed:
+            shape = jax.eval_shape(
+                lambda: problem.combine(x).whitener(risk.weight, worst).decomposition
+            )
+            decomposition = jnp.zeros_like(shape)
+        return _NewtonState(
+            weights=x,
+            interior=x,
+            on_boundary=jnp.asarray(weight_set.is_fixed),
+            # Along a path, the last fit has scanned for this one.
+            scans=jnp.asarray(self.ratio is None or self.is_cold | (self.ratio == 1)),
+            returned=x < 0,
+            base=_Base(x, worst, worst),
+            is_exact=jnp.asarray(True),
+            keeps_factors=jnp.asarray(True),
+            jitter=jnp.full_like(worst, self.eps),
+            idle=jnp.int32(0),
+            best=problem.unsolved(x, jnp.zeros_like(risk.y), risk.zero_intercept()),
+            n_iter=jnp.int32(-1),
+            done=jnp.asarray(False),
+            decomposition=decomposition,
+        )
+
+    def factor(self, state: _NewtonState) -> _NewtonState:
+        """The iterations that one factor serves."""
+        problem, (_, coef, intercept) = self.problem, state.best.model
+        gram, weight = problem.combine(state.weights), problem.risk.weight
+        rows = RowSystem(gram, 2 * weight, problem.gamma, problem.risk, state.jitter)
+        guess = _Guess(coef, intercept, gram.apply(coef), 0 * self.tol, jnp.asarray(False))
+        if self.has_chords:
+            return lax.while_loop(
+                lambda both: (both[0].n_iter == state.n_iter) | both[1].is_chord,
+                lambda both: self.iterate(*both, gram, rows),
+                (state, guess),
+            )[0]
+        state = self.iterate(state, guess, gram, rows)[0]
+        return (
+            state._replace(decomposition=rows.factor.decomposition)
+            if problem.weight_set.is_fixed
+            else state
+        )
+
+    def iterate(
+        self, state: _NewtonState, guess: _Guess, gram: Gram, rows: RowSystem
+    ) -> tuple[_NewtonState, _Guess]:
+        problem, last = self.problem, state.n_iter + 1 >= self.max_iter
+        seen = self.evaluate(state, guess, gram, rows, last)
+        hopeful = (state.idle < _PATIENCE // 2) & ~last
+        best = state.best.improved(seen.found, seen.scanned, self.tol * hopeful)
+        before, after = (each.objective - each.lower_bound for each in (state.best, best))
+        advanced = after < 0.9 * before
+        advanced |= best.objective < state.best.objective * (1 - self.goal / 10)
+        idle = jnp.where(advanced, 0, state.idle + (seen.factored & ~guess.is_chord))
+        jitter = jnp.where(seen.factored, 1, JITTER_GROWTH) * state.jitter
+        done = (problem.gap(best) <= self.tol) & (best.on_boundary | ~hopeful)
+        done |= last | (idle >= _PATIENCE) | (jitter > MOST_JITTER)
+        done |= ~jnp.isfinite(state.weights @ seen.found.scores + seen.found.objective)
+        state = state._replace(
+            best=best, idle=idle, jitter=jitter, n_iter=state.n_iter + 1, done=done
+        )
+        if problem.weight_set.is_fixed:
+            return state, guess
+        state, is_chord = self.step(state, seen, rows, guess.is_chord)
+        fitted, found = jnp.tensordot(state.weights, seen.images, 1), seen.found
+        return state, _Guess(*found.model[1:], fitted, found.rounding, is_chord)
+
+    def residual(self, coef: jax.Array, intercept: jax.Array, fitted: jax.Array) -> jax.Array:
+        risk = self.problem.risk
+        error = risk.y - fitted - risk.unpenalised(intercept)
+        return error - divide(self.problem.gamma * coef, risk.weight)
+
+    def evaluate(
+        self, state: _NewtonState, guess: _Guess, gram: Gram, rows: RowSystem, last: jax.Array
+    ) -> _Evaluation:
+        """c is found as a correction, so that repeating an evaluation refines it."""
+        problem, risk, gamma = self.problem, self.problem.risk, self.problem.gamma
+        weights, is_chord = state.weights, guess.is_chord
+        whitened = rows.whiten(jnp.stack([self.residual(*guess[:3]), risk.y]))
         da, db = rows.solve(jax.tree.map(lambda both: both[0], whitened))
         factored = jnp.isfinite(jnp.sum(da))
-        coef = risk.feasible(2 * gamma * coef + jnp.where(factored, da, 0)) / (2 * gamma)
-        intercept += jnp.where(factored, db, 0)
+        coef = risk.feasible(2 * gamma * guess.coef + jnp.where(factored, da, 0)) / (2 * gamma)
+        intercept, fitted = guess.intercept + jnp.where(factored, db, 0), gram.apply(coef)
 
-        fitted, last = gram.apply(coef), state.n_iter + 1 >= max_iter
-        penalty = gamma * jnp.vdot(coef, fitted)
-        objective = risk.value(fitted + risk.unpenalised(intercept)) + penalty
-        images, scanned = fitted[None], state.scans | last | weight_set.is_fixed
-        if weight_set.n > 1:
-            # A scan can certify only if the kernels in use are within the tolerance themselves.
-            highest = jnp.where(state.idle > 1, jnp.inf, penalty + 2 * goal * objective)
-            highest = jnp.where(state.on_boundary, highest, -jnp.inf)
+        def valued(images: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
+            """K c, the objective, c's residual, and whether that is within the tolerance."""
+            own, left, is_solved = fitted, jnp.zeros_like(fitted), jnp.asarray(True)
+            if self.has_chords:
+                own = jnp.where(is_chord, jnp.tensordot(weights, images, 1), fitted)
+                left = jnp.where(is_chord, self.residual(coef, intercept, own), 0)
+                size = jnp.linalg.norm(risk.weight * left)
+                is_solved = size <= self.goal * gamma * jnp.linalg.norm(coef)
+            loss = risk.value(own + risk.unpenalised(intercept))
+            return own, loss + gamma * jnp.vdot(coef, own), left, is_solved
+
+        def may_certify(images: jax.Array) -> jax.Array:
+            """Only if the kernels in use are within the tolerance themselves."""
+            own, objective, _, is_solved = valued(images)
+            highest = gamma * jnp.vdot(coef, own) + self.goal * objective
+            within = (jnp.max(problem.scores(coef, images)) <= highest) & is_solved
+            return state.on_boundary & (within | (state.idle > 1))
+
+        images, scanned = fitted[None], state.scans | last | problem.weight_set.is_fixed
+        if problem.weight_set.n > 1:
             live = (state.interior > 0) | scanned
-            images, scanned = working_set.read(problem, coef, live, highest)
-        scores = problem.scores(coef, images)
-        level = weights @ scores
+            images, scanned = working_set.read(problem.kernels, coef, live, may_certify)
+        scores, (fitted, objective, left, is_solved) = problem.scores(coef, images), valued(images)
+        # The combined kernel has a rounding of its own, which this difference shows.
+        rounding = 2 * jnp.abs(gamma * jnp.vdot(coef, fitted) - weights @ scores)
         found = problem.unsolved(weights, coef, intercept)._replace(
             fitted=fitted,
             scores=scores,
             objective=objective,
-            # The combined kernel has a rounding of its own, which this difference shows.
-            rounding=2 * jnp.abs(penalty - level),
-            on_boundary=state.on_boundary,
-            bound=problem.bound(coef, scores, diagonals, weights[:0]),
+            rounding=jnp.maximum(rounding, guess.rounding),
+            on_boundary=state.on_boundary & is_solved,
+            bound=problem.bound(coef, scores, self.diagonals, weights[:0]),
         )
-        hopeful = (state.idle < _PATIENCE // 2) & ~last
-        best = state.best.improved(found, scanned, tol * hopeful)
+        return _Evaluation(found, images, left, whitened.white[1], scanned, factored)
 
-        before, after = (each.objective - each.lower_bound for each in (state.best, best))
-        advanced = after < 0.9 * before
-        advanced |= best.objective < state.best.objective * (1 - goal / 10)
-        idle = jnp.where(advanced, 0, state.idle + factored)
-        jitter = jnp.where(factored, 1, JITTER_GROWTH) * state.jitter
-        done = (problem.gap(best) <= tol) & (best.on_boundary | ~hopeful)
-        done |= last | (idle >= _PATIENCE) | (jitter > MOST_JITTER)
-        done |= ~jnp.isfinite(level + objective)
-        state = state._replace(
-            best=best, idle=idle, jitter=jitter, n_iter=state.n_iter + 1, done=done
-        )
-        if weight_set.is_fixed:
-            return state._replace(decomposition=rows.factor.decomposition)
-
-        gap, kept_gap = (
-            weight_set.support(each, weights[:0], level)[0] - level
-            for each in (scores, jnp.where(state.interior > 0, scores, 0))
-        )
-        if enough is not None:
-            done |= factored & (gap < enough * objective)
-        ceiling = state.base_objective * (1 + 1e3 * eps + 0.1 * goal) + 0.1 * state.base_gap
-        ceiling += found.rounding
-        accepted = factored & (objective <= ceiling)
+    def judge(
+        self, state: _NewtonState, seen: _Evaluation, rows: RowSystem
+    ) -> tuple[_Standing, jax.Array]:
+        """How the last step turned out; and the root of the Hessian of -1 / E."""
+        weights, base, y = state.weights, state.base, seen.white_y
+        scores, objective = seen.found.scores, seen.found.objective
+        if self.has_chords:
+            white = rows.whiten(jnp.concatenate([seen.images, seen.residual[None]])).white
+            white, scores = white[:-1], scores + jnp.tensordot(white, white[-1], 2)[:-1]
+        else:
+            white = rows.whiten(seen.images).white
+        level = weights @ scores
+        gap, kept_gap = (self.gap(x, level) for x in (scores, scores * (state.interior > 0)))
+        ceiling = base.objective * (1 + 1e3 * self.eps + 0.1 * self.goal) + seen.found.rounding
+        accepted = seen.factored & (objective <= ceiling + 0.1 * base.gap * ~state.is_exact)
         # Where the optimal c is not unique, only an interior point finds one that certifies.
-        accepted &= ~state.on_boundary | (kept_gap < state.base_gap / 2)
-
-        # Convergence is quadratic, so from here one step is enough.
-        is_final = (gap <= 0.1 * jnp.sqrt(goal) * objective) | (idle > 2) & (gap < 0.01 * objective)
-        is_first = is_cold & (state.n_iter == 0)
-        free = (state.interior > 0) | working_set.promising(scores, level, gap) | is_first
-        returned = state.returned | (free & (state.interior == 0) & ~is_first)
-        # The Hessian of -1 / E is that of E, without the direction of y.
-        white, y = rows.whiten(images).white, whitened.white[1]
+        gained = state.is_exact & (objective < base.objective * (1 - self.goal))
+        accepted &= ~state.on_boundary | (kept_gap < base.gap / 2) | gained
+        # That Hessian is E's own, without the direction of y.
         white -= divide(jnp.tensordot(white, y, 2), jnp.vdot(y, y))[:, None, None] * y
-        system = WeightSystem(weight_set, white, free, jitter)
-        # A tiny weight can hold the gap wide open while little is left to gain. A barrier on the
-        # scale of the gap would then keep pushing it away, so the scale is that of the gain.
-        is_simplex, curvature, excess = weight_set.p == 1, system.diagonal, scores - level
-        gain = jnp.max(excess * jnp.clip(weights + divide(excess, curvature), 0, 1))
-        gain = jnp.where(is_simplex, jnp.minimum(gap, gain), gap)
-        wanted = jnp.minimum(_ACCURACY, jnp.sqrt(divide(gap, objective))) * gain
-        wanted = jnp.where(is_final, jnp.minimum(_LAST_ACCURACY * tol * level, wanted), wanted)
-        wanted = jnp.maximum(wanted, 10 * eps * level)
-        x, z = _minimise_model(weight_set, system, weights, scores, gap, wanted, accepted & ~done)
+        return _Standing(scores, level, objective, gap, kept_gap, accepted), white
 
-        # Taking a weight away moves its score by less than its shortfall z.
-        leaves = (x * (curvature + level / working_set.NEGLIGIBLE) < z) & ~returned & is_simplex
-        interior = jnp.where(leaves & ~is_final, 0, x)
-        vanishes = is_final & (x * (curvature + level) < z) & is_simplex
-        retreat = jnp.where(state.on_boundary, state.interior, (state.interior + state.base) / 2)
-        interior = jnp.where(accepted, interior, retreat)
+    def gap(self, scores: jax.Array, level: jax.Array) -> jax.Array:
+        return self.problem.weight_set.support(scores, scores[:0], level)[0] - level
+
+    def step(
+        self, state: _NewtonState, seen: _Evaluation, rows: RowSystem, was_chord: jax.Array
+    ) -> tuple[_NewtonState, jax.Array]:
+        """The next weights, and whether the factor will serve them."""
+        weight_set, base, kept = self.problem.weight_set, state.base, state.interior > 0
+        standing, white = self.judge(state, seen, rows)
+        scores, level, objective, gap, kept_gap, accepted = standing
+        relative_gap, done = divide(gap, objective), state.done
+        if self.enough is not None:
+            done |= seen.factored & (relative_gap < self.enough)
+        stays = was_chord | state.on_boundary & ~state.is_exact
+        retreat = jnp.where(stays, state.interior, (state.interior + base.weights) / 2)
+        is_exact = state.is_exact & (accepted | was_chord) & (state.n_iter < _MOST_EXACT_STEPS)
+        state = state._replace(is_exact=is_exact, done=done)
+
+        free = kept | working_set.promising(scores, level, gap) | (seen.scanned & (is_exact | done))
+        system = WeightSystem(weight_set, white, free, state.jitter)
+        # Convergence is quadratic, so from here one step is enough.
+        is_final = relative_gap <= 0.1 * jnp.sqrt(self.goal)
+        is_final |= is_exact | (state.idle > 2) & (relative_gap < 0.01)
+        x, vanishes, leaves = self.propose(state, standing, system, is_final)
+        returned = state.returned | (free & ~kept & (state.n_iter > 0) & ~(is_exact & vanishes))
+        interior = jnp.where(accepted | done, jnp.where(leaves & ~returned, 0, x), retreat)
+
         # Until the scores settle, every other step scans, and so does the one after a find.
-        unsettled = gap > working_set.UNSETTLED_GAP * objective
-        base = select(
-            accepted,
-            (weights, objective, jnp.minimum(gap, objective)),
-            (state.base, state.base_objective, state.base_gap),
-        )
-        return state._replace(
+        scans = (relative_gap > working_set.UNSETTLED_GAP) & (~seen.scanned | (gap > kept_gap))
+        is_slow = was_chord & ~(accepted & (gap < _CHORD_FALL * base.gap))
+        state = state._replace(
             weights=weight_set.normalised(jnp.where(accepted & vanishes, 0, interior)),
             interior=interior,
             on_boundary=accepted & is_final,
-            scans=(state.on_boundary & scanned) | (unsettled & (~scanned | (gap > kept_gap))),
+            scans=scans | (state.on_boundary & seen.scanned & ~is_exact),
             returned=returned,
-            done=done,
-            base=base[0],
-            base_objective=base[1],
-            base_gap=base[2],
+            base=select(accepted, _Base(state.weights, objective, jnp.fmin(gap, objective)), base),
+            keeps_factors=state.keeps_factors & ~is_slow,
         )
+        return state, state.keeps_factors & is_exact & ~done & (relative_gap < _CHORD_GAP)
 
-    x, worst = working_set.starting_weights(problem, warm), jnp.full_like(tol, jnp.inf)
-    if weight_set.is_sparse and weight_set.n > 2 * working_set.FIRST:
-        x = jnp.where(is_cold, weight_set.normalised(x * working_set.first_kernels(len(x))), x)
-    yes, no, count = jnp.asarray(True), jnp.asarray(False), jnp.zeros((), jnp.int32)
-    best = problem.unsolved(x, jnp.zeros_like(risk.y), risk.zero_intercept())
-    fixed, jitter = jnp.asarray(weight_set.is_fixed), jnp.full_like(tol, eps)
-    decomposition = None
-    if weight_set.is_fixed:
-        shape = jax.eval_shape(
-            lambda: kernels.combine(x).whitener(risk.weight, jitter).decomposition
-        )
-        decomposition = jnp.zeros_like(shape)
-    first = _NewtonState(
-        x, x, fixed, yes, x < 0, x, worst, worst, jitter, count, best, count - 1, no, decomposition
-    )
-    last = lax.while_loop(lambda state: ~state.done, iterate, first)
-    return last.best._replace(decomposition=last.decomposition), last.n_iter
+    def propose(
+        self, state: _NewtonState, standing: _Standing, system: WeightSystem, is_final: jax.Array
+    ) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """The model's best weights, those that stand for zeros, and the kernels not to read.
 
+        After the last evaluation, they are the best at gamma times `ratio`.
+        """
+        weight_set, weights = self.problem.weight_set, state.weights
+        (scores, level, objective, gap, _, accepted), is_simplex = standing, weight_set.p == 1
+        # A tiny weight can hold the gap wide open while little is left to gain. A barrier on the
+        # scale of the gap would then keep pushing it away, so the scale is that of the gain.
+        curvature, excess = system.diagonal, scores - level
+        gain = jnp.max(excess * jnp.clip(weights + divide(excess, curvature), 0, 1))
+        gain = jnp.where(is_simplex, jnp.minimum(gap, gain), gap)
+        wanted = jnp.minimum(_ACCURACY, jnp.sqrt(divide(gap, objective))) * gain
+        wanted = jnp.where(is_final, jnp.fmin(_LAST_ACCURACY * self.tol * level, wanted), wanted)
+        wanted = jnp.maximum(wanted, 10 * self.eps * level)
 
-def _minimise_model(
-    weight_set: WeightSet,
-    system: WeightSystem,
-    weights: jax.Array,
-    scores: jax.Array,
-    gap: jax.Array,
-    wanted: jax.Array,
-    needed: jax.Array,
-) -> tuple[jax.Array, jax.Array]:
-    """Minimise d'H d / 2 - scores'd over x = weights + d on the ball, to a gap of about `wanted`.
+        secular, needed = quadratic_model.secular_scores(scores, level), accepted & ~state.done
+        scores = jnp.where(state.is_exact & is_simplex, secular, scores)
+        if self.ratio is not None:  # To first order, a factor on gamma acts as one on the weights.
+            scores += state.done * (self.ratio - 1) * system.apply(weights)
+            needed |= state.done & (self.ratio != 1)
+        gap = jnp.maximum(gap, self.gap(scores, level))
+        x, z = quadratic_model.minimise(weight_set, system, weights, scores, gap, wanted, needed)
 
-    Returns x, and the multipliers z of x >= 0. It follows the central path x z = mu.
-    """
-    free, level = system.free, weights @ scores
-    count = jnp.sum(free, dtype=gap.dtype)
-    # Each weight starts where it would be on the path if the others stayed still.
-    mu, nu = jnp.maximum(working_set.ENTRY * gap, 10 * wanted) / count, level + gap
-    curvature = system.diagonal + level
-    pull = curvature * weights + scores - nu * weight_set.normal(weights)
-    larger = (jnp.sqrt(pull**2 + 4 * curvature * mu) + jnp.abs(pull)) / 2
-    x = weight_set.normalised(free * jnp.where(pull > 0, larger / curvature, mu / larger))
-    Point = tuple[jax.Array, jax.Array, jax.Array, jax.Array, jax.Array, jax.Array]
-
-    def step(point: Point) -> Point:
-        x, z, nu, length, residual, turn = point
-        mu = jnp.maximum(jnp.clip(1 - length, 0.02, 0.5) * (x @ z), wanted) / count
-        normal, barrier = weight_set.normal(x), divide(mu, x)
-        gradient = scores - system.apply(x - weights) + barrier
-        diagonal = divide(z + weight_set.bend(x, nu, gradient), x)
-        sides = jnp.stack([gradient - nu * normal, normal], axis=1)
-        direct, border = system.inverse(diagonal, x[:0])(sides).T
-        dnu = (normal @ direct - weight_set.room(x)) / (normal @ border)
-        dx = direct - dnu * border
-        dz = barrier - z - divide(z * dx, x)
-        fall = jnp.max(jnp.maximum(divide(-dx, x), divide(-dz, z)))
-        length = 1 / jnp.maximum(fall / 0.99, 1)
-        moved = x + length * dx, z + length * dz, nu + length * dnu
-        return *moved, length, residual * (1 - length), turn + 1
-
-    def goes_on(point: Point) -> jax.Array:
-        x, z, _, _, residual, turn = point
-        return ((x @ z > 2 * wanted) | (residual > 0.03)) & (turn < _MODEL_STEPS) & needed
-
-    start = x, divide(mu, x), nu, jnp.full_like(nu, 0.9), jnp.ones_like(nu), jnp.int32(0)
-    x, z, *_ = lax.while_loop(goes_on, step, start)
-    # With every score at zero, any weights will do.
-    return jnp.where(jnp.isfinite(x @ z), x, weights), z
+        # Taking a weight away moves its score by less than its shortfall z.
+        vanishes = is_final & (x * (curvature + level) < z) & is_simplex
+        small = (x * (curvature + level / working_set.NEGLIGIBLE) < z) & is_simplex & ~is_final
+        doubt = _MODEL_ERROR * divide(gap, objective) ** 2 * level
+        far = vanishes & ~working_set.promising(level - z, level, doubt)
+        return x, vanishes, jnp.where(state.is_exact, far, small)

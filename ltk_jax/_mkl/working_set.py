@@ -4,6 +4,8 @@ A scan of every kernel brings back any that left wrongly, and those may not leav
 scan can certify.
 """
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,6 +14,7 @@ from jax import lax
 from ltk_jax._base.arrays import divide
 from ltk_jax._mkl.problem import MKLProblem, Model
 from ltk_jax._mkl.weight_set import Ball
+from ltk_jax.operators._protocol import KernelOperator
 
 # A weight below this share of the mass, times its score's shortfall, barely moves the others.
 NEGLIGIBLE = 0.01
@@ -33,16 +36,19 @@ def first_kernels(n: int) -> np.ndarray:
 
 
 def read(
-    problem: MKLProblem, coef: jax.Array, live: jax.Array, highest: jax.Array
+    kernels: KernelOperator,
+    coef: jax.Array,
+    live: jax.Array,
+    wants_all: Callable[[jax.Array], jax.Array],
 ) -> tuple[jax.Array, jax.Array]:
-    """The images in the mask `live`, or all if no score there is above `highest`; and which."""
+    """The images in the mask `live`, and then all if `wants_all` of those; and whether it did."""
     State = tuple[jax.Array, jax.Array, jax.Array]
 
     def turn(state: State) -> State:
         images, is_read, wanted = state
-        images += problem.kernels.apply(coef, wanted)
+        images += kernels.apply(coef, wanted)
         is_read |= wanted
-        return images, is_read, ~is_read & (jnp.max(problem.scores(coef, images)) <= highest)
+        return images, is_read, ~is_read & wants_all(images)
 
     start = jnp.zeros((len(live), *coef.shape), coef.dtype), jnp.zeros_like(live), live
     images, is_read, _ = lax.while_loop(lambda state: jnp.any(state[2]), turn, start)

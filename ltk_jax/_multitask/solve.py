@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ltk_jax._base.arrays import constant
+from ltk_jax._base.arrays import constant, finite
 from ltk_jax._base.compiling import compiled, is_eager
 from ltk_jax._base.inputs import Faults, cast, raise_first
 from ltk_jax._duality.arguments import stopping_faults, stopping_rule
@@ -100,7 +100,7 @@ def _pose(given: TaskArguments, tol: jax.Array, max_iter: jax.Array, warm: dict 
     V = U = jnp.zeros_like((narrow or problem).collect(c))
     eigen = penalty.at_zero(V)
     if warm is not None:
-        warm = {name: jnp.where(jnp.isfinite(x), x, 0) for name, x in warm.items()}
+        warm = finite(warm)
         c = (risk.weight > 0) * rows.layout.tile(warm["dual_coef"].ravel()) / units.coef
         V = U = (narrow or problem).collect(c)  # which is optimal if D is the identity
         if "coef" in warm:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ltk_jax._base.arrays import divide
+from ltk_jax._base.arrays import divide, finite
 from ltk_jax._base.compiling import n_devices, spread_over_devices
 from ltk_jax._base.pytrees import select
 
@@ -111,7 +111,7 @@ class Ascent(NamedTuple):
         self, old: _Climb, point: jax.Array, height: jax.Array, slope: jax.Array
     ) -> _Climb:
         first = old.height == -jnp.inf
-        slope = jnp.where(jnp.isfinite(slope), slope, 0)
+        slope = finite(slope)
         free = jnp.where(slope > 0, point < self.upper, point > self.lower)
         unit = jnp.where(first, jnp.max(jnp.abs(free * slope)), old.unit)
         gradient, moved = divide(-slope * free, unit), point - old.point

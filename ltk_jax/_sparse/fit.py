@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ltk_jax._base.arrays import finite
 from ltk_jax._base.compiling import compiled, is_eager
 from ltk_jax._base.inputs import Faults, any_fault, cast_leaves, is_traced, screened
 from ltk_jax._base.pytrees import select
@@ -128,7 +129,7 @@ class _Earlier(NamedTuple):
             each = given.constraint._spread(weights, given.shape[1])
             coef = given.parts.split(coef, each[:, None])
         warm = coef / units.norm, Model(weights, c / units.coef, intercept)
-        return jax.tree.map(lambda x: jnp.where(jnp.isfinite(x), x, 0), warm)
+        return finite(warm)
 
 
 def _warm_start(init: Any, given: SparseArguments) -> _Earlier:

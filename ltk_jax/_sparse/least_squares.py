@@ -5,7 +5,7 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
-from ltk_jax._base.arrays import divide, root
+from ltk_jax._base.arrays import divide, finite, root
 from ltk_jax._base.frozen import Frozen
 from ltk_jax._mkl.problem import ActiveSet, Model, Solution
 from ltk_jax._numerics import linalg, weighted_ridge
@@ -23,7 +23,7 @@ def suits(given: SparseArguments) -> bool:
 
 def _principal_axes(X: jax.Array) -> jax.Array:
     """An orthonormal basis in which X's rows are orthogonal, which hides X's conditioning."""
-    X = jnp.where(jnp.isfinite(X), X, 0)  # LAPACK may not return on infinity.
+    X = finite(X)  # LAPACK may not return on infinity.
     if len(X) > X.shape[1]:
         return linalg.svd(X, full_matrices=False)[0]
     X = divide(X, jnp.max(jnp.abs(X)))

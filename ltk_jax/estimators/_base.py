@@ -25,8 +25,6 @@ from ltk_jax.losses import Loss, Square
 
 # The factors by which a chosen alpha may be raised, to bring a certificate within reach.
 _RAISES = 4.0 ** np.arange(10)
-# For some fits a warm start compiles a second program, which iterations of less work never repay.
-_WORTH_A_WARM_START = 5e7
 
 
 def widest_precision() -> contextlib.AbstractContextManager[Any]:
@@ -229,7 +227,7 @@ class Estimator(TableReader):
     ) -> Any:
         """A fit that is only a step in a choice may stop short without a warning."""
         fit = functools.partial(posed.fit, alpha, weight, tol=tol)
-        init = init if posed.work > _WORTH_A_WARM_START else None
+        init = init if posed.starts_warm else None
         most = self._default_max_iter if self.max_iter is None else self.max_iter
         return _solving.in_steps(fit, init, posed.work, most, self._flag("progress"))
 

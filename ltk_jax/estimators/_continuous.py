@@ -17,7 +17,7 @@ from ltk_jax.estimators._covariates import level
 from ltk_jax.estimators._expansion import KernelEstimator, KernelRegressor, RowFunction
 from ltk_jax.estimators._roles import Classifier
 from ltk_jax.estimators._solving import on_host
-from ltk_jax.estimators._training import Posed, Training
+from ltk_jax.estimators._training import WORTH_A_WARM_START, Posed, Training
 from ltk_jax.estimators._validation import SAMPLE_ROWS
 from ltk_jax.kernels import GaussianFamily, LaplacianFamily
 from ltk_jax.kernels._families import KernelFamily, RateFamily, cast_family
@@ -131,11 +131,13 @@ class _Continuous(KernelEstimator):
             basis = self._covariates_.basis(training.X, weight, self.fit_intercept)
             return _left_out.left_out(ridge, y[:m], np.array(parts), rest, weight, basis)
 
+        work = m**2 * (3 * m + 3000 + d)
         return Posed(
             fit,
             lambda result: result.predict(X, covariates=Z),
             left_out=left_out if self._has_square_loss() else None,
-            work=m**2 * (3 * m + 3000 + d),
+            work=work,
+            starts_warm=work > WORTH_A_WARM_START,
         )
 
     def _penalised(self, X: np.ndarray) -> np.ndarray:

@@ -22,7 +22,7 @@ from ltk_jax.estimators._alpha import AlphaRange
 from ltk_jax.estimators._base import Estimator, distinct, widest_precision
 from ltk_jax.estimators._roles import Classifier, Regressor
 from ltk_jax.estimators._solving import on_host
-from ltk_jax.estimators._training import Posed, Training
+from ltk_jax.estimators._training import WORTH_A_WARM_START, Posed, Training
 from ltk_jax.tasks import CommonAndIndependent, EigenvalueBounds, Schatten
 
 
@@ -211,9 +211,8 @@ class _MultiTask(Estimator):
         variances = _coding.moments(training.X, training.weight)[1] ** 2
         shares_features = getattr(solve, "func", None) is fit_task_features
         work = 20 * m * d * y[0].size + 20 * T * d * min(T, d)
-        return Posed(
-            fit, scores, size=variances.mean() if shares_features else variances.sum(), work=work
-        )
+        size = variances.mean() if shares_features else variances.sum()
+        return Posed(fit, scores, size=size, work=work, starts_warm=work > WORTH_A_WARM_START)
 
     def _alpha_range(self, training: Training, posed: Posed) -> AlphaRange:
         """From where noise and signal are alike, however many rows there are."""

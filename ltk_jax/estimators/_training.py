@@ -11,6 +11,8 @@ from ltk_jax.estimators._covariates import dense
 # A sample keeps this many rows of each class, however rare it is.
 _LEAST_OF_A_STRATUM = 5
 _SORTED_COLUMNS = 8
+# Where a warm start compiles a second program, iterations of less work never repay it.
+WORTH_A_WARM_START = 5e7
 
 
 def _row_bytes(X: Any) -> Callable[[int], bytes]:
@@ -95,6 +97,7 @@ class Posed(NamedTuple):
             left out, shaped like y. Without such a closed form, rows are held out in folds.
         size: The typical variance of a kernel in feature space, which alpha is relative to.
         work: The floating-point operations of an iteration. A long fit is run a few at a time.
+        starts_warm: Whether a fit along a path should be given its `init`.
     """
 
     fit: Callable[..., Any]
@@ -103,3 +106,4 @@ class Posed(NamedTuple):
     left_out: Callable[[Any, float, np.ndarray], np.ndarray] | None = None
     size: Any = 1.0
     work: float = 0.0
+    starts_warm: bool = True

@@ -4,7 +4,7 @@ import abc
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -38,11 +38,11 @@ class Job(abc.ABC):
         return contextlib.nullcontext()
 
     @abc.abstractmethod
-    def fits(self, gammas: Iterable[float]) -> Iterator[Any]:
+    def fits(self, gammas: Sequence[float]) -> Iterator[Any]:
         """The fit to all the rows at each gamma, each started from the one before."""
 
     @abc.abstractmethod
-    def scores(self, gammas: Iterable[float], fold: Fold) -> Iterator[jax.Array]:
+    def scores(self, gammas: Sequence[float], fold: Fold) -> Iterator[jax.Array]:
         """The values at every row of such fits on one fold."""
 
     def folds(self, cv: Any) -> list[Fold]:
@@ -77,13 +77,6 @@ def _strata(y: np.ndarray, classifies: bool, task: Any) -> np.ndarray | None:
     if task is not None:
         return np.asarray(task)
     return np.unique(y, axis=0, return_inverse=True)[1].ravel() if classifies else None
-
-
-def _warm_started(fit: Callable[[float, Any], Any], gammas: Iterable[float]) -> Iterator[Any]:
-    path = Continuation()
-    for gamma in gammas:
-        path = path.to(gamma, functools.partial(fit, gamma))
-        yield path.result
 
 
 class FunctionJob(Job):
@@ -129,17 +122,17 @@ class FunctionJob(Job):
     def strata(self) -> np.ndarray | None:  # type: ignore[override]
         return _strata(self.y, self.loss.classifies, self.given.get("task"))
 
-    def _fits(self, gammas: Iterable[float], **changes: Any) -> Iterator[Any]:
+    def _fits(self, gammas: Sequence[float], **changes: Any) -> Iterator[Any]:
         fit = functools.partial(self.fit, **self.given | changes)
         if fit.func is fit_sparse and not fit.args and is_eager():
             settings = {x: value for x, value in (self.settings | changes).items() if x != "init"}
             return fits_along(gammas, **settings)
-        return _warm_started(lambda gamma, init: fit(gamma=gamma, init=init), gammas)
+        return Continuation().along(gammas, lambda gamma, init: fit(gamma=gamma, init=init))
 
-    def fits(self, gammas: Iterable[float]) -> Iterator[Any]:
+    def fits(self, gammas: Sequence[float]) -> Iterator[Any]:
         return self._fits(gammas)
 
-    def scores(self, gammas: Iterable[float], fold: Fold) -> Iterator[jax.Array]:
+    def scores(self, gammas: Sequence[float], fold: Fold) -> Iterator[jax.Array]:
         inputs = [self.given[name] for name in self.inputs]
         more = {x: self.settings[x] for x in ["covariates"] if self.settings.get(x) is not None}
         fits = self._fits(gammas, sample_weight=fold[0])
@@ -173,8 +166,8 @@ class EstimatorJob(Job):
 
         return widest_precision()
 
-    def fits(self, gammas: Iterable[float]) -> Iterator[Any]:
-        gammas, (estimator, training) = list(gammas), self.prepared()
+    def fits(self, gammas: Sequence[float]) -> Iterator[Any]:
+        estimator, training = self.prepared()
         posed = estimator._pose(training)
         for alpha, result in zip(gammas, _along(estimator, posed, gammas, training), strict=True):
             fitted = estimator._with(alpha=alpha)._finish(training, posed, result, alpha)
@@ -189,15 +182,17 @@ class EstimatorJob(Job):
         estimator._prepare(training)
         return estimator, training
 
-    def scores(self, gammas: Iterable[float], fold: Fold) -> Iterator[Any]:
+    def scores(self, gammas: Sequence[float], fold: Fold) -> Iterator[Any]:
         return scores_along(*self.prepared(fold), gammas)
 
 
-def _along(estimator: Any, posed: Any, alphas: Iterable[Any], training: Any) -> Iterator[Any]:
-    return _warm_started(lambda x, init: estimator._solve(posed, x, training.weight, init), alphas)
+def _along(estimator: Any, posed: Any, alphas: Sequence[Any], training: Any) -> Iterator[Any]:
+    return Continuation().along(
+        alphas, lambda x, init: estimator._solve(posed, x, training.weight, init)
+    )
 
 
-def scores_along(estimator: Any, training: Any, alphas: Iterable[Any]) -> Iterator[Any]:
+def scores_along(estimator: Any, training: Any, alphas: Sequence[Any]) -> Iterator[Any]:
     """A `prepared` estimator's values at every row, for each alpha."""
     posed, m = estimator._pose(training), len(training.y)
     return (posed.scores(fit)[:m] for fit in _along(estimator, posed, alphas, training))

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ltk_jax._base.arrays import divide, root
+from ltk_jax._base.arrays import divide, finite, root
 from ltk_jax._base.pytrees import pytree
 from ltk_jax._duality.risk import Risk
 from ltk_jax._numerics import linalg
@@ -42,7 +42,7 @@ class Mixtures:
     def spectrum(self, candidate: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The eigenvalues of a candidate's whitened kernel, and its projected eigenvectors."""
         gram = self.whitened(jnp.tensordot(self.weights[candidate], self.grams, 1))
-        values, vectors = linalg.eigh(jnp.where(jnp.isfinite(gram), gram, 0))
+        values, vectors = linalg.eigh(finite(gram))
         return values, self.project(vectors)
 
     def sizes(self) -> tuple[jax.Array, jax.Array]:
