@@ -14,7 +14,7 @@ import numpy as np
 
 from ltk_jax._base.arrays import constant, namespace, power_of_two, shares_of
 from ltk_jax._base.compiling import on_host_if_known
-from ltk_jax._base.inputs import Faults, as_shifted, cast, cast_scalar, not_finite
+from ltk_jax._base.inputs import Faults, as_shifted, cast_leaves, cast_scalar, not_finite
 from ltk_jax._base.pytrees import pytree, static
 from ltk_jax._duality.arguments import gamma_faults
 from ltk_jax._duality.covariates import (
@@ -33,10 +33,14 @@ FILL_RATIO = 64
 
 
 class EarlierIntercept(NamedTuple):
-    """Of an earlier result: b, and if the fit has covariates a, which is zero unless it suits."""
+    """Of an earlier result: Z a + b at a point `origin` among the covariates, and a.
 
-    intercept: jax.Array
+    Both a and that point are None if this fit has no covariates, and zero unless they suit it.
+    """
+
+    level: jax.Array
     covariate_coef: jax.Array | None
+    origin: jax.Array | None
 
 
 @pytree
@@ -93,26 +97,26 @@ class Units:
         }
 
     def standard_intercept(self, earlier: EarlierIntercept) -> jax.Array:
-        value, coef = earlier.intercept.reshape(-1), earlier.covariate_coef
-        if self.covariates is not None and coef is not None:
-            origin = self.covariates.origin
-            coef = coef.reshape(len(origin), -1)
-            value = self.covariates.to_basis @ jnp.vstack([value + origin @ coef, coef])
+        value, (_, coef, origin) = earlier.level.reshape(-1), earlier
+        if self.covariates is not None and coef is not None and origin is not None:
+            shift = self.covariates.origin - origin
+            coef = coef.reshape(len(shift), -1)
+            value = self.covariates.to_basis @ jnp.vstack([value + shift @ coef, coef])
         return (value - self.origin) / self.y
 
     def earlier_intercept(
-        self, init: Any, outputs: tuple[int, ...], intercept: Any = None
+        self, init: Any, outputs: tuple[int, ...], level: Any = None
     ) -> EarlierIntercept:
-        """What `standard_intercept` takes, from a result or None. `intercept` replaces its own."""
-        if intercept is None:
-            intercept = np.zeros(outputs) if init is None else init.intercept
-        intercept = cast(intercept, "init", self.y.dtype)
-        if self.covariates is None:
-            return EarlierIntercept(intercept, None)
-        coef: Any = getattr(init, "covariate_coef", None)
-        shape = len(self.covariates.origin), *outputs
-        coef = coef if np.shape(coef) == shape else np.zeros(shape)
-        return EarlierIntercept(intercept, cast(coef, "init", self.y.dtype))
+        """What `standard_intercept` takes, from a result or None. `level` replaces its own."""
+        if level is None:
+            level = np.zeros(outputs) if init is None else init._level
+        coef = origin = None
+        if self.covariates is not None:
+            q = len(self.covariates.origin)
+            coef, origin = np.zeros((q, *outputs)), np.zeros(q)
+            if np.shape(getattr(init, "covariate_coef", ())) == coef.shape:
+                coef, origin = init.covariate_coef, init._covariate_centre[0]
+        return cast_leaves(EarlierIntercept._make([level, coef, origin]), "init", self.y.dtype)
 
 
 class Standard(NamedTuple):

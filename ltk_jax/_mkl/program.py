@@ -110,7 +110,8 @@ def _solved(
 
     linear_coef = None
     if solution.decomposition is not None and getattr(problem.kernels, "is_factored", False):
-        solution, linear_coef = ridge.in_features(problem, solution, gap <= tol, eager)
+        solution, linear_coef = ridge.in_features(problem, solution, tol, eager)
+        gap = fixed.gap(lax.stop_gradient(solution))
         linear_coef = (linear_coef * units.norm).reshape(*linear_coef.shape[:2], *given.outputs)
     elif not eager:
         solution = differentiable(problem, solution)

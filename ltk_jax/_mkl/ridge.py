@@ -1,7 +1,8 @@
 """The square loss on fixed weights is one linear system, whose factor serves its derivatives too.
 
 With few features and a small gamma, c is large and nearly orthogonal to them, so F c keeps few
-digits. The features' coefficients are then solved for in their own right.
+digits. The features' coefficients are then solved for in their own right, and the model's c is the
+part that lies in their span.
 """
 
 from collections.abc import Callable
@@ -21,6 +22,7 @@ from ltk_jax._numerics import implicit, linalg
 
 _Unknowns = tuple[jax.Array, jax.Array]  # c or the features' coefficients, and the intercept
 _PRIMAL_REFINEMENTS = 3
+_CLOSE = 0.1  # Above this share of the tolerance, the gap shows that c has lost digits.
 
 
 def _root(equations: Callable[[Any], Any], point: Any, inverse: Callable[[Any], Any]) -> Any:
@@ -88,11 +90,11 @@ def differentiable(problem: MKLProblem, solution: Solution) -> Solution:
 
 
 def in_features(
-    problem: MKLProblem, solution: Solution, converged: jax.Array, eager: bool
+    problem: MKLProblem, solution: Solution, tol: jax.Array, eager: bool
 ) -> tuple[Solution, jax.Array]:
     """For kernels of few features: `differentiable`, and the features' coefficients (n, r, k).
 
-    If the fit has `converged`, they and the intercept keep the values that were certified.
+    A solution that is well within `tol` keeps the values that were certified.
     """
     solution, fixed = lax.stop_gradient((solution, problem))
     weights, coef, intercept = solution.model
@@ -125,8 +127,11 @@ def in_features(
     leaning = linalg.cho_solve(decomposition[0].T, cross) / fixed.gamma
     schur = linalg.pinv(basis.T @ (risk.weight * basis) - cross.T @ leaning, hermitian=True)
 
+    def uncoupled(rhs: jax.Array) -> jax.Array:
+        return linalg.cho_solve(decomposition[0].T, rhs) / fixed.gamma
+
     def inverse(rhs: _Unknowns) -> _Unknowns:
-        beta = linalg.cho_solve(decomposition[0].T, rhs[0]) / fixed.gamma
+        beta = uncoupled(rhs[0])
         if not risk.has_unpenalised:
             return beta, rhs[1]
         level = schur @ (jnp.atleast_2d(rhs[1]) - cross.T @ beta)
@@ -135,21 +140,46 @@ def in_features(
     def refine(_: int, point: _Unknowns) -> _Unknowns:
         return jax.tree.map(jnp.subtract, point, inverse(equations(point, fixed)))
 
-    given = correlate(coef), intercept
-    point = lax.fori_loop(0, _PRIMAL_REFINEMENTS, refine, given)
-    beta, intercept = select(converged, given, point)
-    values = beta, intercept, coef, solution.scores, solution.objective
-    if not eager:
-        point = _root(equations, point, inverse)
+    def in_span(beta: jax.Array, problem: MKLProblem, moves: bool) -> jax.Array:
+        """c = W F'u, where (F W F' + gamma) u = beta. Gamma is small, so F c is nearly beta."""
+        (apply, correlate), weight = products(problem), problem.risk.weight
+        u = uncoupled(lax.stop_gradient(beta))
+        if moves:
+            u = _root(
+                lambda u: correlate(weight * apply(u)) + problem.gamma * u - beta, u, uncoupled
+            )
+        return weight * apply(u)
+
+    def valued(point: _Unknowns, problem: MKLProblem) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """The scores, the objective, and the dual c."""
         error, weight, gamma = errors(point, problem), problem.risk.weight, problem.gamma
         scores = gamma * jnp.sum(point[0].reshape(len(weights), -1) ** 2, axis=1)
+        return scores, jnp.sum(weight * error**2) + jnp.sum(scores), -weight * error / gamma
+
+    given = correlate(coef), intercept
+    point = lax.fori_loop(0, _PRIMAL_REFINEMENTS, refine, given)
+    short = in_span(point[0], fixed, moves=False)
+    refined = short, *valued((correlate(short), point[1]), fixed)[:2]
+    gap = fixed.gap(solution)
+    shortens = (gap > _CLOSE * tol) & (refined[2] < solution.objective)
+    values = (
+        *select((gap <= tol) & ~shortens, given, point),
+        *select(shortens, refined, (coef, solution.scores, solution.objective)),
+        solution.bound.coef,
+    )
+    objective = values[4]
+    if not eager:
+        point = _root(equations, point, inverse)
+        *measures, dual = valued(point, problem)
         moving = (
             *point,
-            -weight * error / gamma,
-            scores,
-            jnp.sum(weight * error**2) + jnp.sum(scores),
+            jnp.where(shortens, in_span(point[0], problem, True), dual),
+            *measures,
+            dual,
         )
         values = jax.tree.map(lambda x, dx: x + (dx - lax.stop_gradient(dx)), values, moving)
-    beta, intercept, coef, scores, objective = values
-    found = solution.moving(Model(weights, coef, intercept), scores, objective)
+    beta, intercept, coef, scores, moved, dual = values
+    bound = solution.bound._replace(value=solution.bound.value + (moved - objective), coef=dual)
+    model = Model(weights, coef, intercept)
+    found = solution._replace(model=model, scores=scores, objective=moved, bound=bound)
     return found, beta.reshape(len(weights), -1, beta.shape[1])

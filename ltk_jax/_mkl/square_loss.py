@@ -78,7 +78,7 @@ class _Guess(NamedTuple):
     is_chord: jax.Array
 
 
-class _Evaluation(NamedTuple):
+class _Reading(NamedTuple):
     """`residual` is that of c's equations, which only a chord step leaves."""
 
     found: Solution
@@ -109,14 +109,14 @@ def solve(
     ratio: jax.Array | None,
 ) -> tuple[Solution, jax.Array]:
     """The best solution met, and the number of steps."""
-    method = _Newton(problem, tol, max_iter, warm, enough, ratio)
+    method = _WeightNewton(problem, tol, max_iter, warm, enough, ratio)
     last = lax.while_loop(lambda state: ~state.done, method.factor, method.start(warm))
     predicts = ratio is not None and not problem.weight_set.is_fixed
     outlook = last.interior if predicts else None
     return last.best._replace(decomposition=last.decomposition, outlook=outlook), last.n_iter
 
 
-class _Newton:
+class _WeightNewton:
     """What stays constant during a solve, and the parts of one iteration."""
 
     def __init__(
@@ -214,7 +214,7 @@ class _Newton:
 
     def evaluate(
         self, state: _NewtonState, guess: _Guess, gram: Gram, rows: RowSystem, last: jax.Array
-    ) -> _Evaluation:
+    ) -> _Reading:
         """c is found as a correction, so that repeating an evaluation refines it."""
         problem, risk, gamma = self.problem, self.problem.risk, self.problem.gamma
         weights, is_chord = state.weights, guess.is_chord
@@ -257,10 +257,10 @@ class _Newton:
             on_boundary=state.on_boundary & is_solved,
             bound=problem.bound(coef, scores, self.diagonals, weights[:0]),
         )
-        return _Evaluation(found, images, left, whitened.white[1], scanned, factored)
+        return _Reading(found, images, left, whitened.white[1], scanned, factored)
 
     def judge(
-        self, state: _NewtonState, seen: _Evaluation, rows: RowSystem
+        self, state: _NewtonState, seen: _Reading, rows: RowSystem
     ) -> tuple[_Standing, jax.Array]:
         """How the last step turned out; and the root of the Hessian of -1 / E."""
         weights, base, y = state.weights, state.base, seen.white_y
@@ -285,7 +285,7 @@ class _Newton:
         return self.problem.weight_set.support(scores, scores[:0], level)[0] - level
 
     def step(
-        self, state: _NewtonState, seen: _Evaluation, rows: RowSystem, was_chord: jax.Array
+        self, state: _NewtonState, seen: _Reading, rows: RowSystem, was_chord: jax.Array
     ) -> tuple[_NewtonState, jax.Array]:
         """The next weights, and whether the factor will serve them."""
         weight_set, base, kept = self.problem.weight_set, state.base, state.interior > 0

@@ -5,7 +5,6 @@ a method that it does not need, and fits that pose the same kind of problem shar
 """
 
 import dataclasses
-import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -13,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from ltk_jax._base.arrays import constant, finite
-from ltk_jax._base.compiling import compiled, is_eager
-from ltk_jax._base.inputs import Faults, cast, raise_first
+from ltk_jax._base.compiling import compiled
+from ltk_jax._base.inputs import Faults, cast, is_traced, raise_first
 from ltk_jax._duality.arguments import stopping_faults, stopping_rule
 from ltk_jax._duality.bound import Status, verdict
 from ltk_jax._duality.result import blank_if_refused, deliver
@@ -67,21 +66,12 @@ def solve(given: TaskArguments, tol: Any, max_iter: Any, warm: Any, plain: bool 
     """The result that suits the relatedness, or if `plain` one without it."""
     tol, max_iter = stopping_rule(tol, max_iter, given.X.dtype)
     posed, start, faults = _pose(given, tol, max_iter, warm)
-    problem = posed.narrow or posed.problem
-    conclude = functools.partial(_conclude, posed, tol=tol, shape=given.shape, plain=plain)
-    if not is_eager():
-        problem, start, goal = constant((problem, start, tol))
-        best, n_iter = descend(problem, start, goal, posed.max_iter)
+    raise_first(faults)
+    problem, start, goal = constant((posed.narrow or posed.problem, start, tol))
+    best, n_iter = descend(problem, start, goal, posed.max_iter)
+    if is_traced(best.gap) or not np.asarray(best.gap) <= np.asarray(goal):
         best, n_iter = refine(problem, best, goal, n_iter, posed.max_iter)
-        return deliver(conclude(best, n_iter=n_iter), faults)
-    # The host asks for nothing until all three are queued, so that its own work overlaps theirs.
-    best, n_iter = descend(problem, start, tol, posed.max_iter)
-    result = conclude(best, n_iter=n_iter)
-    if np.asarray(result.status) != Status.CONVERGED:
-        raise_first(faults)
-        best, n_iter = refine(problem, best, tol, n_iter, posed.max_iter)
-        result = conclude(best, n_iter=n_iter)
-    return deliver(result, Faults())
+    return deliver(_conclude(posed, best, tol, n_iter, shape=given.shape, plain=plain), Faults())
 
 
 @compiled()

@@ -76,6 +76,9 @@ class _Subproblem:
     def pool(self, terms: jax.Array) -> jax.Array:
         return jax.ops.segment_sum(terms, self.owners, self.n_weights)
 
+    def size(self, coef: jax.Array) -> jax.Array:
+        return root(jnp.sum(self.metric * coef**2))
+
     def inner(self, a: Point, b: Point) -> jax.Array:
         of_coef = jnp.sum(self.metric * a.coef * b.coef)
         if not self.problem.risk.has_unpenalised:
@@ -144,8 +147,9 @@ def descend(
     start: Descent,
     reduction: jax.Array,
     max_steps: jax.Array,
+    slack: jax.Array | None = None,
 ) -> Descent:
-    """Go on until the residual falls by the factor `reduction`, or to the level of rounding.
+    """Go on until the residual falls by the factor `reduction`, to `slack`, or to rounding.
 
     `columns` must hold the support of the start; None stands for all of them.
     """
@@ -154,20 +158,21 @@ def descend(
     def advance(state: _DescentState) -> _DescentState:
         trial = accelerate(state.motion, jax.grad(problem.risk.value), view.step, view.inner)
         residual = root(trial.distance) / state.motion.length
-        goal = jnp.where(state.goal < 0, reduction * residual, state.goal)
+        goal = jnp.where(state.goal < 0, jnp.maximum(reduction * residual, least), state.goal)
         reached = residual, jnp.where(trial.settled, jnp.inf, goal)
         reached = select(trial.taken, reached, (state.residual, state.goal))
         return _DescentState(trial.motion, *reached, state.n_steps + 1)
 
     coef, zero = start.point.coef, jnp.zeros_like(reduction)
     first = start.point._replace(coef=coef if columns is None else coef[columns])
+    least = 0 if slack is None else divide(slack, view.size(first.coef))
     last = lax.while_loop(
         lambda state: (state.residual > state.goal) & (state.n_steps < max_steps),
         advance,
         _DescentState(Motion.at_rest(first, start.length), zero, zero - 1, jnp.int32(0)),
     )
     point = last.motion.point
-    slack = last.residual * root(jnp.sum(view.metric * point.coef**2))
+    slack = last.residual * view.size(point.coef)
     if columns is not None:
         point = point._replace(coef=jnp.zeros_like(coef).at[columns].set(point.coef))
     return Descent(point, last.motion.length, slack, last.n_steps)

@@ -115,16 +115,13 @@ class _Earlier(NamedTuple):
     dual_coef: jax.Array
     origin: jax.Array
     intercept: EarlierIntercept
-    covariate_origin: jax.Array | None
 
     def in_units(self, given: SparseArguments, units: Units) -> Warm:
         coef, c = (x.reshape(len(x), -1) for x in (self.coef, self.dual_coef))
-        (level, slopes), weights = self.intercept, self.weights / units.weights
-        if slopes is not None and self.covariate_origin is not None:
-            level = level - self.covariate_origin @ slopes
+        level, weights = self.intercept.level, self.weights / units.weights
         if (centre := given.statistics().centre) is not None:
             level += (given.origin - self.origin + centre) @ coef
-        intercept = units.standard_intercept(EarlierIntercept(level, slopes))
+        intercept = units.standard_intercept(self.intercept._replace(level=level))
         if given.parts is not None:
             each = given.constraint._spread(weights, given.shape[1])
             coef = given.parts.split(coef, each[:, None])
@@ -135,12 +132,9 @@ class _Earlier(NamedTuple):
 def _warm_start(init: Any, given: SparseArguments) -> _Earlier:
     (m, d), outputs, units = given.X.shape, given.outputs, given.standard.units
     shapes = {"coef": (d, *outputs), "weights": (given.constraint._n_weights(given.shape[1]),)}
-    covariate_origin: Any = (
-        None if units.covariates is None else np.zeros(len(units.covariates.origin))
-    )
     if init is None:
         fields = [np.zeros(shape) for shape in (*shapes.values(), (m, *outputs), d)]
-        return _earlier(given, fields, units.earlier_intercept(None, outputs), covariate_origin)
+        return _earlier(given, fields, units.earlier_intercept(None, outputs))
     if not isinstance(init, SparseResult) or any(
         np.shape(getattr(init, name)) != shape for name, shape in shapes.items()
     ):
@@ -151,14 +145,12 @@ def _warm_start(init: Any, given: SparseArguments) -> _Earlier:
         )
     c = init.dual_coef if len(init.dual_coef) == m else np.zeros((m, *outputs))
     origin, level = init._centred or (np.zeros(d), init._level)
-    centre, intercept = init._covariate_centre, units.earlier_intercept(init, outputs, level)
-    if centre and covariate_origin is not None and centre[0].shape == covariate_origin.shape:
-        covariate_origin = centre[0]
-    return _earlier(given, [init.coef, init.weights, c, origin], intercept, covariate_origin)
+    fields = [init.coef, init.weights, c, origin]
+    return _earlier(given, fields, units.earlier_intercept(init, outputs, level))
 
 
-def _earlier(given: SparseArguments, fields: list, intercept: Any, origin: Any) -> _Earlier:
-    return cast_leaves(_Earlier._make([*fields, intercept, origin]), "init", given.dtype)
+def _earlier(given: SparseArguments, fields: list, intercept: EarlierIntercept) -> _Earlier:
+    return cast_leaves(_Earlier._make([*fields, intercept]), "init", given.dtype)
 
 
 @compiled("method", "eager")

@@ -1,21 +1,20 @@
-"""`fit_sparse` at one gamma after another, by one small program whose state stays on the device.
+"""`fit_sparse` at one gamma after another, by a loop on the device.
 
 X is measured once. Each point starts on the line through the last two, on which the predictions
-lie too, so starting costs no pass over X. Once descent fails to settle a point, the
-rest get whole fits.
+lie too, and takes its working set from the last one's scan. So most points read X once, for their
+certificate. Once descent fails to settle a point, the rest get whole fits.
 """
 
-import functools
-import itertools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from ltk_jax._base.compiling import compiled
-from ltk_jax._base.inputs import Faults, any_fault, raise_first, screened
+from ltk_jax._base.inputs import Faults, any_fault, screened
 from ltk_jax._duality.arguments import gamma_faults, stopping_faults, stopping_rule
 from ltk_jax._duality.continuation import Continuation, reach
 from ltk_jax._duality.risk import Risk
@@ -23,7 +22,25 @@ from ltk_jax._numerics.momentum import Point
 from ltk_jax._sparse import proximal
 from ltk_jax._sparse.arguments import SparseArguments, sparse_arguments
 from ltk_jax._sparse.fit import solve
+from ltk_jax._sparse.proximal import Handover
 from ltk_jax._sparse.results import SparseResult, report
+
+# A compiled call cannot be interrupted, so one takes so many gammas, or scans so many entries.
+_MOST_GAMMAS, _MOST_ENTRIES = 32, 2**27
+
+
+class _Trail(NamedTuple):
+    """The point before the last, and the last."""
+
+    earlier: Point
+    last: Handover
+
+    @classmethod
+    def empty(cls, given: SparseArguments) -> "_Trail":
+        risk, d, zero = given.standard.risk, given.shape[1], np.zeros((), given.dtype)
+        shapes = (d, risk.y.shape[1]), jax.eval_shape(Risk.zero_intercept, risk).shape, risk.y.shape
+        point = Point._make(np.full(shape, zero) for shape in shapes)
+        return cls(point, Handover._make([point, zero, np.zeros(d, bool), np.full(d, zero), zero]))
 
 
 def fits_along(gammas: Any, tol: Any, max_iter: Any, **arguments: Any) -> Iterator[SparseResult]:
@@ -31,45 +48,65 @@ def fits_along(gammas: Any, tol: Any, max_iter: Any, **arguments: Any) -> Iterat
     given = sparse_arguments(gamma=1.0, **arguments)
     stopping, gammas = stopping_rule(tol, max_iter, given.dtype), np.array(gammas, given.dtype)
     screened(stopping_faults(*stopping) | {x: y.any() for x, y in gamma_faults(gammas).items()})
-    given, path = given.measured(), Continuation()
-    steps = _descents(given, stopping, gammas if proximal.suits(given) else gammas[:0])
-    # The next point is queued before this one is read, so that the host's work overlaps it.
-    for (result, faults, stands), _ in itertools.pairwise(steps):
-        if not stands:
-            raise_first(faults)
-            break
-        path, gammas = Continuation((*path.points[-1:], (gammas[0], result))), gammas[1:]
+    given, path, done = given.measured(), Continuation(), 0
+    for result in _descents(given, stopping, gammas) if proximal.suits(given) else ():
+        path, done = path.after(gammas[done], result), done + 1
         yield result
-    for gamma in gammas:
-        path = path.to(gamma, functools.partial(solve, given.with_gamma_times(gamma), *stopping))
-        yield path.result
+    yield from path.along(
+        gammas[done:], lambda gamma, init: solve(given.with_gamma_times(gamma), *stopping, init)
+    )
 
 
-def _descents(given: SparseArguments, stopping: Any, gammas: np.ndarray) -> Iterator[Any]:
-    """What `_advance` gives at each gamma, without waiting for it; and then None."""
-    risk, dtype = given.standard.risk, given.dtype
-    shapes = (given.shape[1], risk.y.shape[1]), jax.eval_shape(Risk.zero_intercept, risk).shape
-    start = Point._make(np.zeros(shape, dtype) for shape in (*shapes, risk.y.shape))
-    given, stopping, points = jax.device_put((given, stopping, (start, start)))
-    for i, gamma in enumerate(gammas):
-        ahead: Any = np.array([gamma, reach(gammas[:i], gamma)], dtype)
-        points, *outcome = _advance(given, stopping, ahead, points)
-        yield outcome
-    yield None
+def _descents(given: SparseArguments, stopping: Any, gammas: np.ndarray) -> Iterator[SparseResult]:
+    """The fits, for as long as descent settles them."""
+    entries = (given.X.values.size + sum(given.shape)) * given.standard.risk.y.shape[1]
+    size, trail = int(np.clip(_MOST_ENTRIES // entries, 1, _MOST_GAMMAS)), _Trail.empty(given)
+    legs = np.array([[x, reach(gammas[:i], x)] for i, x in enumerate(gammas)], given.dtype)
+    for first in range(0, len(gammas), size):
+        wanted = min(size, len(gammas) - first)
+        block: Any = np.resize(legs[first:], (size, 2))
+        trail, *found = _follow(given, stopping, block, np.int32(wanted), trail)
+        stack, count = jax.device_get(found)
+        yield from jax.device_put([_member(stack, i) for i in range(count)])
+        if count < wanted:
+            return
+
+
+def _member(stack: SparseResult, i: int) -> SparseResult:
+    return jax.tree.map(lambda x: x[i, ...], stack)
 
 
 @compiled()
-def _advance(
+def _follow(
     given: SparseArguments,
     stopping: tuple[jax.Array, jax.Array],
-    ahead: jax.Array,
-    points: tuple[Point, Point],
-) -> tuple[tuple[Point, Point], SparseResult, Faults, jax.Array]:
-    """The last two points, the result, its faults, and if it stands. `ahead` is (gamma, reach)."""
-    given, (tol, max_iter) = given.with_gamma_times(ahead[0]), stopping
+    legs: jax.Array,
+    wanted: Any,
+    trail: _Trail,
+) -> tuple[_Trail, SparseResult, jax.Array]:
+    """A stack of results, and how many of them stand. Each of `legs` is (gamma, reach)."""
+    State = tuple[_Trail, SparseResult, jax.Array, jax.Array]
+
+    def advance(state: State) -> State:
+        trail, stack, count, _ = state
+        trail, result, stands = _next_fit(given, stopping, legs[count], trail)
+        stack = jax.tree.map(lambda whole, one: whole.at[count].set(one), stack, result)
+        return trail, stack, count + stands, stands
+
+    one = _next_fit.eval_shape(given, stopping, legs[0], trail)[1]
+    stack = jax.tree.map(lambda x: jnp.zeros((len(legs), *x.shape), x.dtype), one)
+    start = trail, stack, jnp.int32(0), jnp.asarray(True)
+    return lax.while_loop(lambda state: state[3] & (state[2] < wanted), advance, start)[:3]
+
+
+@jax.jit  # so that its shapes and its loop come from one trace
+def _next_fit(
+    given: SparseArguments, stopping: tuple[jax.Array, jax.Array], leg: jax.Array, trail: _Trail
+) -> tuple[_Trail, SparseResult, jax.Array]:
+    given, (tol, max_iter), last = given.with_gamma_times(leg[0]), stopping, trail.last
     problem, _, bad, empty = stated = given.problem()
-    start = jax.tree.map(lambda old, new: new + ahead[1] * (new - old), *points)
+    start = jax.tree.map(lambda old, new: new + leg[1] * (new - old), trail.earlier, last.point)
     allowed = jnp.where(any_fault(bad | empty), 0, max_iter)
-    best, point = proximal.from_point(problem, tol, allowed, start, n_capacities=3)
-    result, faults = report(given, stated, best, best.solution, stopping, Faults())
-    return (points[1], point), result, faults, best.settled & (result.status == 0)
+    best, handover = proximal.from_point(problem, tol, allowed, start, last)
+    result, _ = report(given, stated, best, best.solution, stopping, Faults())
+    return _Trail(last.point, handover), result, best.settled & (result.status == 0)

@@ -24,12 +24,25 @@ from ltk_jax._sparse.matrices import DenseMatrix
 from ltk_jax._sparse.problem import Attempt, ColumnBound, SparseProblem, Warm, best_constant
 
 _SMALL = 2**16  # Below this many entries, reading all of X is quicker than choosing columns.
-_FIRST_CAPACITY = 256
+# The first working set has so many columns, or this share of all: a round on it costs one scan.
+_FIRST_CAPACITY, _FIRST_SHARE = 256, 1 / 48
 _SPARSE_CAPACITIES = 2**12, 2**15, 2**18  # A step on fewer short columns would be no quicker.
 _MOST_STEPS = 20_000
 _SPARE = 0.2  # the share of a working set that is kept for columns that wait to join
 _TINY_GAMMA = 1e-6  # Below this share of a gamma that gives zero, first-order steps are wasted.
 _ROUGH, _FINE = 0.03, 1e-4  # a round's reduction while the support is growing, and afterwards
+# Where no scan has measured a start, its round ends at a slack of this times tol times the penalty.
+_BLIND_SLACK = 0.4
+
+
+class Handover(NamedTuple):
+    """What a fit passes to the next on a path, which then needs no scan to choose its columns."""
+
+    point: Point
+    length: jax.Array
+    used: jax.Array
+    promise: jax.Array  # times gamma^2
+    penalty: jax.Array  # over gamma
 
 
 class _Round(NamedTuple):
@@ -54,8 +67,8 @@ def _capacities(problem: SparseProblem, count: int) -> list[int]:
     m, d = problem.shape
     sizes: tuple[int, ...] = _SPARSE_CAPACITIES
     if isinstance(problem.columns.X, DenseMatrix):
-        growth = max(16, d / _FIRST_CAPACITY) ** (1 / count)
-        sizes = tuple(round(_FIRST_CAPACITY * growth**i) for i in range(count))
+        first = max(_FIRST_CAPACITY, _FIRST_SHARE * d)
+        sizes = tuple(round(first * max(16, d / first) ** (i / count)) for i in range(count))
     return [*(size for size in sizes if 2 * size <= d and m * d > _SMALL), d]
 
 
@@ -74,16 +87,28 @@ def _budget(problem: SparseProblem, z: jax.Array) -> jax.Array:
 
 
 def _descend_on(
-    problem: SparseProblem, tol: jax.Array, capacity: int, chosen: jax.Array, state: _Round
+    problem: SparseProblem,
+    tol: jax.Array,
+    slack: jax.Array | None,
+    capacity: int,
+    chosen: jax.Array,
+    state: _Round,
 ) -> tuple[Descent, jax.Array]:
-    """One round's descent, and the budget that it leaves. It makes no step unless `chosen`."""
+    """One round's descent, and the budget that it leaves. It makes no step unless `chosen`.
+
+    A round that has no `error` to go by ends at `slack`.
+    """
     columns, reduction = None, 0.3 * tol / jnp.fmin(state.error, 1)
     if capacity < problem.n_columns:
         columns = best_columns(jnp.where(state.used, jnp.inf, state.promise), capacity)
         growing = jnp.sum(~state.used & (state.promise > 1)) > capacity / 32
         reduction = jnp.maximum(reduction, jnp.where(growing, _ROUGH, _FINE))
+    if slack is not None:
+        is_blind = state.error == jnp.inf
+        reduction, slack = reduction * ~is_blind, slack * is_blind
     cost = max(capacity / problem.n_columns, 0.05)
-    descent = descend(problem, columns, state.descent, reduction, chosen * state.budget / cost)
+    max_steps = chosen * state.budget / cost
+    descent = descend(problem, columns, state.descent, reduction, max_steps, slack)
     return descent, state.budget - cost * descent.n_steps
 
 
@@ -105,14 +130,13 @@ def from_point(
     tol: jax.Array,
     max_iter: jax.Array,
     warm: Point | None,
-    n_capacities: int = 2,
-) -> tuple[Attempt, Point]:
-    """The attempt, and the point where it ends. A start with no coefficient is a cold one.
-
-    More capacities fit the support more closely, and take longer to compile.
-    """
+    before: Handover | None = None,
+) -> tuple[Attempt, Handover]:
+    """A start with no coefficient is a cold one. Along a path, `before` is the last fit's."""
     constraint, risk, d = problem.constraint, problem.risk, problem.n_columns
-    capacities, null_loss = _capacities(problem, n_capacities), risk.null_value()
+    # A third capacity fits the support more closely, and only a path repays its compiling.
+    capacities, null_loss = _capacities(problem, 2 if before is None else 3), risk.null_value()
+    slack = before and _BLIND_SLACK * tol * problem.gamma * before.penalty
 
     def advance(state: _Round) -> _Round:
         n_waiting = jnp.sum(~state.used & (state.promise > 1))
@@ -120,7 +144,9 @@ def from_point(
         level = jnp.sum(jnp.sum(state.used) + jnp.minimum(n_waiting, _SPARE * room) >= room)
         # Under vmap every branch runs, so each is told whether it is the one that counts.
         branches = [
-            functools.partial(_descend_on, problem, tol, capacity, (level == i) & goes_on(state))
+            functools.partial(
+                _descend_on, problem, tol, slack, capacity, (level == i) & goes_on(state)
+            )
             for i, capacity in enumerate(capacities)
         ]
         choices: list = [lambda state: (state.descent, state.budget), *branches]
@@ -166,10 +192,22 @@ def from_point(
         _budget(problem, cold.z),
         jnp.int32(-1),  # The first turn only assesses the start.
     )
+    if before is not None:
+        guided = first._replace(
+            descent=first.descent._replace(length=before.length),
+            used=before.used,
+            promise=before.promise / problem.gamma**2,
+            error=zero + jnp.inf,
+            objective=zero + jnp.inf,
+            n_rounds=jnp.int32(0),
+        )
+        first = select(goes_on(guided) & (before.penalty > 0), guided, first)
     last = lax.while_loop(lambda state: (state.n_rounds < 0) | goes_on(state), advance, first)
     coef, intercept, z = last.descent.point
     model = Model(last.weights, last.bound.dual_coef, intercept)
     solution = problem.solution(model, z, last.objective, last.bound)
     # A small gap alone, on running out of steps, would leave the zeros in doubt.
     settled = (last.error <= tol) | ((problem.gap(solution) <= tol) & ~last.advancing)
-    return Attempt(coef, solution, last.n_rounds, settled), last.descent.point
+    penalty = (last.objective - risk.value(z)) / problem.gamma
+    handed = *last.descent[:2], last.used, last.promise * problem.gamma**2, penalty
+    return Attempt(coef, solution, last.n_rounds, settled), Handover(*handed)

@@ -35,19 +35,27 @@ def test_a_linear_head_in_float32_has_the_gradient_of_a_primal_solve(name):
     def head(features, y, weight, gamma):
         kernels = ltk.operators.LowRankKernels(features.T[None])
         result = ltk.fit_mkl(kernels, y, gamma, sample_weight=weight, **options)
-        return jnp.sum(jnp.sin(NEW @ kernels.linear_coef(result)[0])) + result.objective
+        both = kernels.linear_coef(result)[0], features.T @ result.coef
+        slopes = sum(jnp.sum(jnp.sin(NEW @ beta)) for beta in both) / 2
+        return slopes + result.objective, result.converged
 
     given = FEATURES, Y, WEIGHT, np.float64(1e-4)
-    slopes = jax.jit(jax.grad(head, (0, 1, 2)))(*(x.astype("f") for x in given))
+    slopes, converged = jax.jit(jax.grad(head, (0, 1, 2), True))(*(x.astype("f") for x in given))
+    assert converged
     for found, expected in zip(slopes, jax.grad(primal, (0, 1, 2))(*given, design), strict=True):
         assert np.linalg.norm(found - expected) < 1e-3 * np.linalg.norm(expected)
 
 
-def test_a_head_whose_c_has_no_digits_left_is_not_called_converged():
+@pytest.mark.parametrize("gamma", [1e-2, 1e-4, 1e-6])
+def test_a_head_predicts_rightly_where_the_dual_c_has_no_digits_left(gamma):
     kernels = ltk.operators.LowRankKernels(FEATURES.T[None].astype("f"))
-    with pytest.warns(ltk.ConvergenceWarning, match="STALLED"):
-        result = ltk.fit_mkl(kernels, Y, 1e-6)
-    assert_allclose(kernels.linear_coef(result)[0], np.linalg.lstsq(FEATURES, Y)[0], atol=1e-4)
+    result = ltk.fit_mkl(kernels, Y, gamma)
+    beta = np.linalg.solve(FEATURES.T @ FEATURES + gamma * np.eye(16), FEATURES.T @ Y)
+    best = np.sum((Y - FEATURES @ beta) ** 2) + gamma * np.sum(beta**2)
+    assert result.converged
+    assert result.lower_bound <= best <= result.objective * (1 + 1e-5)
+    assert_allclose(kernels.linear_coef(result)[0], beta, atol=1e-3)
+    assert_allclose(result.predict((NEW @ FEATURES.T)[None]), NEW @ beta, atol=1e-2)
 
 
 @pytest.mark.parametrize("name", NAMES)

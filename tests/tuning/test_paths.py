@@ -20,14 +20,14 @@ Y = X[:, :3] @ [3, -2, 1] + rng.normal(size=40)
 GAMMAS = np.geomspace(300, 0.5, 15)
 
 
-def test_the_lasso_path_is_scikit_learns_and_needs_no_step_between_its_knots():
+def test_the_lasso_path_is_scikit_learns_and_scans_once_at_most_points():
     gammas = np.geomspace(300, 3, 60)
     fits = path(ltk.fit_sparse, gammas, X, Y).fits
     expected = lasso_path(X, Y, alphas=gammas / 80, tol=1e-14, max_iter=10**5)[1].T
     np.testing.assert_allclose([fit.coef for fit in fits], expected, atol=1e-4)
     assert np.array_equal([fit.coef != 0 for fit in fits], expected != 0)
     assert all(fit.converged and fit.gap <= 1e-6 for fit in fits)
-    assert sum(fit.n_iter == 0 and fit.coef.any() for fit in fits) > 15
+    assert sum(fit.n_iter == 1 for fit in fits) > 45
 
 
 def test_a_path_and_its_cross_validation_share_one_program(caplog):
@@ -37,7 +37,7 @@ def test_a_path_and_its_cross_validation_share_one_program(caplog):
         assert "Compiling" not in caplog.text
         ltk.tuning.cross_validate(ltk.fit_sparse, GAMMAS, X, Y)
         assert "Compiling" in caplog.text  # the predictions and their errors
-        assert "_advance" not in caplog.text
+        assert "_follow" not in caplog.text
         assert "_attempt" not in caplog.text
     np.testing.assert_allclose(found.fits[0].coef, found.fits[2].coef, atol=1e-5)
 
