@@ -17,7 +17,8 @@ from ltk_jax._base.compiling import compiled, on_host_if_known
 from ltk_jax._base.inputs import Faults, not_finite
 from ltk_jax.kernels._rows import Views, sum_by_view
 
-_COLUMNS_AT_ONCE = 16  # for each pass over the totals
+# The fewest in a pass. With fewer, XLA fuses their slice into the pass, which takes thrice as long.
+_COLUMNS_AT_ONCE = 16
 
 
 compiled_for_pairs: Callable[[Callable[..., Any]], Callable[..., Any]] = compiled(
@@ -50,7 +51,7 @@ def _sum_over_columns(
     term: Callable[[jax.Array], jax.Array], X: jax.Array, Z: jax.Array
 ) -> jax.Array:
     """Subtract before squaring: |x|^2 + |z|^2 - 2 x'z cancels for rows that are close together."""
-    shape, passes = (len(X), len(Z)), max(1, -(-X.shape[-1] // _COLUMNS_AT_ONCE))
+    shape, passes = (len(X), len(Z)), max(1, X.shape[-1] // _COLUMNS_AT_ONCE)
 
     def by_pass(rows: jax.Array) -> jax.Array:
         columns = jnp.pad(rows.T, [(0, -rows.shape[-1] % passes)] + [(0, 0)] * (rows.ndim - 1))
