@@ -17,10 +17,7 @@ from ltk_jax._duality.bound import refusal_of, shortfall_of, verdict
 from ltk_jax._duality.continuation import answered, asked_ratio
 from ltk_jax._duality.result import Result, blank_if_refused, deliver
 from ltk_jax._mkl import column_generation, ridge
-from ltk_jax._mkl.arguments import (
-    EarlierModel,
-    KernelArguments,
-)
+from ltk_jax._mkl.arguments import EarlierModel, KernelArguments
 from ltk_jax._mkl.constrained import MISSES_BALL
 from ltk_jax._mkl.derivatives import differentiable
 from ltk_jax._mkl.problem import MKLProblem, Model, Solution
@@ -153,10 +150,11 @@ def _kernel_faults(
         missing = jnp.any(jnp.isnan(kernels.diagonals()))
         return missing | not_finite(problem.kernels.diagonals()), Faults()
     # The barrier keeps XLA from checking a constant stack while it compiles.
-    grams, (weights, coef, _) = lax.optimization_barrier(kernels.grams), solution.model
+    grams, diagonals = lax.optimization_barrier((kernels.grams, kernels.diagonals()))
+    weights, coef, _ = solution.model
     # A bad entry always reaches the gap, so only then is the stack read again to look for one.
     broken = lax.cond(jnp.isfinite(gap), lambda: jnp.asarray(False), lambda: not_finite(grams))
     learned: Any = problem.kernels.combine(weights)
     revealed = len(grams) > 1 and problem.reveals_indefinite(coef, solution.scores)
     counted = problem.risk.weight[:, 0] > 0
-    return broken, stack_faults(name, grams, learned.matrix, counted, revealed)
+    return broken, stack_faults(name, grams, diagonals, learned.matrix, counted, revealed)

@@ -36,7 +36,7 @@ class GramLoss(RowLoss):
     def __init__(self, problem: TaskProblem) -> None:
         super().__init__(problem)
         rows, weight = problem.rows, 2 * problem.risk.weight
-        self.grams = rows.layout.by_task((weight[..., None] * rows.X).mT @ rows.X)
+        self.grams = rows.holding(jnp.sqrt(weight)[..., None] * rows.X).grams()
         self.masses = rows.layout.totals(weight)
         slope = super().slope_at(jnp.zeros_like(weight))
         self.at_zero = jnp.column_stack([rows.collect(slope), rows.layout.totals(slope)])

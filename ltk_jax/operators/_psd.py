@@ -79,15 +79,19 @@ def _is_indefinite(grams: jax.Array, traces: jax.Array | None = None) -> jax.Arr
 
 
 def stack_faults(
-    name: str, grams: jax.Array, learned: jax.Array, counted: jax.Array, revealed: Any
+    name: str,
+    grams: jax.Array,
+    diagonals: jax.Array,
+    learned: jax.Array,
+    counted: jax.Array,
+    revealed: Any,
 ) -> Faults:
     """What the `learned` combination and a sample of each kernel show is wrong in `counted` rows.
 
     `revealed` says that the solve met a negative quadratic form.
     """
     (n, m, _), pairs = grams.shape, counted[:, None] & counted
-    learned, diagonals = jnp.where(pairs, learned, 0), jnp.diagonal(grams, axis1=1, axis2=2)
-    traces = jnp.sum(diagonals, axis=1, where=counted)
+    learned, traces = jnp.where(pairs, learned, 0), jnp.sum(diagonals, axis=1, where=counted)
     hollow = jnp.any((traces == 0)[:, None] & pairs[0] & (grams[:, 0] != 0))
     asymmetric, indefinite = is_asymmetric(learned), revealed | _is_indefinite(learned)
     if n > 1:

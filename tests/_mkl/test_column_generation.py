@@ -60,15 +60,19 @@ def test_the_gap_covers_every_kernel_from_cold_and_warm_starts(hinge, programs):
     assert np.mean(programs) > 2 / 3  # A start on very many copies skips the rounds.
 
 
-@pytest.mark.parametrize("max_iter", [0, 3, 12])
-def test_a_fit_that_is_cut_short_has_a_true_bound_and_can_go_on(max_iter):
-    problem = many_kernels(2, hinge=True)
+@pytest.mark.parametrize("hinge", [pytest.param(False, marks=slow), True])
+@pytest.mark.parametrize("max_iter", [0, 1, 2, 3, 5, 8])
+def test_a_fit_that_is_cut_short_has_a_true_bound_and_can_go_on(max_iter, hinge):
+    problem = many_kernels(2, hinge)
     with pytest.warns(ltk.ConvergenceWarning, match="MAX_ITER"):
         short = solved(problem, max_iter=max_iter)
     whole = solved(problem, init=short)
     assert short.n_iter == max_iter
     assert whole.converged
     assert short.lower_bound <= whole.objective <= short.objective
+    fitted = short.weights @ (problem.grams @ short.coef)
+    objective = mkl.objective(problem, short.coef, fitted, short.intercept)
+    np.testing.assert_allclose(short.objective, objective, rtol=1e-9)
 
 
 @pytest.mark.parametrize(("value", "message"), [(np.nan, "NaN"), (-1.0, "semidefinite")])

@@ -39,6 +39,12 @@ def test_agrees_with_scikit_learn(name):
     np.testing.assert_allclose(ours(X, Z), theirs(X, Z), rtol=1e-11)
 
 
+@pytest.mark.parametrize("d", [31, 33, 50])
+def test_columns_that_do_not_fill_their_passes(d):
+    rows, (ours, theirs) = np.random.default_rng(0).normal(size=(5, d)), CASES["gaussian"]
+    np.testing.assert_allclose(ours(rows, rows[:3]), theirs(rows, rows[:3]), rtol=1e-11)
+
+
 @pytest.mark.parametrize("name", CASES)
 @given(seed=st.integers(0, 2**31), scale=st.floats(1e-3, 1e3))
 def test_gram_is_exactly_symmetric_and_psd(name, seed, scale):

@@ -94,3 +94,29 @@ def test_predicting_takes_fewer_steps_than_starting_from_the_last_fit():
         plain.append(ltk.fit_mkl(grams, Y, gamma, init=plain[-1]))
     predicted = path(ltk.fit_mkl, gammas, grams, Y).fits
     assert sum(fit.n_iter for fit in predicted) < 0.9 * sum(fit.n_iter for fit in plain[1:])
+
+
+@slow
+def test_a_function_may_change_its_problem_along_the_way():
+    grams = np.exp(-((X.T[:, :, None] - X.T[:, None]) ** 2) / 2)
+
+    def on_fewer_rows(y, gamma, sample_weight=None, init=None):
+        m = 40 if gamma > 1 else 30
+        suits = init is not None and len(init.coef) == m
+        return ltk.fit_mkl(grams[:, :m, :m], y[:m], gamma, init=init if suits else None)
+
+    gammas = [4, 2, 1, 0.5, 0.25]
+    for gamma, fit in zip(gammas, path(on_fewer_rows, gammas, Y).fits, strict=True):
+        np.testing.assert_allclose(fit.objective, on_fewer_rows(Y, gamma).objective, rtol=2e-6)
+
+
+@slow
+@pytest.mark.parametrize("fit", [ltk.fit_sparse, ltk.fit_mkl])
+def test_a_warm_start_keeps_its_intercept_among_distant_covariates(fit):
+    data = X if fit is ltk.fit_sparse else X.T[:, :, None] * X.T[:, None]
+    options = {"loss": Logistic(), "fit_intercept": True, "covariates": 1e9 + X[:, 5:6] ** 2}
+    cold = fit(data, np.sign(Y), 1.0, **options)
+    warm = fit(data, np.sign(Y), 1.0, init=cold, **options)
+    assert warm.converged
+    assert warm.n_iter < cold.n_iter
+    np.testing.assert_allclose(warm.objective, cold.objective, rtol=2e-6)
