@@ -15,6 +15,7 @@ from ltk_jax._base.inputs import Faults, any_fault, not_finite, screened
 from ltk_jax._duality.arguments import stopping_faults, stopping_rule
 from ltk_jax._duality.bound import refusal_of, shortfall_of, verdict
 from ltk_jax._duality.continuation import answered, asked_ratio
+from ltk_jax._duality.gram import DenseGram
 from ltk_jax._duality.result import Result, blank_if_refused, deliver
 from ltk_jax._mkl import column_generation, ridge
 from ltk_jax._mkl.arguments import EarlierModel, KernelArguments
@@ -154,7 +155,8 @@ def _kernel_faults(
     weights, coef, _ = solution.model
     # A bad entry always reaches the gap, so only then is the stack read again to look for one.
     broken = lax.cond(jnp.isfinite(gap), lambda: jnp.asarray(False), lambda: not_finite(grams))
-    learned: Any = problem.kernels.combine(weights)
+    # One kernel is checked as it is, which need not wait for the solve.
+    learned: Any = DenseGram(grams[0]) if len(grams) == 1 else problem.kernels.combine(weights)
     revealed = len(grams) > 1 and problem.reveals_indefinite(coef, solution.scores)
     counted = problem.risk.weight[:, 0] > 0
     return broken, stack_faults(name, grams, diagonals, learned.matrix, counted, revealed)
