@@ -5,6 +5,7 @@ lie too, and takes its working set from the last one's scan. So most points read
 certificate. Once descent fails to settle a point, the rest get whole fits.
 """
 
+import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -30,17 +31,19 @@ _MOST_GAMMAS, _MOST_ENTRIES = 32, 2**27
 
 
 class _Trail(NamedTuple):
-    """The point before the last, and the last."""
+    """The point before the last, the last, and whether descent has settled all so far."""
 
     earlier: Point
     last: Handover
+    stands: Any
 
     @classmethod
     def empty(cls, given: SparseArguments) -> "_Trail":
         risk, d, zero = given.standard.risk, given.shape[1], np.zeros((), given.dtype)
         shapes = (d, risk.y.shape[1]), jax.eval_shape(Risk.zero_intercept, risk).shape, risk.y.shape
         point = Point._make(np.full(shape, zero) for shape in shapes)
-        return cls(point, Handover._make([point, zero, np.zeros(d, bool), np.full(d, zero), zero]))
+        last = Handover._make([point, zero, np.zeros(d, bool), np.full(d, zero), zero])
+        return cls(point, last, np.True_)
 
 
 def fits_along(gammas: Any, tol: Any, max_iter: Any, **arguments: Any) -> Iterator[SparseResult]:
@@ -59,17 +62,24 @@ def fits_along(gammas: Any, tol: Any, max_iter: Any, **arguments: Any) -> Iterat
 
 def _descents(given: SparseArguments, stopping: Any, gammas: np.ndarray) -> Iterator[SparseResult]:
     """The fits, for as long as descent settles them."""
+    # The next block is queued before this one is read, so that the host's work overlaps it.
+    for found, _ in itertools.pairwise(itertools.chain(_blocks(given, stopping, gammas), [None])):
+        stack, count, stands = jax.device_get(found)
+        yield from jax.device_put([_member(stack, i) for i in range(count)])
+        if not stands:
+            return
+
+
+def _blocks(given: SparseArguments, stopping: Any, gammas: np.ndarray) -> Iterator[Any]:
+    """Each block's stack of results, how many of them stand, and whether all do."""
     entries = (given.X.values.size + sum(given.shape)) * given.standard.risk.y.shape[1]
     size, trail = int(np.clip(_MOST_ENTRIES // entries, 1, _MOST_GAMMAS)), _Trail.empty(given)
     legs = np.array([[x, reach(gammas[:i], x)] for i, x in enumerate(gammas)], given.dtype)
     for first in range(0, len(gammas), size):
-        wanted = min(size, len(gammas) - first)
+        wanted = np.int32(min(size, len(gammas) - first))
         block: Any = np.resize(legs[first:], (size, 2))
-        trail, *found = _follow(given, stopping, block, np.int32(wanted), trail)
-        stack, count = jax.device_get(found)
-        yield from jax.device_put([_member(stack, i) for i in range(count)])
-        if count < wanted:
-            return
+        trail, stack, count = _follow(given, stopping, block, wanted, trail)
+        yield stack, count, trail.stands
 
 
 def _member(stack: SparseResult, i: int) -> SparseResult:
@@ -85,28 +95,28 @@ def _follow(
     trail: _Trail,
 ) -> tuple[_Trail, SparseResult, jax.Array]:
     """A stack of results, and how many of them stand. Each of `legs` is (gamma, reach)."""
-    State = tuple[_Trail, SparseResult, jax.Array, jax.Array]
+    State = tuple[_Trail, SparseResult, jax.Array]
 
     def advance(state: State) -> State:
-        trail, stack, count, _ = state
-        trail, result, stands = _next_fit(given, stopping, legs[count], trail)
+        trail, stack, count = state
+        trail, result = _next_fit(given, stopping, legs[count], trail)
         stack = jax.tree.map(lambda whole, one: whole.at[count].set(one), stack, result)
-        return trail, stack, count + stands, stands
+        return trail, stack, count + trail.stands
 
     one = _next_fit.eval_shape(given, stopping, legs[0], trail)[1]
     stack = jax.tree.map(lambda x: jnp.zeros((len(legs), *x.shape), x.dtype), one)
-    start = trail, stack, jnp.int32(0), jnp.asarray(True)
-    return lax.while_loop(lambda state: state[3] & (state[2] < wanted), advance, start)[:3]
+    start = trail, stack, jnp.int32(0)
+    return lax.while_loop(lambda state: state[0].stands & (state[2] < wanted), advance, start)
 
 
 @jax.jit  # so that its shapes and its loop come from one trace
 def _next_fit(
     given: SparseArguments, stopping: tuple[jax.Array, jax.Array], leg: jax.Array, trail: _Trail
-) -> tuple[_Trail, SparseResult, jax.Array]:
+) -> tuple[_Trail, SparseResult]:
     given, (tol, max_iter), last = given.with_gamma_times(leg[0]), stopping, trail.last
     problem, _, bad, empty = stated = given.problem()
     start = jax.tree.map(lambda old, new: new + leg[1] * (new - old), trail.earlier, last.point)
     allowed = jnp.where(any_fault(bad | empty), 0, max_iter)
     best, handover = proximal.from_point(problem, tol, allowed, start, last)
     result, _ = report(given, stated, best, best.solution, stopping, Faults())
-    return _Trail(last.point, handover), result, best.settled & (result.status == 0)
+    return _Trail(last.point, handover, best.settled & (result.status == 0)), result

@@ -70,8 +70,20 @@ def test_every_point_is_the_cold_fit(name):
 
 
 @slow
+def test_a_wide_path_keeps_its_working_set_from_block_to_block():
+    wide = np.random.default_rng(2).normal(size=(60, 1500))
+    y = wide[:, :8].sum(axis=1) + np.random.default_rng(3).normal(size=60)
+    gammas = ltk.max_gamma(wide, y) * np.geomspace(1.1, 0.02, 70)
+    fits = path(ltk.fit_sparse, gammas, wide, y).fits
+    expected = lasso_path(wide, y, alphas=gammas / 120, tol=1e-12, max_iter=10**5)[1].T
+    np.testing.assert_allclose([fit.coef for fit in fits], expected, atol=1e-3)
+    assert all(fit.converged for fit in fits)
+    assert sum(fit.n_iter for fit in fits) < 1.3 * len(gammas)
+
+
+@slow
 def test_the_interior_point_takes_over_where_descent_cannot_follow():
-    wide, gammas = np.random.default_rng(1).normal(size=(15, 40)), np.geomspace(10, 1e-8, 10)
+    wide, gammas = np.random.default_rng(1).normal(size=(15, 40)), np.geomspace(10, 1e-8, 70)
     fits = path(ltk.fit_sparse, gammas, wide, wide[:, :2] @ [2, -1]).fits
     assert all(fit.converged for fit in fits)
     np.testing.assert_allclose(fits[-1].coef, np.pad([2, -1], (0, 38)), atol=1e-6)
