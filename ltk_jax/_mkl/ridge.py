@@ -159,27 +159,25 @@ def in_features(
     given = correlate(coef), intercept
     point = lax.fori_loop(0, _PRIMAL_REFINEMENTS, refine, given)
     short = in_span(point[0], fixed, moves=False)
-    refined = short, *valued((correlate(short), point[1]), fixed)[:2]
+    scores, objective, _ = valued((correlate(short), point[1]), fixed)
     gap = fixed.gap(solution)
-    shortens = (gap > _CLOSE * tol) & (refined[2] < solution.objective)
-    values = (
-        *select((gap <= tol) & ~shortens, given, point),
-        *select(shortens, refined, (coef, solution.scores, solution.objective)),
-        solution.bound.coef,
+    shortens = (gap > _CLOSE * tol) & (objective < solution.objective)
+    beta, intercept = select((gap <= tol) & ~shortens, given, point)
+    coef, scores, objective = select(
+        shortens, (short, scores, objective), (coef, solution.scores, solution.objective)
     )
-    objective = values[4]
+    found = solution._replace(
+        model=Model(weights, coef, intercept), scores=scores, objective=objective
+    )
     if not eager:
         point = _root(equations, point, inverse)
         *measures, dual = valued(point, problem)
-        moving = (
-            *point,
-            jnp.where(shortens, in_span(point[0], problem, True), dual),
-            *measures,
-            dual,
+        beta, intercept, scores, objective, dual, coef = jax.tree.map(
+            lambda x, dx: x + (dx - lax.stop_gradient(dx)),
+            (beta, intercept, scores, objective, coef, coef),
+            (*point, *measures, dual, jnp.where(shortens, in_span(point[0], problem, True), dual)),
         )
-        values = jax.tree.map(lambda x, dx: x + (dx - lax.stop_gradient(dx)), values, moving)
-    beta, intercept, coef, scores, moved, dual = values
-    bound = solution.bound._replace(value=solution.bound.value + (moved - objective), coef=dual)
-    model = Model(weights, coef, intercept)
-    found = solution._replace(model=model, scores=scores, objective=moved, bound=bound)
+        # The bound moves with the whole of c, though the model may hold only a part.
+        found = found.moving(Model(weights, dual, intercept), scores, objective)
+        found = found._replace(model=Model(weights, coef, intercept))
     return found, beta.reshape(len(weights), -1, beta.shape[1])

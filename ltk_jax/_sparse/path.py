@@ -75,6 +75,7 @@ def _blocks(given: SparseArguments, stopping: Any, gammas: np.ndarray) -> Iterat
     entries = (given.X.values.size + sum(given.shape)) * given.standard.risk.y.shape[1]
     size, trail = int(np.clip(_MOST_ENTRIES // entries, 1, _MOST_GAMMAS)), _Trail.empty(given)
     legs = np.array([[x, reach(gammas[:i], x)] for i, x in enumerate(gammas)], given.dtype)
+    given, stopping = jax.device_put((given, stopping))
     for first in range(0, len(gammas), size):
         wanted = np.int32(min(size, len(gammas) - first))
         block: Any = np.resize(legs[first:], (size, 2))

@@ -60,8 +60,11 @@ def test_the_gap_covers_every_kernel_from_cold_and_warm_starts(hinge, programs):
     assert np.mean(programs) > 2 / 3  # A start on very many copies skips the rounds.
 
 
-@pytest.mark.parametrize("hinge", [pytest.param(False, marks=slow), True])
-@pytest.mark.parametrize("max_iter", [0, 1, 2, 3, 5, 8])
+@pytest.mark.parametrize(
+    ("max_iter", "hinge"),
+    [(steps, True) for steps in (0, 1, 2, 3, 5, 8, 12)]
+    + [pytest.param(steps, False, marks=slow) for steps in (0, 1, 2, 3, 5, 8)],
+)
 def test_a_fit_that_is_cut_short_has_a_true_bound_and_can_go_on(max_iter, hinge):
     problem = many_kernels(2, hinge)
     with pytest.warns(ltk.ConvergenceWarning, match="MAX_ITER"):

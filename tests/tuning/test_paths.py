@@ -82,8 +82,9 @@ def test_a_wide_path_keeps_its_working_set_from_block_to_block():
 
 
 @slow
-def test_the_interior_point_takes_over_where_descent_cannot_follow():
-    wide, gammas = np.random.default_rng(1).normal(size=(15, 40)), np.geomspace(10, 1e-8, 70)
+@pytest.mark.parametrize("count", [10, 70])
+def test_the_interior_point_takes_over_where_descent_cannot_follow(count):
+    wide, gammas = np.random.default_rng(1).normal(size=(15, 40)), np.geomspace(10, 1e-8, count)
     fits = path(ltk.fit_sparse, gammas, wide, wide[:, :2] @ [2, -1]).fits
     assert all(fit.converged for fit in fits)
     np.testing.assert_allclose(fits[-1].coef, np.pad([2, -1], (0, 38)), atol=1e-6)
