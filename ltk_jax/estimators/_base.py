@@ -14,8 +14,9 @@ import jax
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
+from ltk_jax._base.columns import moments
 from ltk_jax._duality.bound import Status
-from ltk_jax.estimators import _coding, _memory, _padding, _solving, _validation
+from ltk_jax.estimators import _memory, _solving, _validation
 from ltk_jax.estimators._alpha import AlphaRange
 from ltk_jax.estimators._reading import TableReader
 from ltk_jax.estimators._solving import on_host
@@ -182,7 +183,7 @@ class Estimator(TableReader):
         """What standardises each coded column of a linear model, or else ones."""
         if not is_scaled:
             return np.ones(training.X.shape[1])
-        mean, sizes = _coding.moments(training.X, training.weight)
+        mean, sizes = moments(training.X, training.weight)
         sizes = sizes if self._flag("fit_intercept") else np.hypot(mean, sizes)
         return 1 / np.where(sizes > 0, sizes, 1)
 
@@ -260,7 +261,7 @@ class Estimator(TableReader):
         if self._loss().log_link:
             return np.average(training.y, 0, training.weight).mean() / 2 or 1.0
         y, weight = self._unexplained(training), training.weight
-        mean, deviations = _coding.moments(y, weight)
+        mean, deviations = moments(y, weight)
         null = _validation.mean_loss(self, y, mean + 0 * y, weight)
         return null / np.sum(deviations**2) if null > 0 and deviations.any() else 1.0
 
@@ -280,11 +281,6 @@ class Estimator(TableReader):
         alpha: float,
         held_out: HeldOut | None = None,
     ) -> Self:
-        shapes = (
-            *map(np.shape, jax.tree.leaves(result)),
-            _padding.round_width(training.X.shape[-1]),
-        )
-        _padding.note_programs((type(self), type(self._loss()), *shapes))
         self.alpha_ = alpha
         if self._needs_calibration():
             _validation.measure_uncertainty(self, training, posed, result, alpha, held_out)
@@ -308,7 +304,7 @@ class Estimator(TableReader):
     def _scores(self, X: Any) -> np.ndarray:
         check_is_fitted(self)
         with widest_precision():
-            return self._values(*self._read_X(X))
+            return self._values(*self._read_X(X)[:2])
 
     def _responses(self, X: np.ndarray, task: np.ndarray | None) -> np.ndarray:
         """What a plot of an effect shows at the rows that `_read_X` gave."""

@@ -7,6 +7,7 @@ from typing import Any, Self
 import jax
 import numpy as np
 
+from ltk_jax._base.columns import moments, reciprocal
 from ltk_jax._base.compiling import compiled
 from ltk_jax._evidence import search
 from ltk_jax._evidence.kernel import MATERNS, ChosenKernel, Stacks, ViewKernels, by_view, total_gram
@@ -76,9 +77,9 @@ class ChosenKernels:
         y, basis = covariates.residuals(sample.X, y, sample.weight, fit_intercept), y[:, :0]
         if len(covariates.positions):
             basis = covariates.basis(sample.X, sample.weight, fit_intercept)
-        mean, sizes = _coding.moments(y, sample.weight)
+        mean, sizes = moments(y, sample.weight)
         sizes = sizes if fit_intercept else np.hypot(mean, sizes)
-        y = (y - mean * fit_intercept) * (1 if classifies else _coding.reciprocal(sizes))
+        y = (y - mean * fit_intercept) * (1 if classifies else reciprocal(sizes))
         dtype = jax.dtypes.canonicalize_dtype(np.float64)
         kernel = search.search(
             [
@@ -94,7 +95,6 @@ class ChosenKernels:
             report=report,
         )
         kernel = on_host(kernel)
-        _padding.note_programs(tuple(map(np.shape, jax.tree.leaves(kernel))))
         return cls(columns, dataclasses.replace(kernel, gamma=kernel.gamma * typical))
 
     def kernel_to(self, Z: np.ndarray) -> Callable[[np.ndarray], Any]:

@@ -12,7 +12,7 @@ from sklearn.impute import SimpleImputer
 from sklearn.preprocessing import OneHotEncoder
 from sklearn.utils import _safe_indexing, check_array
 
-from ltk_jax._base.inputs import constant_columns
+from ltk_jax._base.columns import columns_with, entry_columns, moments, reciprocal
 from ltk_jax.estimators._targets import is_missing
 
 # Rarer words of a column share one indicator.
@@ -213,7 +213,7 @@ class Coding:
         plain = cls.of_numbers(names, [j for j in positions if j not in encoders])
         numbers = dataclasses.replace(plain, times=tuple(times))._read(table, names)
         numbers = numbers if counted.all() else numbers[counted]
-        gaps = _columns_with(np.isnan, numbers)
+        gaps = columns_with(np.isnan, numbers)
         fills = moments(numbers, weight[counted])[0]
         if gaps.any():
             imputer = SimpleImputer(strategy="median", keep_empty_features=True)
@@ -232,19 +232,23 @@ class Coding:
         source, coded_names, all_fills = zip(*sorted(coded, key=lambda x: x[0]), strict=True)
         return cls(coded_names, np.array(source), np.array(all_fills), encoders, tuple(times))
 
-    def __call__(self, table: Any, names: Sequence[str]) -> np.ndarray:
-        """The coded rows, (m, D), which share no memory with the table."""
+    def __call__(self, table: Any, names: Sequence[str]) -> tuple[Any, Any]:
+        """The coded rows, (m, D), which share no memory with the table; and what was filled in.
+
+        That is None, or a mask (m, D), which is sparse if the rows are.
+        """
         X = self._read(table, names)
+        filled = X != X if columns_with(np.isnan, X).any() else None
         if scipy.sparse.issparse(X):
-            np.copyto(X.data, self.fills[_entry_columns(X)], where=np.isnan(X.data))
+            np.copyto(X.data, self.fills[entry_columns(X)], where=np.isnan(X.data))
         else:
             np.copyto(X, self.fills, where=np.isnan(X))
-        if (gaps := _columns_with(np.isnan, X)).any():
+        if (gaps := columns_with(np.isnan, X)).any():
             raise ValueError(
                 f"Column {self.names[gaps.argmax()]!r} has missing values (NaN), and this model, "
                 "saved by an earlier release, holds nothing to fill them with. Fill them, or refit."
             )
-        return X
+        return X, filled
 
     @property
     def is_indicator(self) -> np.ndarray:
@@ -287,7 +291,7 @@ class Coding:
         marks = self.is_indicator & ~np.isin(self.source, list(self.encoders))
         if marks.any():
             X[:, marks] = np.isnan(X[:, marks])
-        if (infinite := _columns_with(np.isinf, X)).any():
+        if (infinite := columns_with(np.isinf, X)).any():
             name = names[self.source[infinite.argmax()]]
             raise ValueError(f"Column {name!r} holds infinity. Drop or cap those values.")
         return X
@@ -309,66 +313,3 @@ class Coding:
                 f"but now holds {column.values[column.present][0]}. Give it the same type."
             )
         return numbers[:, None]
-
-
-def _entry_columns(X: Any) -> np.ndarray:
-    """The column of each stored entry of a CSC matrix."""
-    return np.repeat(np.arange(X.shape[1]), np.diff(X.indptr))
-
-
-def _columns_with(test: Any, X: Any) -> np.ndarray:
-    if not scipy.sparse.issparse(X):
-        return test(X).any(axis=0)
-    return np.bincount(_entry_columns(X)[test(X.data)], minlength=X.shape[1]) > 0
-
-
-def _full_columns(X: Any, counted: np.ndarray) -> np.ndarray:
-    """Those columns of a CSC matrix that store an entry for every counted row."""
-    return np.flatnonzero(np.bincount(_entry_columns(X), counted[X.indices]) == counted.sum())
-
-
-def _sparse_moments(X: Any, weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    share, columns, d = (weight / weight.sum())[X.indices], _entry_columns(X), X.shape[1]
-    mean, stored = (np.bincount(columns, x, d).astype(float) for x in (share * X.data, share))
-    squares = np.bincount(columns, share * (X.data - mean[columns]) ** 2, d)
-    deviations, full = (
-        np.sqrt(squares + (1 - stored).clip(0) * mean**2),
-        _full_columns(X, weight > 0),
-    )
-    mean[full], deviations[full] = moments(X[:, full].toarray(), weight)
-    return mean, deviations
-
-
-def moments(X: Any, weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each column's weighted mean and deviation. A constant column's is exactly zero."""
-    if scipy.sparse.issparse(X):
-        return _sparse_moments(X.tocsc(), weight)
-    counted = weight > 0
-    share, anchor = weight[counted] / weight.sum(), X[weight.argmax()]
-    centred = X[counted]
-    centred -= anchor
-    reach = np.maximum(centred.max(axis=0), -centred.min(axis=0))
-    centred /= np.where(reach > 0, reach, 1)  # Squares of any units then stay within range.
-    mean = share @ centred
-    centred -= mean
-    return anchor + reach * mean, reach * np.sqrt(share @ np.square(centred, out=centred))
-
-
-def reciprocal(sizes: np.ndarray) -> np.ndarray:
-    """1 / sizes, or 0 for what has none."""
-    return np.divide(1, sizes, out=np.zeros_like(sizes), where=sizes > 0)
-
-
-def flatten_constant_columns(X: Any, counted: np.ndarray) -> None:
-    """Make exactly constant, in place, each column whose counted rows differ only by rounding."""
-    if scipy.sparse.issparse(X):
-        full = _full_columns(X, counted)
-        block, is_full = X[:, full].toarray(), np.isin(columns := _entry_columns(X), full)
-        flatten_constant_columns(block, counted)
-        X.data[is_full] = block[X.indices[is_full], np.searchsorted(full, columns[is_full])]
-        return
-    rows = counted[:, None]
-    low, high = X.min(0, where=rows, initial=np.inf), X.max(0, where=rows, initial=-np.inf)
-    narrow = np.flatnonzero((low < high) & (high - low < 1e-4 * abs(high)))  # The rule sorts.
-    flat = narrow[constant_columns(X[:, narrow][counted])]
-    X[np.ix_(counted, flat)] = low[flat]

@@ -5,15 +5,10 @@ from typing import Any, Self
 
 import jax
 import numpy as np
-import scipy.sparse
 from scipy import linalg
 
+from ltk_jax._base.columns import dense, moments, reciprocal
 from ltk_jax._base.inputs import is_traced
-from ltk_jax.estimators import _coding
-
-
-def dense(X: Any) -> np.ndarray:
-    return X.toarray() if scipy.sparse.issparse(X) else X
 
 
 def level(result: Any, Z: np.ndarray | None) -> Any:
@@ -33,9 +28,9 @@ class CovariateColumns:
 
     @classmethod
     def of(cls, positions: np.ndarray, X: Any, weight: np.ndarray, fit_intercept: bool) -> Self:
-        mean, sizes = _coding.moments(dense(X[:, positions]), weight)
+        mean, sizes = moments(dense(X[:, positions]), weight)
         sizes = sizes if fit_intercept else np.hypot(mean, sizes)
-        return cls(positions, mean * fit_intercept, _coding.reciprocal(sizes))
+        return cls(positions, mean * fit_intercept, reciprocal(sizes))
 
     def __call__(self, X: Any) -> np.ndarray | None:
         """Z, as the fits take it."""

@@ -13,6 +13,7 @@ from typing import Self
 import numpy as np
 from scipy import linalg
 
+from ltk_jax._base.columns import moments, reciprocal
 from ltk_jax._evidence.parameters import ColumnSet, ViewColumns
 from ltk_jax.estimators import _coding, _padding
 from ltk_jax.kernels._rows import Views
@@ -85,12 +86,12 @@ class DerivedColumns:
 
         self = cls(centre, width, source, ends, *np.zeros((3, 0)))
         table = self._unscaled(X)
-        mean, deviations = _coding.moments(table, np.ones(len(X)))
+        mean, deviations = moments(table, np.ones(len(X)))
         ranges, is_word = np.ptp(table, axis=0), np.tile(~is_number, 2)
         sizes = np.maximum(deviations, ranges / _WIDEST_RANGE)
         sizes[: 2 * D] = np.where(is_word, ranges[: 2 * D] / 2, sizes[: 2 * D])
         sizes[2 * D :] = np.bincount(source, deviations[2 * D :] ** 2, D)[source] ** 0.5
-        factors = _coding.reciprocal(sizes)
+        factors = reciprocal(sizes)
         tamed, variances = ((table - mean) * factors)[:, :D], (deviations * factors) ** 2
         labels = coding.source[np.r_[np.arange(D), np.arange(D), source]]
 

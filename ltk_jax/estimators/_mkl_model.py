@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
+from ltk_jax._base.columns import moments
 from ltk_jax._base.compiling import compiled
 from ltk_jax._evidence.search import MAX_ITER
 from ltk_jax._mkl.fit import fit_mkl, fit_structured_mkl
@@ -18,13 +19,12 @@ from ltk_jax.constraints import Orthant
 from ltk_jax.estimators import _chosen, _left_out, _padding, _precomputed, _solving
 from ltk_jax.estimators._alpha import AlphaRange
 from ltk_jax.estimators._base import distinct, widest_precision
-from ltk_jax.estimators._coding import moments
 from ltk_jax.estimators._covariates import level
 from ltk_jax.estimators._expansion import KernelEstimator, RowFunction
 from ltk_jax.estimators._memory import budget_in_bytes
 from ltk_jax.estimators._roles import Classifier
 from ltk_jax.estimators._solving import on_host
-from ltk_jax.estimators._training import Posed, Training
+from ltk_jax.estimators._training import Posed, Rows, Training
 from ltk_jax.estimators._validation import SAMPLE_ROWS, HeldOut
 from ltk_jax.estimators._views import (
     ScaledViews,
@@ -99,10 +99,10 @@ class MKLModel(KernelEstimator):
         is_plain = self.p == 1 and self.constraint is None and self._flag("squared")
         return self.kernels is None and is_plain and self._flag("scale")
 
-    def _read_X(self, X: Any) -> tuple[np.ndarray, np.ndarray | None]:
-        return (self._read_stack(X, False), None) if self._is_precomputed else super()._read_X(X)
+    def _read_X(self, X: Any) -> Rows:
+        return Rows(self._read_stack(X, False)) if self._is_precomputed else super()._read_X(X)
 
-    def _read_training_X(self, X: Any, weight: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+    def _read_training_X(self, X: Any, weight: np.ndarray) -> Rows:
         if not self._is_precomputed:
             return super()._read_training_X(X, weight)
         if self.unpenalized is not None and np.size(self.unpenalized):
@@ -112,7 +112,7 @@ class MKLModel(KernelEstimator):
             )
         stack = self._read_stack(X, True)
         self._check_rows(len(stack), len(weight))
-        return stack, None
+        return Rows(stack)
 
     def _read_stack(self, X: Any, reset: bool) -> np.ndarray:
         fitted = None if reset else (self.n_features_in_, self.weights_.shape[-1])

@@ -12,12 +12,13 @@ import numpy as np
 from sklearn.utils import _safe_indexing
 from sklearn.utils.validation import check_is_fitted
 
+from ltk_jax._base.columns import moments
 from ltk_jax._base.inputs import is_traced, warn
 from ltk_jax._multitask.fit import fit_task_clusters, fit_task_features, fit_task_mixture
 from ltk_jax._multitask.mixture import common_part
 from ltk_jax._multitask.solve import MAX_ITER
 from ltk_jax._multitask.transfer import fit_new_tasks
-from ltk_jax.estimators import _coding, _padding, _solving, _targets
+from ltk_jax.estimators import _padding, _solving, _targets
 from ltk_jax.estimators._alpha import AlphaRange
 from ltk_jax.estimators._base import Estimator, distinct, widest_precision
 from ltk_jax.estimators._roles import Classifier, Regressor
@@ -93,7 +94,7 @@ class _MultiTask(Estimator):
         columns = targets[rows].reshape(len(rows), -1).T
         if len(columns) != len(fits):
             raise ValueError(f"y must have {len(fits)} output(s), as in fit, not {len(columns)}.")
-        coded = self._table_coding(table, self._column_names())[rows]
+        coded = self._table_coding(table, self._column_names())[0][rows]
         options: Any = self._options() | {"sample_weight": _padding.with_zero_rows(weight)}
         with widest_precision(), _solving.quietly():
             given = task[rows], self.alpha_, len(labels)
@@ -208,7 +209,7 @@ class _MultiTask(Estimator):
             models = models if is_traced(result) else on_host(models)
             return _linear_values(X, None if is_shared else task, *models)
 
-        variances = _coding.moments(training.X, training.weight)[1] ** 2
+        variances = moments(training.X, training.weight)[1] ** 2
         shares_features = getattr(solve, "func", None) is fit_task_features
         work = 20 * m * d * y[0].size + 20 * T * d * min(T, d)
         size = variances.mean() if shares_features else variances.sum()
@@ -245,7 +246,7 @@ class _MultiTask(Estimator):
             names = [f"task kernel {j}" for j in range(len(self.weights_))]
             self.weight_names_ = names if is_stack else ["common", "independent"]
 
-        mean = _coding.moments(training.X, training.weight)[0]
+        mean = moments(training.X, training.weight)[0]
         self._importances_ = np.zeros(self.n_features_in_)
         for j, own in self._coding_.by_column().items():
             rows, coef = training.X[:, own] - mean[own], self.coef_[..., own]

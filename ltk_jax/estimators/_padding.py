@@ -1,18 +1,14 @@
 """Few shapes, and so few compilations: tables grow to round sizes in ways that change no answer."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
-import jax
 import numpy as np
 
 ROW_STEP = 64
 COLUMN_STEP = 8
 # Prediction holds this many rows' kernels at a time.
 _BATCH_ROWS = 128
-# JAX keeps every program, at tens of megabytes and hundreds of memory mappings for each shape.
-_MOST_SHAPES = 20
-_shapes: set[Hashable] = set()
 
 
 def _rounded(size: int, least_step: int) -> int:
@@ -57,14 +53,3 @@ def in_batches(function: Callable[[np.ndarray], Any], X: np.ndarray) -> np.ndarr
             whole = np.empty((len(X), *values.shape[1:]), values.dtype)
         whole[start : start + _BATCH_ROWS] = values
     return whole
-
-
-def note_programs(shapes: Hashable) -> None:
-    _shapes.add(shapes)
-
-
-def release_programs_if_many() -> None:
-    """JAX has no way to release only some, so those that are needed again are compiled again."""
-    if len(_shapes) >= _MOST_SHAPES:
-        _shapes.clear()
-        jax.clear_caches()

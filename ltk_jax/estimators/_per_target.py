@@ -209,7 +209,6 @@ class PerTargetModel(MKLModel, KernelRegressor):
                     slack[candidate, rows[:, None], place], 1e-9
                 )
                 bar.update(start + size - bar.n)
-        _padding.note_programs((type(self), grams.shape, size))
         fields: Any = {name: x.T if name in _TARGETS_FIRST else x for name, x in whole.items()}
         if "covariate_coef" in fields:
             fields["_covariate_centre"] = (

@@ -10,9 +10,10 @@ from sklearn.base import BaseEstimator
 from sklearn.utils import _safe_indexing
 from sklearn.utils.validation import validate_data
 
-from ltk_jax.estimators import _coding, _memory, _padding
+from ltk_jax._base.columns import flatten_constant_columns
+from ltk_jax.estimators import _coding, _memory
 from ltk_jax.estimators._covariates import CovariateColumns
-from ltk_jax.estimators._training import Training
+from ltk_jax.estimators._training import Rows, Training
 from ltk_jax.kernels._rows import resolve_columns
 
 
@@ -77,12 +78,12 @@ class TableReader(BaseEstimator, abc.ABC):
             return self._coding_
         return _coding.Coding.of_numbers(self._column_names(), self._feature_positions())
 
-    def _read_X(self, X: Any) -> tuple[np.ndarray, np.ndarray | None]:
-        """New rows, coded, and each one's task if there are tasks."""
+    def _read_X(self, X: Any) -> Rows:
         table, task = self._read_table(X, reset=False)
-        return self._table_coding(table, self._column_names()), task
+        coded, filled = self._table_coding(table, self._column_names())
+        return Rows(coded, task, filled)
 
-    def _read_training_X(self, X: Any, weight: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+    def _read_training_X(self, X: Any, weight: np.ndarray) -> Rows:
         table, task = self._read_table(X, reset=True)
         self._check_rows(table.shape[0], len(weight))
         names, positions = self._column_names(), self._feature_positions()
@@ -92,14 +93,14 @@ class TableReader(BaseEstimator, abc.ABC):
         m, width = len(weight), len(self._coding_.source)
         entries = table.nnz if scipy.sparse.issparse(table) else m * width
         self._require(4 * 8 * entries, f"{m:,} rows and {width:,} coded columns")
-        coded = self._coding_(table, names)
-        _coding.flatten_constant_columns(coded, weight > 0)
+        coded, filled = self._coding_(table, names)
+        flatten_constant_columns(coded, weight > 0)
         if apart := self._unpenalised_columns():
             if len(apart) == len(positions):
                 raise ValueError("unpenalized lists every column, which leaves nothing to learn.")
             chosen = np.flatnonzero(np.isin(self._coding_.source, list(apart)))
             self._covariates_ = CovariateColumns.of(chosen, coded, weight, self.fit_intercept)
-        return coded, task
+        return Rows(coded, task, filled)
 
     def _given_names(self) -> tuple[str, ...] | None:
         return tuple(self.feature_names_in_) if hasattr(self, "feature_names_in_") else None
@@ -121,12 +122,11 @@ class TableReader(BaseEstimator, abc.ABC):
                 f"{type(self).__name__} requires y to be passed, but the target y is None."
             )
         targets, weight = self._read_y(y, sample_weight)
-        rows, task = self._read_training_X(X, weight)
-        training = Training(rows, targets, weight, task)
+        rows, task, filled = self._read_training_X(X, weight)
+        training = Training(rows, targets, weight, task, filled)
         if (absent := (weight == 0) & ~np.asarray(scored)).any():
             stand_in = np.where(absent, weight.argmax(), np.arange(len(weight)))
             training = training.take(stand_in)._replace(weight=weight, task=task)
-        _padding.release_programs_if_many()
         return training
 
     def _require(self, needed: float, what: str, cure: str = "") -> None:

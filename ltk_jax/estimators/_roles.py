@@ -10,8 +10,9 @@ from sklearn.base import ClassifierMixin, RegressorMixin
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
+from ltk_jax._base.columns import reciprocal
 from ltk_jax._base.inputs import raise_first
-from ltk_jax.estimators import _calibration, _coding, _targets
+from ltk_jax.estimators import _calibration, _targets
 from ltk_jax.estimators._base import Estimator, widest_precision
 from ltk_jax.estimators._training import Training
 from ltk_jax.losses import Hinge, Logistic, Loss, Poisson, Square, SquaredHinge
@@ -157,7 +158,7 @@ class Regressor(RegressorMixin, Estimator):
         if not hasattr(self, "_residuals_"):
             raise ValueError("This model, saved by an earlier release, has no residuals. Refit it.")
         with widest_precision():
-            rows, task = self._read_X(X)
+            rows, task, _ = self._read_X(X)
             mean, (new, old) = self._responses(rows, task), self._spreads(rows, task)
         if self._loss().log_link:
             return mean, np.sqrt(mean), self._residuals_
@@ -181,7 +182,7 @@ class Regressor(RegressorMixin, Estimator):
 
     def _calibrate(self, held_out: Training, scores: np.ndarray) -> None:
         mean, self._residual_weights_ = self._mean(scores), held_out.weight
-        factors = _coding.reciprocal(np.sqrt(mean)) if self._loss().log_link else 1  # Pearson's
+        factors = reciprocal(np.sqrt(mean)) if self._loss().log_link else 1  # Pearson's
         self._residuals_ = (held_out.y - mean) * factors
 
     def __sklearn_tags__(self) -> Any:

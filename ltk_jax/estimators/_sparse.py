@@ -7,15 +7,16 @@ import jax
 import numpy as np
 from scipy.sparse import diags_array, issparse
 
+from ltk_jax._base.columns import dense, moments
 from ltk_jax._base.inputs import is_traced
 from ltk_jax._sparse.fit import fit_sparse
 from ltk_jax._sparse.matrices import as_sparse
 from ltk_jax.constraints import Constraint, Groups, Orthant, OverlappingGroups
 from ltk_jax.constraints._base import as_constraint
-from ltk_jax.estimators import _coding, _left_out, _padding
+from ltk_jax.estimators import _left_out, _padding
 from ltk_jax.estimators._alpha import AlphaRange
 from ltk_jax.estimators._base import Estimator, distinct
-from ltk_jax.estimators._covariates import dense, level
+from ltk_jax.estimators._covariates import level
 from ltk_jax.estimators._groups import NamedGroups, over_coded
 from ltk_jax.estimators._roles import Classifier, Regressor
 from ltk_jax.estimators._training import Posed, Training
@@ -119,7 +120,7 @@ class _Sparse(Estimator):
         is_closed = self._has_square_loss() and min(m, d) * y[0].size <= _MOST_FREE_COLUMNS
         is_closed &= self.groups is None and not isinstance(constraint, OverlappingGroups)
         is_closed &= np.all(self.ridge == 0) and (not is_sparse or m <= _MOST_FREE_COLUMNS)
-        variance = np.mean((_coding.moments(training.X, training.weight)[1][kept] * factors) ** 2)
+        variance = np.mean((moments(training.X, training.weight)[1][kept] * factors) ** 2)
         steps = 100 if self._has_square_loss() else 300 if is_sparse else min(m, d)
         work = X.size * y[0].size * steps
         return Posed(
@@ -130,9 +131,9 @@ class _Sparse(Estimator):
         """From about where the Lasso's coefficients vanish."""
         if self.squared:
             return super()._alpha_range(training, posed)
-        (X, _, weight, _), y = training, self._unexplained(training)
+        X, weight, y = training.X, training.weight, self._unexplained(training)
         intercept = self._flag("fit_intercept")
-        mean = _coding.moments(y, weight)[0] * intercept
+        mean = moments(y, weight)[0] * intercept
         slopes = weight[:, None] * (y - mean) * 2 * self._steepness(training)
         products = (X if issparse(X) else X - X[weight.argmax()] * intercept).T @ slopes
         sizes = np.linalg.norm(products, axis=1) * self._column_factors_
@@ -166,11 +167,11 @@ class _Sparse(Estimator):
         """That of each column's part of the model's values."""
         used = np.flatnonzero(coef.any(axis=1))
         X, coef, source = training.X[:, used], coef[used], self._coding_.source[used]
-        each = np.sum((_coding.moments(X, training.weight)[1] * coef.T) ** 2, axis=0)
+        each = np.sum((moments(X, training.weight)[1] * coef.T) ** 2, axis=0)
         variances = np.bincount(source, each, self.n_features_in_).astype(float)
         for j in np.flatnonzero(np.bincount(source) > 1):
             part = X[:, source == j] @ coef[source == j]
-            variances[j] = np.sum(_coding.moments(part, training.weight)[1] ** 2)
+            variances[j] = np.sum(moments(part, training.weight)[1] ** 2)
         return variances
 
     def _values(self, X: np.ndarray, task: np.ndarray | None) -> np.ndarray:

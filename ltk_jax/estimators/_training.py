@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy.sparse
 
-from ltk_jax.estimators._covariates import dense
+from ltk_jax._base.columns import dense
 
 # A sample keeps this many rows of each class, however rare it is.
 _LEAST_OF_A_STRATUM = 5
@@ -25,6 +25,14 @@ def _row_bytes(X: Any) -> Callable[[int], bytes]:
     )
 
 
+class Rows(NamedTuple):
+    """Coded rows (m, D), each one's task, and a mask (m, D) of any values that were filled in."""
+
+    X: Any
+    task: np.ndarray | None = None
+    filled: Any = None
+
+
 class Training(NamedTuple):
     """The data of a fit. Classes are -1 and +1 in `y`, with a column each if there are over two.
 
@@ -35,11 +43,11 @@ class Training(NamedTuple):
     y: np.ndarray
     weight: np.ndarray
     task: np.ndarray | None = None
+    filled: Any = None
 
     def take(self, rows: np.ndarray) -> "Training":
         X = self.X[np.ix_(rows, rows)] if self.X.ndim == 3 else self.X[rows]
-        task = None if self.task is None else self.task[rows]
-        return Training(X, self.y[rows], self.weight[rows], task)
+        return Training(X, *(None if x is None else x[rows] for x in self[1:]))
 
     def pooled(self) -> "Training":
         """The same objective, with the weight of a repeated row moved to its first copy.

@@ -14,10 +14,11 @@ import numpy as np
 from jax import lax
 
 from ltk_jax._base.arrays import divide, root
+from ltk_jax._base.columns import moments, reciprocal
 from ltk_jax._base.compiling import compiled
 from ltk_jax._base.inputs import is_traced
 from ltk_jax._base.pytrees import pytree
-from ltk_jax.estimators import _coding, _left_out, _padding
+from ltk_jax.estimators import _left_out, _padding
 from ltk_jax.kernels import Bank, _bank
 from ltk_jax.kernels._kinds import Kind
 from ltk_jax.kernels._measures import Measure, compiled_for_pairs
@@ -42,9 +43,9 @@ class ScaledViews:
         cls, names: Sequence[str], columns: Views, X: np.ndarray, weight: np.ndarray, stretch: Any
     ) -> Self:
         """Each view is centred, and after `stretch` the variances of its columns sum to 1."""
-        mean, deviations = _coding.moments(X, weight)
+        mean, deviations = moments(X, weight)
         spreads = np.array([np.hypot.reduce((deviations * stretch)[list(v)]) for v in columns])
-        return cls(tuple(names), columns, mean, _coding.reciprocal(spreads), stretch)
+        return cls(tuple(names), columns, mean, reciprocal(spreads), stretch)
 
     def read(self, X: np.ndarray, view: int) -> np.ndarray:
         columns = list(self.columns[view])

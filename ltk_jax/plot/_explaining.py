@@ -9,8 +9,8 @@ from sklearn.calibration import CalibrationDisplay
 from sklearn.inspection import PartialDependenceDisplay
 from sklearn.utils import Bunch
 
+from ltk_jax._base.columns import dense
 from ltk_jax.estimators import _coding
-from ltk_jax.estimators._covariates import dense
 from ltk_jax.plot._common import LITERAL, Axes, axes, largest_as_bars, legend, name_ticks, result_of
 
 # An effect is averaged over this many rows, at this many values of the column.
@@ -54,7 +54,7 @@ def effect(model: Any, X: Any, column: Any, *, target: Any = None, ax: Axes | No
         target: The class to show, if there are more than two; or the position of an output.
     """
     _check_fitted(model)
-    (rows, task), names, coding = model._read_X(X), model._column_names(), model._table_coding
+    (rows, task, _), names, coding = model._read_X(X), model._column_names(), model._table_coding
     features = [names[j] for j in model._feature_positions()]
     name = names[column] if isinstance(column, int) and abs(column) < len(names) else column
     if name not in features or rows.ndim != 2:

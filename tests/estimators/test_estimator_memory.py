@@ -140,15 +140,10 @@ def test_the_default_budget_sees_a_containers_limit(line, file, tmp_path, monkey
         assert budget_in_bytes(None) == 800_000
 
 
-def test_the_shapes_grow_as_the_logarithm_of_the_rows_and_are_not_kept_for_ever(monkeypatch):
+def test_the_shapes_grow_as_the_logarithm_of_the_rows():
     sizes = {_padding.round_size(m) for m in range(1, 2049)}
     assert len(sizes) <= 14
     assert all(m <= _padding.round_size(m) <= 1.07 * m for m in range(2049, 10**5, 97))
-    cleared = []
-    monkeypatch.setattr(jax, "clear_caches", lambda: cleared.append(True))
-    monkeypatch.setattr(_padding, "_shapes", set(range(_padding._MOST_SHAPES - 1)))
-    MKLRegressor(1.0, kernels=Gaussian(1)).fit(X, Y).fit(X, Y)
-    assert cleared == [True]
 
 
 @pytest.mark.parametrize(
