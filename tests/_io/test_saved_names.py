@@ -1,4 +1,4 @@
-"""Everything that is saved has a stable name, and files of version 1 open whole."""
+"""Everything that is saved has a stable name, and earlier releases' files open whole."""
 
 import dataclasses
 import json
@@ -7,6 +7,7 @@ import zipfile
 import numpy as np
 import pytest
 import version_1_files as old
+import version_2_files
 
 import ltk_jax as ltk
 from ltk_jax._io import names
@@ -50,6 +51,16 @@ def test_a_file_of_version_1_predicts_as_it_did_and_can_be_saved_again(name, tmp
     assert_holds(outputs(saved["model"]), saved["outputs"], name)
     ltk.save(saved["model"], file := tmp_path / "again.ltk")
     assert_holds(outputs(ltk.load(file, old.NEEDS)), saved["outputs"], name)
+    assert unnamed(file) == []
+
+
+@pytest.mark.parametrize("name", version_2_files.CASES)
+def test_a_file_of_version_2_predicts_as_it_did_and_can_be_saved_again(name, tmp_path):
+    saved = ltk.load(version_2_files.FOLDER / f"{name}.ltk")
+    outputs = version_2_files.CASES[name][1]
+    ltk.save(saved["model"], file := tmp_path / "again.ltk")
+    for model in saved["model"], ltk.load(file):
+        assert_holds(outputs(model), saved["outputs"], name)
     assert unnamed(file) == []
 
 
