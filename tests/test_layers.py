@@ -10,7 +10,7 @@ PACKAGE = Path(ltk.__file__).parent
 # From the bottom up. A module may import from its own folder, and from any earlier line.
 LAYERS = """
     _base
-    _numerics
+    _numerics _tables
     losses kernels constraints
     _duality penalty
     operators

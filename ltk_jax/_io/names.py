@@ -71,6 +71,15 @@ class Schema:
         return state
 
 
+def _old_coding(function: str) -> Any:
+    """A default that imports scikit-learn only for a file that needs it."""
+    return lambda saved: pkgutil.resolve_name(f"ltk_jax._io.old_codings:{function}")(saved)
+
+
+def _names_in(saved: Mapping[str, Any]) -> tuple[str, ...] | None:
+    return tuple(saved["feature_names_in_"]) if "feature_names_in_" in saved else None
+
+
 _RESULT = (
     "coef intercept objective dual_coef lower_bound gap certified converged status n_iter",
     Field("covariate_coef", "covariate_coef", None),
@@ -90,7 +99,8 @@ _ESTIMATOR = (
     Field("progress", "progress", True),
     "covariate_coef_ covariate_names_",
     Field("covariates_", "_covariates_"),
-    Field("coding_", "_coding_"),
+    Field("coding_", "_coding_", _old_coding("of_numbers")),
+    Field("own_names_", "_own_names_", _names_in),
     Field("importances_", "_importances_"),
     Field("residuals_", "_residuals_"),
     Field("residual_weights_", "_residual_weights_"),
@@ -279,7 +289,18 @@ SCHEMAS = {
     ),
     "NamedGroups": Schema("estimators._groups.NamedGroups", "names constraint factors"),
     "TargetKernels": Schema("estimators._per_target.TargetKernels", "views kinds owners factors"),
-    "Coding": Schema("estimators._coding.Coding", "names source fills encoders times"),
+    # Reading tables
+    "Coding": Schema(
+        "_tables.coding.Coding",
+        "names source fills",
+        Field("encoders", None),
+        Field("times", None),
+        Field("kinds", "kinds", _old_coding("kinds")),
+    ),
+    "CodingWithoutFills": Schema("_io.old_codings.CodingWithoutFills", "names source fills kinds"),
+    "Categories": Schema("_tables.categories.Categories", "lookup places codes"),
+    "Lookup": Schema("_tables.categories.Lookup", "texts meanings"),
+    "Measures": Schema("_tables.measures.Measures", "units day_first"),
 }
 
 

@@ -12,7 +12,8 @@ from ltk_jax._base.compiling import compiled
 from ltk_jax._evidence import search
 from ltk_jax._evidence.kernel import MATERNS, ChosenKernel, Stacks, ViewKernels, by_view, total_gram
 from ltk_jax._mkl.results import MKLResult
-from ltk_jax.estimators import _coding, _padding
+from ltk_jax._tables.coding import Coding
+from ltk_jax.estimators import _padding
 from ltk_jax.estimators._covariates import CovariateColumns
 from ltk_jax.estimators._derived import RAMPS, TOTAL_RAMPS, DerivedColumns
 from ltk_jax.estimators._memory import Needs
@@ -65,7 +66,7 @@ class ChosenKernels:
     def of(
         cls,
         sample: Training,
-        coding: _coding.Coding,
+        coding: Coding,
         views: Views,
         classifies: bool,
         fit_intercept: bool,

@@ -93,7 +93,9 @@ class _Continuous(KernelEstimator):
         if self._is_scaled(self.scale, is_named and self.blocks is None):
             factors: Any = self._coding_.standardising(training.X, training.weight)
         else:
-            factors = self._coding_.taming_times(training.X, training.weight) if is_named else 1.0
+            factors = (
+                self._coding_.rescaling_times(training.X, training.weight) if is_named else 1.0
+            )
         self._column_factors_ = factors
         self.family_ = self._family(self._penalised(training.X[training.weight > 0]))
         self._require_memory(training, self.family_)

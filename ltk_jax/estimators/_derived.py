@@ -15,7 +15,8 @@ from scipy import linalg
 
 from ltk_jax._base.columns import moments, reciprocal
 from ltk_jax._evidence.parameters import ColumnSet, ViewColumns
-from ltk_jax.estimators import _coding, _padding
+from ltk_jax._tables.coding import Coding
+from ltk_jax.estimators import _padding
 from ltk_jax.kernels._rows import Views
 
 _MOST_COMPONENTS = 20
@@ -67,9 +68,7 @@ class DerivedColumns:
         return np.hstack([np.arcsinh(plain), plain, ramps])
 
     @classmethod
-    def learn(
-        cls, X: np.ndarray, coding: _coding.Coding, views: Views
-    ) -> tuple[Self, list[ViewColumns]]:
+    def learn(cls, X: np.ndarray, coding: Coding, views: Views) -> tuple[Self, list[ViewColumns]]:
         """From the rows X (m, D); and which columns each view's kernels then read."""
         D, is_number, span = X.shape[1], ~coding.is_indicator, np.ptp(X, axis=0)
         low, centre, high = np.quantile(X, [1 / 8, 1 / 2, 7 / 8], axis=0)

@@ -29,7 +29,7 @@ class KernelEstimator(Estimator):
     random_state: Any = None
     unpenalized: Any = None
 
-    _marks_gaps: ClassVar[bool] = True
+    _marks_missing: ClassVar[bool] = True
 
     def learned_kernel(self, X: Any, Z: Any = None) -> np.ndarray:
         """The kernel that the fit chose, between the rows X and Z, (len(X), len(Z)).

@@ -143,7 +143,9 @@ class MKLModel(KernelEstimator):
 
     def _coded_views(self) -> Views:
         """Each view's coded columns. It also names the views."""
-        names, views = resolve_views(self.views, self.n_features_in_, self._given_names())
+        names, views = resolve_views(
+            self._by_name("views"), self.n_features_in_, self._given_names()
+        )
         coded, apart = self._coding_.by_column(), self._unpenalised_columns()
         for name, view in () if isinstance(self.views, str) else zip(names, views, strict=True):
             if both := sorted(apart.intersection(view)):
@@ -160,7 +162,9 @@ class MKLModel(KernelEstimator):
         self._views_ = ScaledViews(names, columns, np.zeros(X.shape[1]), np.ones(len(columns)))
         if self._flag("scale"):
             scaling = (
-                self._coding_.standardising if self.kernels is None else self._coding_.taming_times
+                self._coding_.standardising
+                if self.kernels is None
+                else self._coding_.rescaling_times
             )
             self._views_ = ScaledViews.of(names, columns, X, weight, scaling(X, weight))
 

@@ -9,7 +9,6 @@ from typing import Any, ClassVar, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from sklearn.utils import _safe_indexing
 from sklearn.utils.validation import check_is_fitted
 
 from ltk_jax._base.columns import moments
@@ -18,7 +17,8 @@ from ltk_jax._multitask.fit import fit_task_clusters, fit_task_features, fit_tas
 from ltk_jax._multitask.mixture import common_part
 from ltk_jax._multitask.solve import MAX_ITER
 from ltk_jax._multitask.transfer import fit_new_tasks
-from ltk_jax.estimators import _padding, _solving, _targets
+from ltk_jax._tables import targets as _targets
+from ltk_jax.estimators import _padding, _solving
 from ltk_jax.estimators._alpha import AlphaRange
 from ltk_jax.estimators._base import Estimator, distinct, widest_precision
 from ltk_jax.estimators._roles import Classifier, Regressor
@@ -81,11 +81,12 @@ class _MultiTask(Estimator):
                 "task kernels, pass the grown stack to ltk_jax.fit_new_tasks, with `result_`."
             )
         table, T = self._checked_table(X, reset=False), self.result_.coef.shape[-2]
-        column = _safe_indexing(table, self._task_position(), axis=1)
+        column = table.column(self._task_position() or 0).data
         labels, task = _targets.read_labels(column, "The task column")
-        if old := set(labels.tolist()) & set(self.tasks_[:T].tolist()):
+        found = _targets.find_labels(labels, self.tasks_, "The task column")
+        if old := labels[found < T].tolist():
             raise ValueError(
-                f"The task {min(old)!r} was in the fit, and adapt is for new ones. Drop its rows, "
+                f"The task {old[0]!r} was in the fit, and adapt is for new ones. Drop its rows, "
                 "or fit again on them all."
             )
         targets, weight = self._read_more_y(y, sample_weight)
@@ -94,14 +95,14 @@ class _MultiTask(Estimator):
         columns = targets[rows].reshape(len(rows), -1).T
         if len(columns) != len(fits):
             raise ValueError(f"y must have {len(fits)} output(s), as in fit, not {len(columns)}.")
-        coded = self._table_coding(table, self._column_names())[0][rows]
+        coded = self._coding_(table, self._column_names())[0][rows]
         options: Any = self._options() | {"sample_weight": _padding.with_zero_rows(weight)}
         with widest_precision(), _solving.quietly():
             given = task[rows], self.alpha_, len(labels)
             pairs = zip(fits, columns, strict=True)
             new = _together([fit_new_tasks(x, coded, y, *given, **options) for x, y in pairs])
         _solving.warn_if_short(new := on_host(new), type(self).__name__)
-        kept = [label not in set(labels.tolist()) for label in self.tasks_.tolist()]
+        kept = ~np.isin(np.arange(len(self.tasks_)), found)
         is_alike = self.tasks_.dtype.kind == labels.dtype.kind
         self.tasks_ = np.concatenate(
             [self.tasks_[kept], labels], dtype=None if is_alike else object
@@ -113,12 +114,12 @@ class _MultiTask(Estimator):
     def _task_position(self) -> int | None:
         if self.task_column is None:
             return None
-        column, names = self.task_column, getattr(self, "feature_names_in_", None)
+        column, names = self._by_name("task_column"), self._given_names()
         if isinstance(column, str):
             if names is None or column not in names:
-                found = "X has no column names" if names is None else f"X has {names.tolist()}"
+                found = "X has no column names" if names is None else f"X has {list(names)}"
                 raise ValueError(f"task_column names the column {column!r}, but {found}.")
-            return names.tolist().index(column)
+            return names.index(column)
         width = self.n_features_in_
         if not isinstance(column, numbers.Integral) or not -width <= int(column) < width:
             raise ValueError(
@@ -130,13 +131,13 @@ class _MultiTask(Estimator):
         labels, index = _targets.read_labels(column, "The task column")
         if reset:
             self.tasks_ = labels
-        known = {label: t for t, label in enumerate(self.tasks_.tolist())}
-        if unseen := [label for label in labels.tolist() if label not in known]:
+        found = _targets.find_labels(labels, self.tasks_, "The task column")
+        if unseen := labels[found == len(self.tasks_)].tolist():
             warn(
                 f"The task {unseen[0]!r} was not seen in fit ({len(unseen)} such in all), so it is "
                 "predicted as the typical task. To fit it to a few of its rows, call adapt."
             )
-        return np.array([known.get(label, len(known)) for label in labels.tolist()])[index]
+        return found[index]
 
     def _fit_function(self) -> Callable[..., Any]:
         structure = self.structure

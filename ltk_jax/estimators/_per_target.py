@@ -11,7 +11,8 @@ import numpy as np
 from ltk_jax._mkl.per_target.candidates import CANDIDATES_PER_KERNEL
 from ltk_jax._mkl.per_target.fit import N_GAMMAS, scored_fit
 from ltk_jax._mkl.per_target.results import PerTargetResult
-from ltk_jax.estimators import _padding, _precomputed, _solving, _targets
+from ltk_jax._tables import targets as _targets
+from ltk_jax.estimators import _padding, _precomputed, _solving
 from ltk_jax.estimators._base import distinct
 from ltk_jax.estimators._expansion import KernelRegressor, RowFunction
 from ltk_jax.estimators._memory import budget_in_bytes

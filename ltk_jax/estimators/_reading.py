@@ -1,17 +1,16 @@
 """How every estimator reads its table: in a fit, and again in the same way for new rows."""
 
 import abc
-from collections import Counter
 from typing import Any, ClassVar
 
 import numpy as np
-import scipy.sparse
 from sklearn.base import BaseEstimator
-from sklearn.utils import _safe_indexing
-from sklearn.utils.validation import validate_data
 
 from ltk_jax._base.columns import flatten_constant_columns
-from ltk_jax.estimators import _coding, _memory
+from ltk_jax._tables.coding import Coding
+from ltk_jax._tables.names import Names, by_name, in_order, own_names
+from ltk_jax._tables.table import Table
+from ltk_jax.estimators import _memory
 from ltk_jax.estimators._covariates import CovariateColumns
 from ltk_jax.estimators._training import Rows, Training
 from ltk_jax.kernels._rows import resolve_columns
@@ -26,8 +25,8 @@ class TableReader(BaseEstimator, abc.ABC):
     _covariates_ = CovariateColumns()
     # Whether a sparse matrix stays sparse.
     _keeps_sparse: ClassVar[bool] = False
-    # Whether a column with gaps gets a second coded column that says where they are.
-    _marks_gaps: ClassVar[bool] = False
+    # Whether a column with missing numbers gets a second coded column that says where they are.
+    _marks_missing: ClassVar[bool] = False
 
     @abc.abstractmethod
     def _read_y(self, y: Any, sample_weight: Any) -> tuple[np.ndarray, np.ndarray]:
@@ -44,56 +43,48 @@ class TableReader(BaseEstimator, abc.ABC):
     def _read_tasks(self, column: Any, reset: bool) -> np.ndarray:
         raise NotImplementedError
 
-    def _checked_table(self, X: Any, reset: bool) -> Any:
+    def _checked_table(self, X: Any, reset: bool) -> Table:
         """X with its columns checked, and in the order of the fit."""
-        table, names = _coding.as_table(X, self), list(getattr(self, "feature_names_in_", ()))
-        given = list(getattr(table, "columns", ()))
-        if not reset and given != names and Counter(given) == Counter(set(names)):
-            table = table[names]
-        validate_data(self, table, reset=reset, skip_check_array=True)
-        if scipy.sparse.issparse(table):
-            coding = None if reset else self._table_coding
-            if not self._keeps_sparse or (coding and (coding.encoders or coding.times)):
-                m, d = table.shape
-                cure = "This estimator makes them dense, and the structured sparse ones do not. "
-                self._require(4 * 8 * m * d, f"{m:,} rows and {d:,} sparse columns", cure)
-                return table.toarray()
+        table = Table.of(X, self)
+        if reset:
+            self.n_features_in_, self._own_names_ = table.data.shape[1], own_names(table)
+            if self._own_names_ and self._own_names_ == table.labels:
+                self.feature_names_in_ = np.array(table.labels, object)
+        table = in_order(table, self._own_names_, self)
+        if table.is_sparse and not (self._keeps_sparse and (reset or self._coding_.takes_sparse)):
+            m, d = table.data.shape
+            cure = "This estimator makes them dense, and the structured sparse ones do not. "
+            self._require(4 * 8 * m * d, f"{m:,} rows and {d:,} sparse columns", cure)
+            return Table(table.data.toarray())
         return table
 
-    def _read_table(self, X: Any, reset: bool) -> tuple[Any, np.ndarray | None]:
+    def _read_table(self, X: Any, reset: bool) -> tuple[Table, np.ndarray | None]:
         """That table, and each row's task."""
         table, position = self._checked_table(X, reset), self._task_position()
         if position is None:
             return table, None
-        return table, self._read_tasks(_safe_indexing(table, position, axis=1), reset)
+        return table, self._read_tasks(table.column(position).data, reset)
 
     def _feature_positions(self) -> list[int]:
         task = self._task_position()
         return [j for j in range(self.n_features_in_) if j != task]
 
-    @property
-    def _table_coding(self) -> _coding.Coding:
-        """Files of the first release hold none, since it took only numbers."""
-        if hasattr(self, "_coding_"):
-            return self._coding_
-        return _coding.Coding.of_numbers(self._column_names(), self._feature_positions())
-
     def _read_X(self, X: Any) -> Rows:
         table, task = self._read_table(X, reset=False)
-        coded, filled = self._table_coding(table, self._column_names())
+        coded, filled = self._coding_(table, self._column_names())
         return Rows(coded, task, filled)
 
     def _read_training_X(self, X: Any, weight: np.ndarray) -> Rows:
         table, task = self._read_table(X, reset=True)
-        self._check_rows(table.shape[0], len(weight))
+        self._check_rows(len(table), len(weight))
         names, positions = self._column_names(), self._feature_positions()
         if not positions:
             raise ValueError("X must hold at least one feature besides the task column.")
-        self._coding_ = _coding.Coding.learn(table, names, positions, weight, self._marks_gaps)
+        self._coding_ = Coding.learn(table, names, positions, weight, self._marks_missing)
         m, width = len(weight), len(self._coding_.source)
-        entries = table.nnz if scipy.sparse.issparse(table) else m * width
+        entries = table.data.nnz if table.is_sparse else m * width
         self._require(4 * 8 * entries, f"{m:,} rows and {width:,} coded columns")
-        coded, filled = self._coding_(table, names)
+        coded, filled = self._coding_(table, names, warns=False)
         flatten_constant_columns(coded, weight > 0)
         if apart := self._unpenalised_columns():
             if len(apart) == len(positions):
@@ -102,11 +93,15 @@ class TableReader(BaseEstimator, abc.ABC):
             self._covariates_ = CovariateColumns.of(chosen, coded, weight, self.fit_intercept)
         return Rows(coded, task, filled)
 
-    def _given_names(self) -> tuple[str, ...] | None:
-        return tuple(self.feature_names_in_) if hasattr(self, "feature_names_in_") else None
+    def _given_names(self) -> Names | None:
+        return self._own_names_
+
+    def _by_name(self, option: str) -> Any:
+        """An option that lists columns, in which integers that name columns have become text."""
+        return by_name(getattr(self, option, None), self._own_names_, option)
 
     def _unpenalised_columns(self) -> set[int]:
-        listed = getattr(self, "unpenalized", None)
+        listed = self._by_name("unpenalized")
         if listed is None or (hasattr(listed, "__len__") and not len(listed)):
             return set()
         return set(resolve_columns(listed, self.n_features_in_, self._given_names(), "unpenalized"))
@@ -134,5 +129,4 @@ class TableReader(BaseEstimator, abc.ABC):
         _memory.require(needed, self.memory_budget, what, cure)
 
     def _column_names(self) -> list[str]:
-        default = (f"x{j}" for j in range(self.n_features_in_))
-        return list(getattr(self, "feature_names_in_", default))
+        return list(self._own_names_ or (f"x{j}" for j in range(self.n_features_in_)))

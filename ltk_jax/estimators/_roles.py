@@ -12,7 +12,8 @@ from sklearn.utils.validation import check_is_fitted
 
 from ltk_jax._base.columns import reciprocal
 from ltk_jax._base.inputs import raise_first
-from ltk_jax.estimators import _calibration, _targets
+from ltk_jax._tables import targets as _targets
+from ltk_jax.estimators import _calibration
 from ltk_jax.estimators._base import Estimator, widest_precision
 from ltk_jax.estimators._training import Training
 from ltk_jax.losses import Hinge, Logistic, Loss, Poisson, Square, SquaredHinge
@@ -97,9 +98,10 @@ class Classifier(ClassifierMixin, Estimator):
 
     def _read_more_y(self, y: Any, sample_weight: Any) -> tuple[np.ndarray, np.ndarray]:
         (labels, index), known = _targets.read_classes(y), self.classes_.tolist()
-        if new := [label for label in labels.tolist() if label not in known]:
+        found = _targets.find_labels(labels, self.classes_, "y")
+        if new := labels[found == len(known)].tolist():
             raise ValueError(f"y holds the class {new[0]!r}, but the fit's classes are {known}.")
-        index = np.array([known.index(label) for label in labels.tolist()])[index]
+        index = found[index]
         factors = np.broadcast_to(self._class_factors_, len(known))[index]
         return self._signs(index), factors * _targets.read_sample_weight(sample_weight, len(index))
 

@@ -73,7 +73,7 @@ class _Sparse(Estimator):
             if self.constraint is not None:
                 raise ValueError("groups and constraint each give the penalty: drop one of them.")
             given = self._column_names(), self._given_names(), self._penalised_source()
-            self._groups_ = NamedGroups.of(self.groups, *given)
+            self._groups_ = NamedGroups.of(self._by_name("groups"), *given)
         # A set that is no cone has bounds in the coefficients' own units.
         is_cone = self._constraint()._is_cone(len(self._penalised_source()))
         self._column_factors_ = self._linear_factors(training, self._is_scaled(self.scale, is_cone))

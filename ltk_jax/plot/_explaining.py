@@ -3,14 +3,14 @@
 from typing import Any
 
 import numpy as np
-import scipy.sparse
 from sklearn.base import is_classifier
 from sklearn.calibration import CalibrationDisplay
 from sklearn.inspection import PartialDependenceDisplay
 from sklearn.utils import Bunch
 
 from ltk_jax._base.columns import dense
-from ltk_jax.estimators import _coding
+from ltk_jax._tables.categories import Categories
+from ltk_jax._tables.values import DURATION
 from ltk_jax.plot._common import LITERAL, Axes, axes, largest_as_bars, legend, name_ticks, result_of
 
 # An effect is averaged over this many rows, at this many values of the column.
@@ -50,13 +50,13 @@ def effect(model: Any, X: Any, column: Any, *, target: Any = None, ax: Axes | No
     Args:
         model: A fitted estimator. A classifier shows a probability, or if it has none its score.
         X: Rows like those of the fit.
-        column: A name or a position. Words get bars, and numbers and dates a curve.
+        column: A name or a position. Categories get bars, and numbers and dates a curve.
         target: The class to show, if there are more than two; or the position of an output.
     """
     _check_fitted(model)
-    (rows, task, _), names, coding = model._read_X(X), model._column_names(), model._table_coding
+    (rows, task, filled), names, coding = model._read_X(X), model._column_names(), model._coding_
     features = [names[j] for j in model._feature_positions()]
-    name = names[column] if isinstance(column, int) and abs(column) < len(names) else column
+    name = names[column] if isinstance(column, int) and abs(column) < len(names) else str(column)
     if name not in features or rows.ndim != 2:
         raise ValueError(f"column must be one of {features}, or its position, not {column!r}.")
     position = names.index(name)
@@ -74,24 +74,21 @@ def effect(model: Any, X: Any, column: Any, *, target: Any = None, ax: Axes | No
         place = _class_position(model, target) if is_classifier(model) else target or 0
         return float(values.reshape(len(values), -1)[:, place].mean())
 
-    table, columns = model._checked_table(X, False), dense(rows[:, own])
-    table, place = (columns, 0) if scipy.sparse.issparse(table) else (table, position)
-    ax, values = axes(ax), _coding.Column.of(table, place, name)
-    if position in coding.encoders:
-        words, first = np.unique(values.words(), return_index=True)
-        ax.bar(range(len(words)), [mean_at(columns[i]) for i in first])
-        name_ticks(
-            ax.xaxis, [word or "missing" for word in words.tolist()], rotation=30, ha="right"
-        )
+    ax, kind = axes(ax), coding.kinds.get(position)
+    if isinstance(kind, Categories):
+        ax.bar(range(len(kind.places)), [mean_at(kind.codes[j]) for j in kind.places])
+        name_ticks(ax.xaxis, [x or "missing" for x in kind.lookup.texts], rotation=30, ha="right")
     else:
-        numbers = columns[values.present | ~values.present.any(), 0]
+        numbers = dense(rows[:, own])[:, 0]
+        if filled is not None and not (is_filled := dense(filled[:, own])[:, 0]).all():
+            numbers = numbers[~is_filled]
         grid = np.unique(np.quantile(numbers, np.linspace(0.02, 0.98, _GRID), method="nearest"))
         means = [mean_at(np.r_[x, np.zeros(own.sum() - 1)]) for x in grid]
         curve = {"grid_values": [grid], "average": np.array([means])}
         deciles = {0: np.quantile(numbers, np.arange(1, 10) / 10)}
         options = {"features": [(0,)], "feature_names": ["x"], "target_idx": 0, "deciles": deciles}
         PartialDependenceDisplay([Bunch(**curve)], **options).plot(ax=[ax])
-        if position in coding.times and str(values.values[values.present][0])[:4].isdigit():
+        if kind and kind.is_time and kind.units != (DURATION,):
             ax.xaxis.set_major_formatter(lambda x, _: str(np.datetime64(int(x), "s"))[:10])
             ax.tick_params(axis="x", rotation=30)
     ax.set_xlabel(name, **LITERAL)

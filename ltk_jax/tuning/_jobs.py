@@ -145,7 +145,7 @@ class EstimatorJob(Job):
     def __init__(self, estimator: Any, data: tuple[Any, ...], options: dict[str, Any]) -> None:
         from sklearn.base import clone, is_classifier
 
-        from ltk_jax.estimators._targets import read_sample_weight
+        from ltk_jax._tables.targets import read_sample_weight
 
         if len(data) != 2 or not set(options) <= {"sample_weight"}:
             raise ValueError(

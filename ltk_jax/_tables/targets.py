@@ -1,6 +1,7 @@
 """From labels, responses and weights as people hold them to arrays, or to a message."""
 
-from collections.abc import Mapping
+import numbers
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -8,11 +9,14 @@ from sklearn.utils import check_array
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import column_or_1d
 
+from ltk_jax._tables.categories import UNKNOWN, Lookup
+from ltk_jax._tables.values import TIMES, measure, plain
+
 # With more classes than this, most rows must share their class with another.
 _FEW_CLASSES = 20
 
 
-def is_missing(values: np.ndarray) -> np.ndarray:
+def _is_missing(values: np.ndarray) -> np.ndarray:
     """Where a flat array holds None, or a value that does not equal itself: NaN, NaT or NA."""
     if values.dtype != object:
         return values != values
@@ -27,30 +31,60 @@ def _as_column(values: Any) -> np.ndarray:
     array = np.asarray(values)
     if array.dtype.kind == "U" and not hasattr(values, "dtype"):
         exact = np.asarray(values, dtype=object)
-        return exact if is_missing(exact.ravel()).any() else array
+        return exact if _is_missing(exact.ravel()).any() else array
     return array
 
 
 def _require_present(values: np.ndarray, name: str) -> None:
-    if count := int(is_missing(values.ravel()).sum()):
+    if count := int(_is_missing(values.ravel()).sum()):
         raise ValueError(f"{name} has {count} missing value(s) (NaN). Drop those rows.")
 
 
+def _refuse_times(values: np.ndarray, name: str) -> None:
+    first = plain(values.flat[0]) if values.size and values.dtype.kind in "mMO" else None
+    if (found := measure(first)) and found[0] in TIMES:
+        raise ValueError(
+            f"{name} holds {found[0]}, such as {first}. Convert it to numbers in the unit "
+            "that you want, as with dt.total_seconds()."
+        )
+
+
 def read_labels(values: Any, name: str) -> tuple[np.ndarray, np.ndarray]:
-    """The distinct labels, sorted, and each row's position among them."""
+    """The distinct labels, sorted, and each row's position among them.
+
+    Text that differs only in the spaces around it is one label.
+    """
     values = _as_column(values)
     _require_present(values, name)
     try:
-        return np.unique(values, return_inverse=True)
+        labels, index = np.unique(values, return_inverse=True)
     except TypeError:
-        kinds = sorted({type(value).__name__ for value in values})
-        raise ValueError(f"{name} mixes labels of the types {kinds}. Use one type.") from None
+        if len(kinds := sorted({type(value).__name__ for value in values})) > 1:
+            raise ValueError(f"{name} mixes labels of the types {kinds}. Use one type.") from None
+        _, first, index = np.unique(values.astype(str), return_index=True, return_inverse=True)
+        labels = values[first]  # An enum has no order of its own.
+    if len(labels) > 1 and isinstance(labels[0], str):
+        shortest = {x.strip(): j for j, x in sorted(enumerate(labels), key=lambda x: -len(x[1]))}
+        kept, place = np.unique([shortest[x.strip()] for x in labels], return_inverse=True)
+        labels, index = labels[kept], place[index]
+        Lookup.of(map(plain, labels)).warn_of_case(name)
+    return labels, index
+
+
+def find_labels(labels: Iterable[Any], known: np.ndarray, name: str) -> np.ndarray:
+    """Each label's position among those of a fit, by what it means. A new one gets `len(known)`."""
+    places = {label: j for j, label in enumerate(known)}
+    if None in (found := [places.get(label) for label in labels]):
+        lookup = Lookup.of(map(plain, known))
+        pairs = zip(labels, found, strict=True)
+        found = [lookup.find(plain(label), name) if j is None else j for label, j in pairs]
+    return np.array([len(known) if j == UNKNOWN else j for j in found], int)
 
 
 def read_classes(y: Any) -> tuple[np.ndarray, np.ndarray]:
     """`read_labels` for a classifier's y."""
     classes, index = read_labels(column_or_1d(_as_column(y), warn=True), "y")
-    if classes.dtype == object and not isinstance(classes[0], str):
+    if classes.dtype == object and isinstance(classes[0], numbers.Number | np.bool_):
         classes = np.array(classes.tolist())
     if classes.dtype.kind == "f" and not np.isfinite(classes).all():
         raise ValueError("y holds infinity, which is no label. Drop those rows.")
@@ -59,7 +93,8 @@ def read_classes(y: Any) -> tuple[np.ndarray, np.ndarray]:
             f"y has {len(classes):,} classes in {len(index):,} rows, so it looks like an "
             "identifier or a continuous measurement. Choose another target, or use a regressor."
         )
-    check_classification_targets(classes[index])
+    if classes.dtype != object:
+        check_classification_targets(classes[index])
     return classes, index
 
 
@@ -67,6 +102,7 @@ def read_responses(y: Any, kept: tuple[type, ...] = ()) -> np.ndarray:
     """A regressor's y, (m,) for one output or (m, k). An array of a `kept` dtype is not copied."""
     y = _as_column(y)
     _require_present(y, "y")
+    _refuse_times(y, "y")
     try:
         y = y if y.dtype.kind == "c" or y.dtype in kept else y.astype(np.float64)
     except (TypeError, ValueError) as error:
@@ -81,6 +117,7 @@ def read_sample_weight(sample_weight: Any, n_rows: int) -> np.ndarray:
         return np.ones(n_rows)
     if np.isscalar(sample_weight):
         sample_weight = np.full(n_rows, sample_weight)
+    _refuse_times(np.asarray(sample_weight), "sample_weight")
     weight = check_array(
         sample_weight, dtype=np.float64, ensure_2d=False, input_name="sample_weight"
     )
@@ -101,12 +138,15 @@ def weight_of_each_class(class_weight: Any, classes: np.ndarray, totals: np.ndar
         raise ValueError(
             f'class_weight must be None, "balanced" or a dict by label, not {class_weight!r}.'
         )
-    labels = classes.tolist()
-    unknown = [label for label in class_weight if label not in labels]
+    places = find_labels(class_weight, classes, "class_weight")
+    unknown = [label for label, j in zip(class_weight, places, strict=True) if j == len(classes)]
     # A fold may lack a class, so a spare label is only suspect while another has no weight.
-    if unknown and any(label not in class_weight for label in labels):
-        raise ValueError(f"class_weight names {unknown[0]!r}, but the classes are {labels}.")
-    weights = np.array([class_weight.get(label, 1) for label in labels], float)
+    if unknown and len(set(places)) <= len(classes):
+        raise ValueError(
+            f"class_weight names {unknown[0]!r}, but the classes are {classes.tolist()}."
+        )
+    given = dict(zip(places.tolist(), class_weight.values(), strict=True))
+    weights = np.array([given.get(j, 1) for j in range(len(classes))], float)
     if not (np.isfinite(weights) & (weights >= 0)).all():
         raise ValueError(f"class_weight must be finite, and zero or more, not {class_weight!r}.")
     return weights

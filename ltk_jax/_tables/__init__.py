@@ -1,0 +1,1 @@
+"""From a user's table to numbers, and back to its names. Nothing here uses JAX."""

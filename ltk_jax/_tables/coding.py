@@ -1,0 +1,218 @@
+"""From a table to a matrix, in the way that the fit decided."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any, Self
+
+import numpy as np
+import scipy.sparse
+
+from ltk_jax._base.columns import columns_with, entry_columns, moments, reciprocal
+from ltk_jax._tables.categories import UNKNOWN, Categories, warn_if_unknown
+from ltk_jax._tables.measures import Measures
+from ltk_jax._tables.table import Table
+
+# Up to this many rows are read value by value, which spares the cost of taking out each column.
+_FEW_ROWS = 8
+# Entries that are worked on at a time, so that they stay in the cache.
+_BLOCK = 2**17
+_NUMBERS = Measures()
+
+
+def medians(X: Any, weight: np.ndarray) -> np.ndarray:
+    """Each column's median, in which a row of weight w counts w times. NaN if it has no number."""
+    found, columns = np.zeros(X.shape[1]), np.arange(X.shape[1])
+    if scipy.sparse.issparse(X):  # A column that is mostly zeros has the median 0.
+        stored = np.bincount(entry_columns(X), weight[X.indices], X.shape[1])
+        columns = np.flatnonzero(2 * stored >= weight.sum() * (1 - 1e-9))
+    counted, step = weight > 0, _BLOCK // len(weight) + 1
+    weight = weight[counted]
+    for start in range(0, len(columns), step):
+        block = X[:, (part := columns[start : start + step])]
+        block = (block.toarray() if scipy.sparse.issparse(block) else block).T[:, counted]
+        if np.ptp(weight):
+            order = block.argsort()
+            block = np.take_along_axis(block, order, 1)
+            totals = np.cumsum(weight[order] * ~np.isnan(block), 1)
+            halves = (totals[:, -1:] * (0.5 + slack) for slack in (-1e-12, 1e-12))
+            middle = [np.count_nonzero(totals < half, 1) for half in halves]
+        else:
+            block, count = np.sort(block), np.count_nonzero(block == block, 1)
+            middle = [(count - 1) // 2, count // 2]
+        found[part] = sum(block[np.arange(len(part)), place] / 2 for place in middle)
+    return found
+
+
+@contextlib.contextmanager
+def _naming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except TypeError as error:
+        raise TypeError(
+            f"Column {name!r} cannot be read ({error}): each argument must be a string, a date, a "
+            "category or a number. Spread its parts over several columns."
+        ) from None
+
+
+@dataclasses.dataclass(frozen=True)
+class Coding:
+    """What was learned of a table's d columns, and the D columns that stand for them.
+
+    Attributes:
+        names, source: Each coded column's name, and the table's column that it comes from, (D,).
+        fills: What takes the place of a missing number or an unknown category in each, (D,).
+        kinds: How to read each column that holds anything but plain numbers, by position.
+    """
+
+    names: tuple[str, ...]
+    source: np.ndarray
+    fills: np.ndarray
+    kinds: dict[int, Categories | Measures]
+
+    @classmethod
+    def learn(
+        cls, table: Table, names: list[str], positions: list[int], weight: np.ndarray, mark: bool
+    ) -> Self:
+        """From the rows of some weight. With `mark`, a column says where numbers are missing."""
+        counted, kinds = weight > 0, dict[int, Categories | Measures]()
+        coded: list[tuple[int, str, float]] = []
+        if (numbers := table.numbers()) is None:
+            columns = {}
+            for j in positions:
+                with _naming(names[j]):
+                    if kind := Measures.learn(column := table.column(j), counted, names[j]):
+                        kinds[j], columns[j] = kind, kind.read_column(column, names[j])
+                    else:
+                        found, labels = Categories.learn(column, weight, names[j])
+                        kinds[j] = found
+                        coded += zip([j] * len(labels), labels, found.codes[-1], strict=True)
+            positions = list(columns)
+            numbers = np.array(list(columns.values())).reshape(len(positions), len(weight)).T
+        elif len(positions) < numbers.shape[1]:
+            numbers = numbers[:, positions]
+        numbers = numbers.astype(float, copy=False)
+        missing = columns_with(np.isnan, numbers if counted.all() else numbers[counted]) & mark
+        with np.errstate(invalid="ignore"):  # Infinity is refused when the rows are coded.
+            fills = medians(numbers, weight).tolist()
+        for j, fill, is_marked in zip(positions, fills, missing.tolist(), strict=True):
+            if fill != fill:
+                kinds[j], fill, is_marked = Measures(()), 0.0, False
+            coded += [(j, names[j], fill)] + [(j, f"{names[j]} is missing", 0.0)] * is_marked
+        source, labels, fills = map(list, zip(*sorted(coded, key=lambda x: x[0]), strict=True))
+        kinds = {j: kind for j, kind in kinds.items() if kind != _NUMBERS}
+        return cls(tuple(labels), np.array(source), np.array(fills), kinds)
+
+    def __call__(self, table: Table, names: Sequence[str], warns: bool = True) -> tuple[Any, Any]:
+        """The coded rows, (m, D), which share no memory with X; and what was filled in.
+
+        That is None, or a mask (m, D), which is sparse if the rows are.
+        """
+        X: Any = table.data if table.is_sparse else self._read(table, names)
+        if not np.isfinite(X.data if table.is_sparse else X).all():
+            if (infinite := columns_with(np.isinf, X)).any():
+                name = names[self._columns[infinite.argmax()]]
+                raise ValueError(f"Column {name!r} holds infinity. Drop or cap those values.")
+        elif len(self._columns) == len(self.source) and not self._categories:
+            return X if table.is_sparse else np.ascontiguousarray(X), None
+        if table.is_sparse:
+            filled = X != X
+            np.copyto(X.data, self.fills[entry_columns(X)], where=np.isnan(X.data))
+            return X, filled
+        for place, _, _ in self._categories if (X == UNKNOWN).any() else ():
+            if (X[:, place] == UNKNOWN).any() and warns:
+                j = self._columns[place]
+                warn_if_unknown(table.column(j), X[:, place], names[j])
+        return self._expand(X)
+
+    @functools.cached_property
+    def is_indicator(self) -> np.ndarray:
+        """Which coded columns mark a category or a missing number, (D,)."""
+        found = np.diff(self.source, prepend=-1) == 0
+        for _, own, _ in self._categories:
+            found[own] = True
+        return found
+
+    @property
+    def takes_sparse(self) -> bool:
+        """Whether a sparse matrix can be coded as it is."""
+        return all(kind == Measures(()) for kind in self.kinds.values())
+
+    def by_column(self) -> dict[int, list[int]]:
+        """The positions of each column's coded columns."""
+        found: dict[int, list[int]] = {}
+        for coded, column in enumerate(self.source.tolist()):
+            found.setdefault(column, []).append(coded)
+        return found
+
+    def standardising(self, X: np.ndarray, weight: np.ndarray) -> np.ndarray:
+        """Factors that give numbers a deviation of 1, (D,). A rare category is not blown up."""
+        deviations = moments(X, weight)[1]
+        return np.where(self.is_indicator, deviations > 0, reciprocal(deviations))
+
+    def rescaling_times(self, X: np.ndarray, weight: np.ndarray) -> Any:
+        """Factors that give dates the others' typical deviation, as seconds are no one's choice."""
+        times = [j for j, kind in self.kinds.items() if isinstance(kind, Measures) and kind.is_time]
+        if not times:
+            return 1.0
+        deviations = moments(X, weight)[1]
+        is_time = np.isin(self.source, times) & ~self.is_indicator
+        others = deviations[~is_time & (deviations > 0)]
+        return np.where(
+            is_time, (np.median(others) if len(others) else 1) * reciprocal(deviations), 1
+        )
+
+    @functools.cached_property
+    def _columns(self) -> np.ndarray:
+        """The positions of the table's columns that are read."""
+        return np.unique(self.source)
+
+    @functools.cached_property
+    def _categories(self) -> list[tuple[int, slice, np.ndarray]]:
+        """Each one's place in `_columns`, its coded columns, and its codes with NaN for unknown."""
+        return [
+            (
+                int(self._columns.searchsorted(j)),
+                slice(*self.source.searchsorted([j, j + 1]).tolist()),
+                np.vstack([kind.codes[:-1], np.nan * kind.codes[-1]]),
+            )
+            for j, kind in self.kinds.items()
+            if isinstance(kind, Categories)
+        ]
+
+    @functools.cached_property
+    def _markers(self) -> np.ndarray:
+        """The coded columns that say where the number before them is missing."""
+        found = self.is_indicator.copy()
+        for _, own, _ in self._categories:
+            found[own] = False
+        return np.flatnonzero(found)
+
+    def _read(self, table: Table, names: Sequence[str]) -> np.ndarray:
+        """For each of `_columns`, its numbers with NaN for the missing, or its rows of `codes`."""
+        is_few = len(table) <= _FEW_ROWS and table.labels is not None and len(names) < 200
+        if not (self.kinds or is_few) and (numbers := table.numbers()) is not None:
+            return np.take(numbers, self._columns, axis=1).astype(float, copy=False)
+        kinds = [(j, self.kinds.get(j, _NUMBERS)) for j in self._columns.tolist()]
+        if len(table) <= _FEW_ROWS:
+            with contextlib.suppress(TypeError):  # Below, it is raised with its column's name.
+                rows = [[kind.read(row[j], names[j]) for j, kind in kinds] for row in table.rows()]
+                return np.array(rows, float)
+        X = np.empty((len(table), len(kinds)), order="F")
+        for place, (j, kind) in enumerate(kinds):
+            with _naming(names[j]):
+                X[:, place] = kind.read_column(table.column(j), names[j])
+        return X
+
+    def _expand(self, X: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+        shape, places = (len(X), len(self.source)), self._columns.searchsorted(self.source)
+        coded, filled, step = np.empty(shape), np.empty(shape, bool), _BLOCK // shape[1] + 1
+        for start in range(0, len(X), step):
+            rows = slice(start, start + step)
+            block = np.take(X[rows], places, axis=1, out=coded[rows], mode="clip")
+            for place, own, codes in self._categories:
+                block[:, own] = codes[X[rows, place].astype(int)]
+            block[:, self._markers] = np.isnan(block[:, self._markers])
+            np.copyto(block, self.fills, where=np.isnan(block, out=filled[rows]))
+        return coded, filled if filled.any() else None
