@@ -36,8 +36,7 @@ _WRITTEN_QUANTITY = re.compile(r"(PT?|[-<>~$€£¥] ?)?(\d[\d.,]*\+? ?([^\W\d]|
 _CURES = {
     NUMBER: 'Read it with options such as na_values="?", thousands="," or decimal=",".',
     DURATION: "Write every time as 23:59:00, or convert the column to a duration type.",
-    DATE: "Write every date as 2024-12-31, or convert the column to a date type. Remove any time "
-    "zone, as with dt.tz_localize(None).",
+    DATE: "Write every date as 2024-12-31, or convert the column to a date type.",
     ZONED_DATE: "Give every date its zone, as with dt.tz_localize or 2024-12-31T23:59+01:00.",
 }
 
@@ -97,7 +96,9 @@ class Measures:
         unit = self.units[0]
         held = unit if unit in _CURES else f"quantities such as {unit.replace('#', '12')!r}"
         cure = _CURES.get(unit, "Write every value as a plain number in one unit.")
-        if DAY_AND_MONTH.match(str(value)):
+        if found and (found[0], unit) == (ZONED_DATE, DATE):
+            cure = "Give the fit's dates a time zone too, or remove it with dt.tz_localize(None)."
+        elif not found and DAY_AND_MONTH.match(str(value)):
             cure = f"Its day, month and year cannot be told apart. {cure}"
         raise ValueError(
             f"Column {name!r} holds {held}, but also the "

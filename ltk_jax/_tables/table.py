@@ -19,7 +19,7 @@ class Column:
 
     def __init__(self, data: Any) -> None:
         self.data = data
-        is_array = isinstance(data, np.ndarray) or data.dtype == np.dtype(object)
+        is_array = isinstance(data.dtype, np.dtype)  # as are pandas' plain columns
         self.series = None if is_array else nw.from_native(data, series_only=True)
 
     @property
@@ -58,7 +58,7 @@ class Column:
     def distinct(self) -> tuple[list[Any], np.ndarray]:
         """The values that occur and then None, and each row's position among them."""
         series = self.series
-        if is_pandas_series(self.data):
+        if is_pandas_series(nw.to_native(self.data, pass_through=True)):
             index, found = self.data.factorize()
             values = found.tolist()
         elif series is not None and series.dtype in (nw.String, nw.Categorical, nw.Enum):

@@ -16,7 +16,7 @@ from dateutil import parser
 
 # A unit is one of these, or what is written beside a number, such as "# kg" or "$#".
 NUMBER, DURATION = "numbers", "durations or times of day"
-DATE, ZONED_DATE = "dates without a time zone", "dates with a time zone"
+DATE, ZONED_DATE = "dates", "dates with a time zone"
 TIMES = (DATE, ZONED_DATE, DURATION)
 EPOCHS = {
     DATE: datetime.datetime(1970, 1, 1),

@@ -99,7 +99,7 @@ def changed(values, value):
         (MKLClassifier(), X, pd.array(changed(CITIES, None), "string"), "y has 1 missing"),
         (MKLClassifier(), X, pd.Series(changed(CITIES.tolist(), 1)), "y mixes labels"),
         (MKLClassifier(), X, Y + 0.5, "continuous"),
-        (MKLClassifier(class_weight={"Oslo": 2}), X, CITIES, "class_weight names 'Oslo'"),
+        (MKLClassifier(class_weight={"Olso": 2}), X, CITIES, "class_weight names 'Olso'"),
         (MKLClassifier(class_weight={0: 0}), X, IS_POSITIVE, "positive weight, has 1 class"),
         (MKLRegressor(loss=Hinge()), X, Y, "MKLRegressor's loss must be"),
         (MKLRegressor(loss="huber"), X, Y, r"Huber\(1.0\)"),

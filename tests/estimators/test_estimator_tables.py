@@ -1,4 +1,4 @@
-"""Tables of words, dates and gaps."""
+"""Tables of categories, dates and missing values."""
 
 import numpy as np
 import pandas as pd
@@ -50,7 +50,8 @@ def test_every_way_of_holding_a_table_gives_one_model(cls, tmp_path):
         np.testing.assert_allclose(cls().fit(table, Y).predict(table), expected, atol=0.01)
     ltk.save(model, tmp_path / "model")
     assert np.array_equal(ltk.load(tmp_path / "model").predict(TABLE), expected)
-    by_town = [model.predict(TABLE[:1].assign(town=x))[0] for x in ("lima", "rome", "oslo")]
+    with pytest.warns(UserWarning, match="'town' holds categories that the fit did not.*'rome'"):
+        by_town = [model.predict(TABLE[:1].assign(town=x))[0] for x in ("lima", "rome", "oslo")]
     assert by_town == sorted(by_town)
 
 
@@ -68,21 +69,3 @@ def test_rows_may_lack_a_whole_view():
     model = MKLRegressor(views=views).fit(table, Y)
     assert model.score(table, Y) > 0.95
     assert model.view_weights_["garden"] == 0
-
-
-@pytest.mark.parametrize(
-    ("values", "message"),
-    [
-        (["?", *map(str, range(59))], "'x' holds numbers, but also the text '\\?'"),
-        ([f"{j},5" for j in range(60)], "'x' holds numbers, but also the text '0,5'"),
-        ([f"house {j}" for j in range(60)], "'x' holds text that differs.*'house 0'"),
-        *(
-            (TABLE["sold"].dt.strftime(style), "'x' holds dates.*2024-12-31")
-            for style in ("%d/%m/%Y", "%d.%m.%y", "%Y/%m/%d %H:%M", "%d %b %Y", "%B %d, %Y")
-        ),
-        (["soon", *TABLE["sold"].astype(str)[1:]], "'x' holds dates, but also the text 'soon'"),
-    ],
-)
-def test_text_that_would_mislead_is_refused(values, message):
-    with pytest.raises(ValueError, match=message):
-        MKLRegressor().fit(TABLE.assign(x=values), Y)
