@@ -11,7 +11,7 @@ PACKAGE = Path(ltk.__file__).parent
 LAYERS = """
     _base
     _numerics _tables
-    losses kernels constraints
+    losses kernels constraints _ridge
     _duality penalty
     operators
     tasks

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from ltk_jax._base.compiling import product
 from ltk_jax._base.pytrees import pytree
 from ltk_jax._numerics import linalg
+from ltk_jax._ridge.forms import shifted
 
 
 class Whitener(Protocol):
@@ -53,10 +54,8 @@ class CholeskyWhitener:
     @classmethod
     def of(cls, matrix: jax.Array, h: jax.Array, jitter: jax.Array) -> "CholeskyWhitener":
         scale = jnp.sqrt(h).T
-        scaled = scale[:, :, None] * matrix * scale[:, None, :]
-        shifted = jnp.where(jnp.eye(len(h), dtype=bool), 1 + scaled * (1 + jitter), scaled)
         # LAPACK reads by columns, so the transpose is the one that needs no copy.
-        return cls(scale.T, linalg.cholesky(shifted.mT))
+        return cls(scale.T, linalg.cholesky(shifted(matrix, scale, jitter).mT))
 
     def _solve(self, vectors: jax.Array, trans: int) -> jax.Array:
         q, m, k = vectors.shape

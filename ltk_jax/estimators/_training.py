@@ -47,7 +47,8 @@ class Training(NamedTuple):
 
     def take(self, rows: np.ndarray) -> "Training":
         X = self.X[np.ix_(rows, rows)] if self.X.ndim == 3 else self.X[rows]
-        return Training(X, *(None if x is None else x[rows] for x in self[1:]))
+        others: Any = (None if x is None else x[rows] for x in self[1:])
+        return Training(X, *others)
 
     def pooled(self) -> "Training":
         """The same objective, with the weight of a repeated row moved to its first copy.

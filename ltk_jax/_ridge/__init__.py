@@ -1,0 +1,1 @@
+"""K + gamma / w, factored once: its solve, log determinant, leverages and variances."""
