@@ -27,6 +27,7 @@ nav:
   - choosing.md
   - Using it:
       - estimators.md
+      - tables.md
       - defaults.md
       - tuning.md
       - plots.md

@@ -110,9 +110,9 @@ class Categories:
         return cls(lookup, places, np.vstack([codes, mean])), names
 
     def read(self, value: Any, name: str) -> float:
-        """The row of `codes` for one value."""
+        """The row of `codes` for one value, or NaN if it is unknown."""
         place = self.lookup.find(plain(value), f"Column {name!r}")
-        return UNKNOWN if place == UNKNOWN else self.places[place]
+        return np.nan if UNKNOWN in (place, self.places[place]) else self.places[place]
 
     def read_column(self, column: Column, name: str) -> np.ndarray:
         values, index = column.distinct
@@ -130,11 +130,11 @@ def _levels(values: Sequence[Any], what: str) -> list[Any]:
     return [levels[text] for text in sorted(levels)]
 
 
-def warn_if_unknown(column: Column, places: np.ndarray, name: str) -> None:
+def warn_if_unknown(column: Column, is_unknown: np.ndarray, name: str) -> None:
     """If most of the values that are present have no place among the categories."""
     values, index = column.distinct
     is_present = np.array([x is not None and x not in MISSING for x in map(plain, values)])[index]
-    is_new = (places == UNKNOWN) & is_present
+    is_new = is_unknown & is_present
     if 2 * is_new.sum() > is_present.sum():
         warn(
             f"Column {name!r} holds categories that the fit did not see in {is_new.sum():,} of "

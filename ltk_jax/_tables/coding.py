@@ -9,7 +9,14 @@ from typing import Any, Self
 import numpy as np
 import scipy.sparse
 
-from ltk_jax._base.columns import columns_with, entry_columns, moments, reciprocal
+from ltk_jax._base.columns import (
+    columns_with,
+    dense,
+    entry_columns,
+    flatten_constant_columns,
+    moments,
+    reciprocal,
+)
 from ltk_jax._tables.categories import UNKNOWN, Categories, warn_if_unknown
 from ltk_jax._tables.measures import Measures
 from ltk_jax._tables.table import Table
@@ -31,7 +38,7 @@ def medians(X: Any, weight: np.ndarray) -> np.ndarray:
     weight = weight[counted]
     for start in range(0, len(columns), step):
         block = X[:, (part := columns[start : start + step])]
-        block = (block.toarray() if scipy.sparse.issparse(block) else block).T[:, counted]
+        block = dense(block).T if counted.all() else dense(block).T[:, counted]
         if np.ptp(weight):
             order = block.argsort()
             block = np.take_along_axis(block, order, 1)
@@ -104,27 +111,30 @@ class Coding:
         kinds = {j: kind for j, kind in kinds.items() if kind != _NUMBERS}
         return cls(tuple(labels), np.array(source), np.array(fills), kinds)
 
-    def __call__(self, table: Table, names: Sequence[str], warns: bool = True) -> tuple[Any, Any]:
+    def __call__(self, table: Table, names: Sequence[str], counted: Any = None) -> tuple[Any, Any]:
         """The coded rows, (m, D), which share no memory with X; and what was filled in.
 
-        That is None, or a mask (m, D), which is sparse if the rows are.
+        That is None, or a mask (m, D), which is sparse if the rows are. In the fit, a column whose
+        `counted` rows differ only by rounding becomes constant.
         """
         X: Any = table.data if table.is_sparse else self._read(table, names)
-        if not np.isfinite(X.data if table.is_sparse else X).all():
+        missing = None
+        if not np.isfinite(entries := X.data if table.is_sparse else X).all():
             if (infinite := columns_with(np.isinf, X)).any():
                 name = names[self._columns[infinite.argmax()]]
                 raise ValueError(f"Column {name!r} holds infinity. Drop or cap those values.")
-        elif len(self._columns) == len(self.source) and not self._categories:
-            return X if table.is_sparse else np.ascontiguousarray(X), None
-        if table.is_sparse:
-            filled = X != X
-            np.copyto(X.data, self.fills[entry_columns(X)], where=np.isnan(X.data))
-            return X, filled
-        for place, _, _ in self._categories if (X == UNKNOWN).any() else ():
-            if (X[:, place] == UNKNOWN).any() and warns:
-                j = self._columns[place]
-                warn_if_unknown(table.column(j), X[:, place], names[j])
-        return self._expand(X)
+            missing, fills = X != X, self.fills[self._starts]
+            for place, _, _ in self._categories:
+                fills[place], j = UNKNOWN, int(self._columns[place])
+                if counted is None and missing[:, place].any():
+                    warn_if_unknown(table.column(j), missing[:, place], names[j])
+            fills = fills[entry_columns(X)] if table.is_sparse else fills
+            np.copyto(entries, fills, where=np.isnan(entries))
+        if counted is not None:
+            flatten_constant_columns(X, counted)
+        if self._categories or len(self._columns) < len(self.source):
+            return self._expand(X, missing)
+        return X if table.is_sparse else np.ascontiguousarray(X), missing
 
     @functools.cached_property
     def is_indicator(self) -> np.ndarray:
@@ -169,28 +179,21 @@ class Coding:
         return np.unique(self.source)
 
     @functools.cached_property
-    def _categories(self) -> list[tuple[int, slice, np.ndarray]]:
-        """Each one's place in `_columns`, its coded columns, and its codes with NaN for unknown."""
-        return [
-            (
-                int(self._columns.searchsorted(j)),
-                slice(*self.source.searchsorted([j, j + 1]).tolist()),
-                np.vstack([kind.codes[:-1], np.nan * kind.codes[-1]]),
-            )
-            for j, kind in self.kinds.items()
-            if isinstance(kind, Categories)
-        ]
+    def _starts(self) -> np.ndarray:
+        """The first coded column of each."""
+        return self.source.searchsorted(self._columns)
 
     @functools.cached_property
-    def _markers(self) -> np.ndarray:
-        """The coded columns that say where the number before them is missing."""
-        found = self.is_indicator.copy()
-        for _, own, _ in self._categories:
-            found[own] = False
-        return np.flatnonzero(found)
+    def _categories(self) -> list[tuple[int, slice, np.ndarray]]:
+        """Each one's place in `_columns`, its coded columns, and its codes."""
+        return [
+            (place, slice(start, start + kind.codes.shape[1]), kind.codes)
+            for place, start in enumerate(self._starts.tolist())
+            if isinstance(kind := self.kinds.get(self._columns[place]), Categories)
+        ]
 
     def _read(self, table: Table, names: Sequence[str]) -> np.ndarray:
-        """For each of `_columns`, its numbers with NaN for the missing, or its rows of `codes`."""
+        """For each of `_columns`, its numbers or its rows of `codes`. NaN is to be filled in."""
         is_few = len(table) <= _FEW_ROWS and table.labels is not None and len(names) < 200
         if not (self.kinds or is_few) and (numbers := table.numbers()) is not None:
             return np.take(numbers, self._columns, axis=1).astype(float, copy=False)
@@ -205,14 +208,20 @@ class Coding:
                 X[:, place] = kind.read_column(table.column(j), names[j])
         return X
 
-    def _expand(self, X: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
-        shape, places = (len(X), len(self.source)), self._columns.searchsorted(self.source)
-        coded, filled, step = np.empty(shape), np.empty(shape, bool), _BLOCK // shape[1] + 1
+    def _expand(self, X: np.ndarray, missing: np.ndarray | None) -> tuple[np.ndarray, Any]:
+        coded, step = np.zeros((len(X), len(self.source))), _BLOCK // len(self.source) + 1
         for start in range(0, len(X), step):
-            rows = slice(start, start + step)
-            block = np.take(X[rows], places, axis=1, out=coded[rows], mode="clip")
+            block, rows = coded[start : start + step], X[start : start + step]
+            block[:, self._starts] = rows
             for place, own, codes in self._categories:
-                block[:, own] = codes[X[rows, place].astype(int)]
-            block[:, self._markers] = np.isnan(block[:, self._markers])
-            np.copyto(block, self.fills, where=np.isnan(block, out=filled[rows]))
-        return coded, filled if filled.any() else None
+                block[:, own] = codes.take(rows[:, place].astype(int), axis=0)
+        if missing is None:
+            return coded, None
+        filled, (places, rows) = np.zeros(coded.shape, bool), missing.T.nonzero()
+        filled[rows, (first := self._starts[places])] = True
+        is_marked = (np.diff(self._starts, append=len(self.source)) > 1)[places]
+        is_marked &= ~self.is_indicator[first]
+        coded[rows[is_marked], first[is_marked] + 1] = 1
+        for place, own, _ in self._categories:
+            filled[missing[:, place], own] = True
+        return coded, filled

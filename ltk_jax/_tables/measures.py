@@ -58,20 +58,21 @@ class Measures:
         counts = np.bincount(index[counted], minlength=len(values))[:-1]
         seen = np.flatnonzero(counts)
         sample = {j: plain(values[j]) for j in seen[:: len(seen) // _SAMPLE + 1].tolist()}
-        if all(x is None for x in sample.values()):
+        if not (present := [x for x in sample.values() if x is not None and x not in MISSING]):
             return cls(())
         n_rows = counts.sum() - sum(counts[j] for j, x in sample.items() if x is None)
-        present = [x for x in sample.values() if x is not None and x not in MISSING]
         if any(isinstance(x, complex) for x in present):
             raise ValueError(f"Complex data not supported: column {name!r} holds some.")
         if column.order is not None:
             return None
         is_few = len(present) < _MANY
-        if present and not column.is_categorical:
+        if not column.is_categorical:
             day_first = None
             if any(DAY_AND_MONTH.match(str(x)) for x in present):
                 day_first = _is_day_first([values[j] for j in seen])
-            if common := _common_unit(present, day_first, is_few, 2 * len(present) <= n_rows):
+            if common := _common_unit(
+                present, day_first, is_few, len(present) <= max(4, n_rows / 2)
+            ):
                 return cls((common,), day_first)
         if not is_few and len(seen) >= _IDENTIFIER_SHARE * n_rows:
             raise ValueError(
@@ -111,8 +112,10 @@ class Measures:
             return np.full(len(column.data), np.nan)
         if column.measured and column.measured[0] in self.units:
             return column.measured[1]
-        values, index = column.distinct
-        return np.append(self._read_all(values[:-1], name), np.nan)[index]
+        if self not in column.numbers:
+            values, index = column.distinct
+            column.numbers[self] = np.append(self._read_all(values[:-1], name), np.nan)[index]
+        return column.numbers[self]
 
     def _read_all(self, values: list[Any], name: str) -> Any:
         """As `read` would. Plain numbers and ISO dates need no Python call for each."""
@@ -132,10 +135,14 @@ def _is_day_first(values: list[Any]) -> bool | None:
     return None if first == second else first
 
 
-def _meant_unit(text: str) -> str | None:
-    """For text that `measure` cannot read."""
+def _meant_unit(text: Any, found: tuple[str, float] | None) -> str | None:
+    """The unit that a value was meant to have, given what `measure` found."""
+    if not isinstance(text, str) or (found and found[0] in _CURES):
+        return found[0] if found else None
     if is_written_date(text):
         return DURATION if re.match(r"\d+:", text) else DATE
+    if found:
+        return found[0]
     if _WRITTEN_NUMBER.fullmatch(text):
         return NUMBER
     return re.sub(r"[\d.,]+", "#", text) if _WRITTEN_QUANTITY.fullmatch(text) else None
@@ -144,7 +151,7 @@ def _meant_unit(text: str) -> str | None:
 def _common_unit(values: list[Any], day_first: Any, is_few: bool, repeat: bool) -> str | None:
     """The unit that most of the distinct values were meant to have, so the rest must have it."""
     found = [measure(value, day_first) for value in values]
-    units = [x[0] if x else _meant_unit(str(value)) for x, value in zip(found, values, strict=True)]
+    units = list(map(_meant_unit, values, found))
     counts = Counter(filter(None, units))
     if 2 * counts.total() <= len(values):
         return None

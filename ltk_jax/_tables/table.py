@@ -1,17 +1,47 @@
 """A table of any make, and its columns."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any, Self
 
-import narwhals as nw
+import narwhals.stable.v2 as nw
 import numpy as np
 import scipy.sparse
-from narwhals.dependencies import is_pandas_dataframe, is_pandas_series
+from narwhals.stable.v2.dependencies import is_pandas_dataframe, is_pandas_series
 from sklearn.utils import check_array
 
 from ltk_jax._tables.values import DATE, DURATION, NUMBER, ZONED_DATE
+
+_TEXT = (nw.String, nw.Categorical, nw.Enum)
+
+
+@functools.cache
+def _arrow() -> Any:
+    """pyarrow if it is installed, which reads text many times faster than Python."""
+    with contextlib.suppress(ImportError):
+        import pyarrow
+
+        return pyarrow
+
+
+def _is_number(dtype: Any) -> bool:
+    return dtype.is_float() or dtype.is_integer()
+
+
+def _seconds(dates: np.ndarray) -> np.ndarray:
+    return (dates - np.datetime64(0, "s")) / np.timedelta64(1, "s")
+
+
+def _iso_dates(text: nw.Series[Any]) -> tuple[str, np.ndarray] | None:
+    array = text.cast(nw.String).to_arrow()
+    for unit, zone in (DATE, None), (ZONED_DATE, "UTC"):
+        with contextlib.suppress(ValueError):
+            dtype = _arrow().timestamp("us", zone)
+            array.drop_null()[:1].cast(dtype)  # Other text fails here, and at once.
+            return unit, _seconds(np.asarray(array.cast(dtype)))
+    return None
 
 
 class Column:
@@ -19,6 +49,8 @@ class Column:
 
     def __init__(self, data: Any) -> None:
         self.data = data
+        # Its numbers, by the way in which they were read.
+        self.numbers: dict[Any, np.ndarray] = {}
         is_array = isinstance(data.dtype, np.dtype)  # as are pandas' plain columns
         self.series = None if is_array else nw.from_native(data, series_only=True)
 
@@ -33,23 +65,24 @@ class Column:
             self.is_categorical and nw.is_ordered_categorical(self.series)
         ):
             return None
+        if self.series.implementation.is_pyarrow():  # narwhals cannot list bins there.
+            return self.series.to_arrow().dictionary.to_pylist()
         return self.series.cat.get_categories().to_list()
 
     @functools.cached_property
     def measured(self) -> tuple[str, np.ndarray] | None:
-        """The unit and the floats, with NaN for what is missing, if the dtype tells them."""
+        """The unit and the floats, with NaN for what is missing, if the library can tell them."""
         series, is_zoned = self.series, False
         if series is None:
             array = np.asarray(self.data)
-        elif series.dtype.is_numeric() or series.dtype == nw.Boolean:
-            array = (series if series.dtype == nw.Float32 else series.cast(nw.Float64)).to_numpy()
-        elif series.dtype in (nw.Datetime, nw.Duration):
+        elif series.dtype == nw.Boolean:
+            array = series.cast(nw.Float64).to_numpy()
+        elif _is_number(series.dtype) or series.dtype in (nw.Datetime, nw.Duration):
             array, is_zoned = series.to_numpy(), bool(getattr(series.dtype, "time_zone", None))
         else:
-            return None
+            return _iso_dates(series) if series.dtype == nw.String and _arrow() else None
         if array.dtype.kind == "M":
-            seconds = (array - np.datetime64(0, "s")) / np.timedelta64(1, "s")
-            return ZONED_DATE if is_zoned else DATE, seconds
+            return ZONED_DATE if is_zoned else DATE, _seconds(array)
         if array.dtype.kind == "m":
             return DURATION, array / np.timedelta64(1, "s")
         return (NUMBER, array.astype(float, copy=False)) if array.dtype.kind in "biuf" else None
@@ -61,19 +94,18 @@ class Column:
         if is_pandas_series(nw.to_native(self.data, pass_through=True)):
             index, found = self.data.factorize()
             values = found.tolist()
-        elif series is not None and series.dtype in (nw.String, nw.Categorical, nw.Enum):
-            series = series.cast(nw.String)
-            values = series.drop_nulls().unique().to_list()
-            places = series.fill_null("").replace_strict(
-                values or [""], range(len(values) or 1), default=-1, return_dtype=nw.Int64
-            )
-            index = np.where(series.is_null().to_numpy(), -1, places.to_numpy())
+        elif series is not None and series.dtype in _TEXT and _arrow():
+            series = series if self.is_categorical else series.cast(nw.String)
+            found = series.to_arrow().dictionary_encode()
+            used = found.indices.cast("int64").dictionary_encode()
+            values = found.dictionary.take(used.dictionary).to_pylist()
+            index = np.asarray(used.indices.fill_null(-1))
         else:
             items = list(self.data) if series is None else series.to_list()
             known: dict[Any, int] = {None: -1}
             index = np.array([known.setdefault(x, len(known) - 1) for x in items])
             values = list(known)[1:]
-        return [*values, None], np.where(index < 0, len(values), index)
+        return [*values, None], np.where(index < 0, len(values), index).astype(int, copy=False)
 
 
 @dataclasses.dataclass
@@ -134,7 +166,7 @@ class Table:
     def numbers(self) -> Any:
         """The whole table as a matrix, if its dtypes are all plain numbers. It may be no copy."""
         if isinstance(self.data, nw.DataFrame):
-            is_plain = all(x.is_float() or x.is_integer() for x in self.data.schema.dtypes())
+            is_plain = all(map(_is_number, self.data.schema.dtypes()))
             return self.data.to_numpy() if is_plain else None
         dtypes = [self.data.dtype] if self.labels is None else set(self.data.dtypes)
         if not all(isinstance(x, np.dtype) and x.kind in "biuf" for x in dtypes):

@@ -28,10 +28,14 @@ MISSING = frozenset(
 )
 _BOOLEANS = {"false": 0, "true": 1}
 
-_CLOCK = re.compile(r"(\d+):([0-5]\d)(?::([0-5]\d(?:\.\d+)?))?(?: ?([ap])\.?m\.?)?(?![\d:])", re.I)
+_CLOCK = re.compile(
+    r"(?<!\d)(\d{1,3})(?::([0-5]\d)(?::([0-5]\d(?:\.\d+)?))?|(?= ?[ap]m\b))(?: ?([ap])m)?(?![\d:])",
+    re.IGNORECASE,
+)
 _DAYS = re.compile(r"(?:(-?\d+) days?,? ?\+?)?")
-_QUARTER = re.compile(r"(?=.*(\d{4}))(?:\1[- ]?)?Q([1-4])(?:[- /]?\1)?", re.I)
-_QUANTITY = re.compile(r"([-+]?)([$€£¥]?) ?(-?\d*\.?\d+) ?((?:[^\W\d]|[%°$€£¥])[^\d\s]*[23]?)?")
+_PERIOD = re.compile(r"(?=.*?(\d{4}))(?:\1[- ]?)?(H[12]|Q[1-4]|M\d\d)(?:[- /]\1)?")
+_MONTHS = {"H": 6, "Q": 3, "M": 1}
+_QUANTITY = re.compile(r"([-+]?)([$€£¥]?) ?(-?\d*\.?\d+) ?((?:[^\W\d]|[%°$€£¥])\D{,11}[23]?)?")
 # Whether the day or the month comes first, only the rest of the column can tell.
 DAY_AND_MONTH = re.compile(r"(\d\d?)([-./])(\d\d?)\2(\d{4}|\d\d)\b")
 
@@ -45,6 +49,8 @@ def plain(value: Any) -> Any:
         value = value.decode(errors="backslashreplace")
     if isinstance(value, str):
         return value if isinstance(value, enum.Enum) else value.strip() or None
+    if isinstance(value, dict) and value.keys() == {"left", "right"}:  # pandas' bin, in Arrow
+        return "({left}, {right}]".format(**value)
     hash(value)  # A list or a dict is no value.
     return value if (value == value) is True else None
 
@@ -72,20 +78,20 @@ def _offset(name: str | None, seconds: int | None) -> int | None:
 
 @functools.lru_cache(maxsize=2**16)
 def _day(text: str) -> datetime.datetime | None:
-    """The start of the day or month that the text names, if it names a year and a month."""
-    if quarter := _QUARTER.fullmatch(text):
-        text = f"{quarter[1]}-{3 * int(quarter[2]) - 2}"
+    """The start of the day or month that the text names, if it leaves nothing to guess."""
+    if period := _PERIOD.fullmatch(text.upper()):
+        text = f"{period[1]}-{_MONTHS[period[2][0]] * (int(period[2][1:]) - 1) + 1:02}-01"
     with contextlib.suppress(ValueError):
         return datetime.datetime.fromisoformat(text)
     if not re.search(r"\d{4}|\d[- ]?[A-Za-z]{3}[- ]?\d\d", text):
         return None
     text = re.sub(r"(GMT|UTC)(?=[-+])|(?<=-\d\d)/\d{4}-.*", "", text)  # dateutil inverts GMT+1.
+    parse = functools.partial(parser.parse, text, tzinfos=_offset)
     with contextlib.suppress(ValueError, ArithmeticError):
-        one, other = (
-            parser.parse(text, default=datetime.datetime(2000 + 4 * j, j, 1), tzinfos=_offset)
-            for j in (1, 3)
-        )
-        return one if one == other else None
+        # What dateutil would guess differs between the two calls.
+        day = parse(default=EPOCHS[DATE])
+        other = parse(default=datetime.datetime(2000, 3, 1), dayfirst=not re.match(r"\d{4}", text))
+        return day if day == other else None
     return None
 
 
@@ -105,11 +111,11 @@ def _written_time(text: str, day_first: bool | None) -> Any:
         return datetime.timedelta(int(days[1])) if days else _day(text)
     hours, half = int(clock[1]), (clock[4] or "").lower()
     hours = hours % 12 + 12 * (half == "p") if half else hours
-    time = datetime.timedelta(0, 3600 * hours + 60 * int(clock[2]) + float(clock[3] or 0))
+    time = datetime.timedelta(0, 3600 * hours + 60 * int(clock[2] or 0) + float(clock[3] or 0))
     before, after = text[: clock.start()], text[clock.end() :]
     if not after and (days := _DAYS.fullmatch(before)):
         return datetime.timedelta(int(days[1] or 0)) + time if clock[3] or hours < 24 else None
-    start = _day(f"{before}00:00{after}")
+    start = _day(f"{before.removesuffix(':').removesuffix('T')} 00:00{after}")
     return start and start + time
 
 
@@ -148,9 +154,8 @@ def is_written_date(text: str) -> bool:
     """Whether the text was meant as a date or a time, although `measure` may not tell which."""
     if DAY_AND_MONTH.match(text) or _CLOCK.match(text) or re.match(r"\d{4}-\d\d-\d\d", text):
         return True
-    if re.search(r"\d", text) and any(
-        map(parser.parserinfo().month, re.findall("[A-Za-z]+", text))
-    ):
+    has_month = any(map(parser.parserinfo().month, re.findall("[A-Za-z]+", text)))
+    if re.search(r"\d" if has_month else r"\d\W\d\d?\W\d{4}", text):
         with contextlib.suppress(ValueError, ArithmeticError):
             return bool(parser.parse(text, ignoretz=True))
     return False
@@ -173,6 +178,8 @@ def meanings(value: Any) -> Iterator[str]:
             yield f"float32 {np.float32(number)}"
     elif time := _time(value):
         yield f"{time[0]} {time[1]:.6f}"
+    if isinstance(value, bool):
+        yield "text yes" if value else "text no"
     if value is not None:
         # pandas writes a bin as (0, 30] or as (0.0, 30.0].
         yield "text " + re.sub(r"\.0(?=[,)\]])", "", str(value).casefold())

@@ -6,7 +6,6 @@ from typing import Any, ClassVar
 import numpy as np
 from sklearn.base import BaseEstimator
 
-from ltk_jax._base.columns import flatten_constant_columns
 from ltk_jax._tables.coding import Coding
 from ltk_jax._tables.names import Names, by_name, in_order, own_names
 from ltk_jax._tables.table import Table
@@ -84,8 +83,7 @@ class TableReader(BaseEstimator, abc.ABC):
         m, width = len(weight), len(self._coding_.source)
         entries = table.data.nnz if table.is_sparse else m * width
         self._require(4 * 8 * entries, f"{m:,} rows and {width:,} coded columns")
-        coded, filled = self._coding_(table, names, warns=False)
-        flatten_constant_columns(coded, weight > 0)
+        coded, filled = self._coding_(table, names, weight > 0)
         if apart := self._unpenalised_columns():
             if len(apart) == len(positions):
                 raise ValueError("unpenalized lists every column, which leaves nothing to learn.")

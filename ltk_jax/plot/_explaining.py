@@ -76,8 +76,11 @@ def effect(model: Any, X: Any, column: Any, *, target: Any = None, ax: Axes | No
 
     ax, kind = axes(ax), coding.kinds.get(position)
     if isinstance(kind, Categories):
-        ax.bar(range(len(kind.places)), [mean_at(kind.codes[j]) for j in kind.places])
-        name_ticks(ax.xaxis, [x or "missing" for x in kind.lookup.texts], rotation=30, ha="right")
+        labels: dict[int, str] = {}
+        for text, j in kind.lookup.texts.items():
+            labels[kind.places[j]] = "other" if kind.places[j] in labels else text or "missing"
+        ax.bar(range(len(labels)), [mean_at(kind.codes[place]) for place in labels])
+        name_ticks(ax.xaxis, list(labels.values()), rotation=30, ha="right")
     else:
         numbers = dense(rows[:, own])[:, 0]
         if filled is not None and not (is_filled := dense(filled[:, own])[:, 0]).all():
