@@ -32,6 +32,15 @@ def map_in_use(function: Callable[[jax.Array], T], slots: jax.Array, in_use: jax
     return lax.fori_loop(0, jnp.sum(in_use), store, zeros)
 
 
+@jax.custom_batching.custom_vmap
+def _anywhere(flag: jax.Array) -> jax.Array:
+    """`flag`; under `vmap`, whether it is set for any member of the batch."""
+    return flag
+
+
+_anywhere.def_vmap(lambda size, batched, flags: (_anywhere(jnp.any(flags)), False))
+
+
 def apply_mixture(
     gram: Callable[[jax.Array], jax.Array], points: jax.Array, weights: jax.Array, coef: jax.Array
 ) -> jax.Array:
@@ -39,7 +48,9 @@ def apply_mixture(
     zero = jnp.zeros((jax.eval_shape(gram, points[0]).shape[0], coef.shape[1]), coef.dtype)
 
     def part(point: jax.Array, weight: jax.Array) -> jax.Array:
-        return lax.cond(weight != 0, lambda: weight * product(gram(point), coef), lambda: zero)
+        # JAX cannot transpose a `cond` whose test is batched.
+        image = lax.cond(_anywhere(weight != 0), lambda: product(gram(point), coef), lambda: zero)
+        return weight * jnp.where(weight != 0, image, 0)
 
     def add(total: jax.Array, slot: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
         return total + jax.checkpoint(part, prevent_cse=False)(*slot), None

@@ -16,6 +16,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from ltk_jax._base.arrays import divide
+from ltk_jax._base.pytrees import select
 from ltk_jax._multitask.penalty import Eigenbasis
 from ltk_jax._multitask.problem import TaskCandidate, TaskProblem
 from ltk_jax._multitask.system import NewtonSides, SpectralFace, face_of, factor_system
@@ -63,7 +64,8 @@ def differentiable(problem: TaskProblem, best: TaskCandidate) -> tuple[TaskSolut
 
     z = lax.stop_gradient(problem).predict(best.V, best.intercept)
     rest = NewtonSides(best.V, best.intercept, best.U, jnp.zeros_like(face.normal), face.level)
-    point = _TaskUnknowns(z, best.dual, rest)
+    # Under `vmap`, JAX needs a value to be batched if its derivative is, even a constant one.
+    point = _TaskUnknowns(z, best.dual, select(best.gap > 0, rest, rest))
     point = implicit.stationary_point(_lagrangian, _inverse_hessian, point, active)
     kernel, lower = eigen.values, penalty.spectrum.lower
     if (basis := best.eigen.basis) is not None:
