@@ -9,6 +9,7 @@ import sys
 
 import jax
 import numpy as np
+from jax.flatten_util import ravel_pytree
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -74,6 +75,36 @@ def on_four_devices(name, axis_type):
         "divides": "sdy.manual_computation" in lowered.as_text(),
         "communicates": any(word in program.as_text() for word in ("all-gather", "all-reduce")),
     }
+
+
+def summary(result):
+    return result.objective.sum() + (result.coef**2).sum()
+
+
+def in_shard_map(name, order):
+    """A fit or its derivatives on two shards of y, and with no mesh."""
+    jax.config.update("jax_num_cpu_devices", 4)
+    from test_devices import FITS
+
+    def read(X, y):
+        return summary(FITS[name](X, y))
+
+    def on_shards(function):
+        mesh = jax.sharding.Mesh(np.reshape(jax.devices(), (2, 2)), ("d", "idle"))
+        return jax.shard_map(function, mesh=mesh, in_specs=(P(), P("d")), out_specs=P("d"))
+
+    def slopes(function):  # X is the same on every shard, so its derivative sums over them.
+        return jax.grad(lambda X, y: function(X, y).sum(), (0, 1))
+
+    each, own_slopes = jax.vmap(read, (None, 0)), jax.vmap(jax.grad(read, (0, 1)), (None, 0))
+    sharded, whole = {
+        "values": (on_shards(lambda X, y: read(X, y[0])[None]), each),
+        "grad inside": (on_shards(own_slopes), own_slopes),
+        "grad outside": (slopes(on_shards(each)), slopes(each)),
+    }[order]
+    data = X[:24, :4], np.sign(X[:24, 4:6] + X[:24, :1]).T
+    found, expected = (ravel_pytree(jax.jit(f)(*data))[0].tolist() for f in (sharded, whole))
+    return {"found": found, "expected": expected}
 
 
 def as_one_of_two_processes(port, rank):

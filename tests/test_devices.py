@@ -1,6 +1,7 @@
 """Sharded fits equal those on one device, and every fit exports for accelerators."""
 
 import json
+import math
 import os
 import re
 import socket
@@ -12,6 +13,7 @@ import device_jobs
 import jax
 import numpy as np
 import pytest
+from jax.sharding import PartitionSpec as P
 
 import ltk_jax as ltk
 from ltk_jax import constraints, kernels, losses, operators
@@ -122,17 +124,33 @@ FITS = {
 }
 
 
+def exported(function):
+    arguments = [jax.ShapeDtypeStruct(shape, np.float32) for shape in ((24, 4), (24,))]
+    leaves = jax.jit(lambda X, y: jax.tree.leaves(function(X, y)))
+    found = jax.export.export(leaves, platforms=["cuda", "tpu"])(*arguments)
+    assert np.float64 not in [leaf.dtype for leaf in found.out_avals]
+    return found.mlir_module()
+
+
+def float64_arrays(program):
+    """Their shapes, but for Python's floats, their pairs, and a table in JAX's TPU `eigh`."""
+    shapes = set(re.findall(r"tensor<((?:\d+x)+)f64>", program)) - {"2x3x"}
+    return {shape for shape in shapes if math.prod(map(int, shape.split("x")[:-1])) > 2}
+
+
 @pytest.mark.parametrize(
     "name", [name if name == "fit_mkl" else pytest.param(name, marks=slow) for name in FITS]
 )
 def test_it_exports_for_cuda_and_tpu_in_float32(name):
-    arguments = [jax.ShapeDtypeStruct(shape, np.float32) for shape in ((24, 4), (24,))]
-    leaves = jax.jit(lambda X, y: jax.tree.leaves(FITS[name](X, y)))
-    with jax.enable_x64(False):
-        program = jax.export.export(leaves, platforms=["cuda", "tpu"])(*arguments).mlir_module()
-    assert "f64" not in program
-    assert "lapack" not in program
-    assert "precision = [DEFAULT" not in program
+    for x64 in (False, True):
+        with jax.enable_x64(x64):
+            program = exported(FITS[name])
+        assert not float64_arrays(program)
+        assert not re.findall(r"lapack|precision = \[DEFAULT", program)
+
+
+def test_float64_is_found_where_it_slips_in():
+    assert float64_arrays(exported(lambda X, y: (X * np.ones(4)).astype(X.dtype))) >= {"24x4x"}
 
 
 @pytest.mark.parametrize(
@@ -161,6 +179,61 @@ def test_float32_products_can_be_batched_and_differentiated(name):
     single, double = slopes(X.astype(np.float32)), slopes(X)
     assert single.dtype == np.float32
     np.testing.assert_allclose(single, double, atol=0.03 * np.abs(double).max())
+
+
+def on_shards(function):
+    """With the checks of types that several devices would have."""
+    mesh = jax.sharding.Mesh(jax.devices()[:1], "d")
+    return jax.shard_map(function, mesh=mesh, in_specs=(P(), P("d")), out_specs=P("d"))
+
+
+@pytest.mark.parametrize(
+    "name",
+    [name if name == "fit_task_features" else pytest.param(name, marks=slow) for name in FITS],
+)
+def test_it_is_batched_and_differentiated_in_shard_map(name):
+    fits = on_shards(jax.vmap(lambda X, y: device_jobs.summary(FITS[name](X, y)), (None, 0)))
+    X, Y = np.ones((24, 4)), np.ones((2, 24))
+    assert jax.eval_shape(fits, X, Y).shape == (2,)
+    if name != "fit_sparse_alternating":  # which has no derivatives
+        slopes = jax.eval_shape(jax.grad(lambda X, Y: fits(X, Y).sum(), (0, 1)), X, Y)
+        assert [x.shape for x in slopes] == [X.shape, Y.shape]
+
+
+BESIDE_FITS = {
+    "predict": lambda X, y: ltk.fit_sparse(X, X[:, 0], 1.0).predict(X * y[:, None]),
+    "predict, continuous": lambda X, y: FITS["fit_continuous"](X, y).predict(X),
+    "bank": lambda X, y: bank(X * y[:, None]).grams(),
+    "features": lambda X, y: FITS["fit_mkl, low-rank"](X * y[:, None], y).coef,
+    "lower_bound": lambda X, y: ltk.dual.lower_bound(bank(X).grams(), y, 1.0, y),
+    "max_gamma": lambda X, y: ltk.max_gamma(X, y, constraints.Wedge()),
+    "prox": lambda X, y: ltk.penalty.prox(y, constraints.KWedge(2)),
+    "search_kernel": lambda X, y: ltk.search_kernel(kernels.GaussianFamily(0.1, 10), X, y).value,
+    "path": lambda X, y: ltk.tuning.path(ltk.fit_sparse, [2, 1], X, y).fits[-1].coef,
+}
+
+
+@slow
+@pytest.mark.parametrize("name", BESIDE_FITS)
+def test_it_works_in_shard_map(name):
+    X, Y, function = np.eye(24, 4), np.ones((1, 24)), BESIDE_FITS[name]
+    found = jax.eval_shape(on_shards(lambda X, y: function(X, y[0])[None]), X, Y)
+    assert found.shape[1:] == jax.eval_shape(function, X, Y[0]).shape
+
+
+@pytest.mark.parametrize(
+    ("name", "order"),
+    [
+        ("fit_kernel", "grad outside"),
+        pytest.param("fit_sparse", "grad inside", marks=slow),
+        pytest.param("fit_task_features", "grad outside", marks=slow),
+        pytest.param("fit_mkl", "values", marks=slow),
+    ],
+)
+def test_shards_give_what_one_device_gives(name, order):
+    (report,) = reports(start("in_shard_map", name, order))
+    assert np.isfinite(report["expected"]).all()
+    np.testing.assert_allclose(report["found"], report["expected"], rtol=1e-6, atol=1e-8)
 
 
 def test_every_public_fit_is_exported():

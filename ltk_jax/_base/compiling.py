@@ -1,6 +1,7 @@
 """How the library's functions are compiled: their precision, and their devices."""
 
 import functools
+import math
 import os
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
@@ -12,7 +13,9 @@ import numpy as np
 from jax.extend.core import take_current_trace
 from jax.sharding import AxisType, PartitionSpec
 
+from ltk_jax._base.programs import Programs
 from ltk_jax._base.pytrees import with_leaves
+from ltk_jax._base.shards import shard_by_shard
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -87,22 +90,21 @@ def is_eager() -> bool:
 def compiled(
     *static_names: str, measures_pairs: bool = False
 ) -> Callable[[Callable[P, T]], Callable[P, T]]:
-    """`jax.jit` at full precision, with the named arguments static.
+    """`jax.jit` at full precision, with the named arguments static and a bound on its programs.
 
     What `measures_pairs` of rows goes without the options for solvers, which on JAX 0.10 slow
     distances sixfold.
     """
 
     def decorate(function: Callable[P, T]) -> Callable[P, T]:
-        traceable = full_precision(_sharded_automatically(function))
-        nested = jax.jit(traceable, static_argnames=static_names)
-        alone = jax.jit(traceable, static_argnames=static_names, compiler_options=_CPU_OPTIONS)
+        traceable = full_precision(_sharded_automatically(shard_by_shard(function)))
+        programs = Programs(traceable, static_names, _CPU_OPTIONS)
 
         @functools.wraps(function)
         def call(*args: P.args, **kwargs: P.kwargs) -> T:
             # Only an outermost `jit` may have options.
             is_alone = not measures_pairs and is_eager() and jax.default_backend() == "cpu"
-            return (alone if is_alone else nested)(*args, **kwargs)
+            return programs.call(is_alone, args, kwargs)
 
         return call
 
@@ -129,8 +131,9 @@ def on_host_if_known(*static_names: str) -> Callable[[Callable[..., T]], Callabl
 
 
 def n_devices() -> int:
-    """How many devices the mesh of `jax.set_mesh` has; without one, 1."""
-    return max(1, jax.sharding.get_abstract_mesh().size)
+    """How many devices the mesh of `jax.set_mesh` has, less any that `shard_map` has taken."""
+    mesh = jax.sharding.get_abstract_mesh()
+    return math.prod(size for axis, size in mesh.shape.items() if axis not in mesh.manual_axes)
 
 
 def spread_over_devices(batch: jax.Array) -> jax.Array:
