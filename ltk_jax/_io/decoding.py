@@ -13,7 +13,7 @@ import scipy.sparse
 from ltk_jax._base.frozen import Frozen
 from ltk_jax._base.inputs import as_float
 from ltk_jax._duality.bound import Status
-from ltk_jax._io import frames, names, scikit_learn
+from ltk_jax._io import frames, names, scikit_learn, sizes
 from ltk_jax._io.encoding import MAPPINGS, SEQUENCES, SPARSE, TYPES, is_constructed
 
 
@@ -53,6 +53,7 @@ _ARRAYS: dict[str, Callable[[np.ndarray], Any]] = {
 }
 # By tag, how to build a value from its decoded content.
 _BUILDERS: dict[str, Callable[[Any], Any]] = {
+    **_ARRAYS,
     **SEQUENCES,
     **MAPPINGS,
     "float": float,
@@ -77,6 +78,7 @@ _BUILDERS: dict[str, Callable[[Any], Any]] = {
     "polars": lambda parts: frames.polars_from_data(*parts),
     "bunch": scikit_learn.bunch,
     "sklearn": scikit_learn.find,
+    "sklearn_loss": lambda parts: scikit_learn.loss_from_data(*parts),
 }
 
 
@@ -86,6 +88,7 @@ class Decoder:
 
     arrays: Mapping[int, np.ndarray]
     needs: Mapping[str, Any]
+    allowance: sizes.Allowance
 
     def decode(self, node: Any) -> Any:
         if isinstance(node, list):
@@ -99,10 +102,12 @@ class Decoder:
             return self.needs[body]
         if tag in _ARRAYS:
             has_dtype = isinstance(body, list)
-            return _ARRAYS[tag](
-                self.arrays[body[0]].view(body[1]) if has_dtype else self.arrays[body]
-            )
-        content = self.decode(body)
+            content = self.arrays[body[0]].view(body[1]) if has_dtype else self.arrays[body]
+        else:
+            content = self.decode(body)
+        if tag in SEQUENCES and not isinstance(content, list):
+            raise TypeError(f"a {tag} must list its items")
+        self.allowance.spend(sizes.of_value(tag, content))
         try:
             return _BUILDERS[tag](content)
         except KeyError as error:
@@ -125,6 +130,7 @@ class Decoder:
 
     def _build(self, cls: Any, state: dict[str, Any]) -> Any:
         if is_constructed(cls):
+            self.allowance.spend(sizes.of_object(cls, state))
             return cls(**state)
         built = object.__new__(cls)
         if scikit_learn.REQUESTS in state:

@@ -204,6 +204,8 @@ def _parts(value: Any) -> tuple[str, Any] | None:
         return "sparse", [layout, coo.data, coo.coords, coo.shape, blocksize]
     if (library, cls.__name__) == ("sklearn", "Bunch"):
         return "bunch", list(map(list, value.items()))
+    if library == "sklearn" and (loss := scikit_learn.loss_as_data(value)):
+        return "sklearn_loss", loss
     if (library, cls.__name__) == ("scipy", "BSpline") and value.axis == 0:
         return "spline", [value.t, value.c, value.k, value.extrapolate]
     if library == "pandas":

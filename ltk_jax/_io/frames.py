@@ -54,6 +54,8 @@ def _column_from_data(kind: str, values: np.ndarray, *details: Any) -> Any:
 
     if kind == "categorical":
         return pd.Categorical.from_codes(values, *details)
+    if details and isinstance(pd.api.types.pandas_dtype(*details), np.dtype):
+        raise TypeError(f"{details[0]} is not a dtype of pandas")  # NumPy's can be of any size.
     if kind == "zoned":
         return pd.array(values).tz_localize("UTC").astype(*details)
     if kind == "period":

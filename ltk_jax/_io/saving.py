@@ -4,6 +4,7 @@ docs/saving.md has the format: a zip of manifest.json and NumPy arrays.
 """
 
 import json
+import numbers
 import os
 import re
 import uuid
@@ -11,11 +12,14 @@ import zipfile
 import zlib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from tokenize import TokenError
 from typing import Any
+from zipfile import BadZipFile
 
 import numpy as np
 
 from ltk_jax._base.inputs import warn
+from ltk_jax._io import sizes
 from ltk_jax._io.decoding import Decoder, UnknownName
 from ltk_jax._io.encoding import Encoder, library_version
 from ltk_jax._io.version_1 import Version1Decoder
@@ -24,19 +28,11 @@ _FORMAT = "ltk_jax"
 _VERSION = 2
 _DECODERS = {1: Version1Decoder, 2: Decoder}
 _MANIFEST = "manifest.json"
+# By default a file may claim this many bytes, and so many for each of its own.
+_FREE_BYTES, _GROWTH = 32 * 10**6, 10
 # What reading raises for bytes that are not what was written.
-_DAMAGE = (
-    zipfile.BadZipFile,
-    zlib.error,
-    ArithmeticError,
-    AttributeError,
-    EOFError,
-    LookupError,
-    OSError,
-    RuntimeError,
-    TypeError,
-    ValueError,
-)
+_NONSENSE = (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError)
+_DAMAGE = (*_NONSENSE, BadZipFile, EOFError, OSError, RuntimeError, TokenError, zlib.error)
 
 
 def save(model: Any, path: str | os.PathLike[str]) -> None:
@@ -85,22 +81,47 @@ def save(model: Any, path: str | os.PathLike[str]) -> None:
         temporary.unlink(missing_ok=True)
 
 
-def load(path: str | os.PathLike[str], needs: Iterable[Any] | Mapping[str, Any] = ()) -> Any:
+def load(
+    path: str | os.PathLike[str],
+    needs: Iterable[Any] | Mapping[str, Any] = (),
+    *,
+    max_bytes: float | None = None,
+) -> Any:
     """Read what `save` wrote. Nothing is unpickled, and no code of the file's choosing is run.
 
     Args:
         path: The file.
         needs: The functions and classes of your own, or of other libraries, that the model holds: a
             list of them, or a dict by the names under which they were saved.
+        max_bytes: The most memory that the file's content may claim. By default 32 MB, plus ten
+            times the file's size.
 
     Raises:
-        ValueError: If the file is damaged, is from a later release, or needs what was not given.
+        ValueError: If the file is damaged, is from a later release, needs what was not given, or
+            claims more than `max_bytes`.
     """
     listed: Iterable[Any] = needs
     given = needs if isinstance(needs, Mapping) else {item.__name__: item for item in listed}
+    if max_bytes is None:
+        max_bytes = _FREE_BYTES + _GROWTH * Path(path).expanduser().stat().st_size
+    if not isinstance(max_bytes, numbers.Real) or not float(max_bytes) > 0:
+        raise ValueError(f"max_bytes must be None or a positive number, not {max_bytes!r}.")
+    try:
+        return _load(path, given, max_bytes)
+    except sizes.TooLarge:
+        raise ValueError(
+            f"{path} claims more memory than the limit of {max_bytes:,.0f} bytes. If you trust "
+            "the file, raise max_bytes."
+        ) from None
+
+
+def _load(path: str | os.PathLike[str], given: Mapping[str, Any], max_bytes: float) -> Any:
     with open(Path(path).expanduser(), "rb") as file:
         try:
             with zipfile.ZipFile(file) as archive:
+                held = os.fstat(file.fileno()).st_size
+                unpacked = sum(sizes.of_member(member, held) for member in archive.infolist())
+                sizes.Allowance(max_bytes).spend(unpacked)
                 manifest = json.loads(archive.read(_MANIFEST))
                 if not (objection := _objection(manifest, given)):
                     arrays = _arrays(archive, manifest)
@@ -119,13 +140,14 @@ def load(path: str | os.PathLike[str], needs: Iterable[Any] | Mapping[str, Any] 
                 f"which may behave differently. Fit the model again, or install {version}."
             )
     try:
-        return _DECODERS[manifest["version"]](arrays, given).decode(manifest["content"])
+        decoder = _DECODERS[manifest["version"]](arrays, given, sizes.Allowance(max_bytes))
+        return decoder.decode(manifest["content"])
     except UnknownName as error:
         raise ValueError(
             f"{path} is intact, but holds {error}, which is unknown here. It was written by a "
             "later release: upgrade ltk_jax, or the library that the name belongs to."
         ) from None
-    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+    except _NONSENSE as error:
         raise ValueError(
             f"{path} is intact, but its content could not be rebuilt ({type(error).__name__}: "
             f"{error}). Check that what you pass in needs is what was saved."
@@ -157,13 +179,13 @@ def _objection(manifest: dict[str, Any], given: Mapping[str, Any]) -> str:
 
 
 def _arrays(archive: zipfile.ZipFile, manifest: dict[str, Any]) -> dict[int, np.ndarray]:
-    # Checksums come first: a damaged header could ask for any amount of memory.
     if name := archive.testzip():
-        raise zipfile.BadZipFile(f"the checksum of {name} is wrong")
+        raise BadZipFile(f"the checksum of {name} is wrong")
     found = {}
     # Version 1 did not record the count.
     listed = sum(re.fullmatch(r"arrays/\d+\.npy", name) is not None for name in archive.namelist())
     for number in range(manifest.get("n_arrays", listed)):
-        with archive.open(f"arrays/{number}.npy") as member:
+        with archive.open(info := archive.getinfo(f"arrays/{number}.npy")) as member:
+            sizes.check_header(member, info.file_size)
             found[number] = np.load(member, allow_pickle=False)
     return found

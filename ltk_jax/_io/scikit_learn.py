@@ -1,10 +1,13 @@
 """What a file may name of scikit-learn without `needs`, and its objects that need special care."""
 
 import importlib
+import re
 from typing import Any
 
 # Each module's public names, and the further ones that its fitted objects hold.
 _MODULES = {
+    "_loss.link": ("IdentityLink", "Interval", "LogLink"),
+    "_loss": (),
     "calibration": (
         "CalibratedClassifierCV",
         "_CalibratedClassifier",
@@ -14,10 +17,11 @@ _MODULES = {
     "compose": (),
     "decomposition": (),
     "feature_selection": (),
+    "impute._iterative": ("IterativeImputer", "_ImputerTriplet"),
     "impute": (),
     "isotonic": (),
     "linear_model": (),
-    "metrics._scorer": ("_MultimetricScorer", "_PassthroughScorer", "_Scorer"),
+    "metrics._scorer": ("_CurveScorer", "_MultimetricScorer", "_PassthroughScorer", "_Scorer"),
     "metrics": (),
     "model_selection": (),
     "multiclass": ("_ConstantPredictor",),
@@ -25,6 +29,11 @@ _MODULES = {
     "pipeline": (),
     "preprocessing": (),
 }
+# Its compiled losses, each of which is rebuilt from a few numbers.
+_LOSSES = re.compile(
+    r"_loss\._loss\.Cy[A-Za-z]+"
+    r"|linear_model\._sgd_fast\.(ModifiedHuber|(Squared)?(Hinge|EpsilonInsensitive))"
+)
 REQUESTS = "_metadata_request"  # the attribute that `set_fit_request` and its like set
 
 
@@ -47,6 +56,19 @@ def name_of(code: Any) -> str | None:
             except KeyError:
                 return None
     return None
+
+
+def loss_as_data(value: Any) -> list[Any] | None:
+    """[name, numbers], if `value` is a compiled loss."""
+    name = f"{type(value).__module__}.{type(value).__name__}".removeprefix("sklearn.")
+    return [name, list(value.__reduce__()[1])] if _LOSSES.fullmatch(name) else None
+
+
+def loss_from_data(name: str, numbers: list[float]) -> Any:
+    if not _LOSSES.fullmatch(name):
+        raise KeyError(name)
+    where, _, last = name.rpartition(".")
+    return vars(importlib.import_module(f"sklearn.{where}"))[last](*map(float, numbers))
 
 
 def bunch(pairs: list[list[Any]]) -> Any:
