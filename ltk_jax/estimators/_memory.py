@@ -38,10 +38,13 @@ def _container_limits() -> list[int]:
     return [int(text) for text in texts if text.isdigit()]
 
 
-def _limit() -> float:
-    """The accelerator's memory; or the least of the machine's, container's and process's."""
-    if limit := (default_device().memory_stats() or {}).get("bytes_limit"):
-        return limit
+def _free_on_accelerator() -> float:
+    stats = default_device().memory_stats() or {}
+    return max(1, (stats.get("bytes_limit") or math.inf) - stats.get("bytes_in_use", 0))
+
+
+def _host_limit() -> float:
+    """The least of the machine's memory, the container's limit and the process's."""
     if sys.platform == "win32":
         return math.inf
     import resource
@@ -54,7 +57,7 @@ def _limit() -> float:
 def budget_in_bytes(budget: Any) -> float:
     """From None, a number of bytes, or a text such as "4GB" or "512 MiB"."""
     if budget is None:
-        return _DEFAULT_SHARE * _limit()
+        return _DEFAULT_SHARE * min(_free_on_accelerator(), _host_limit())
     size = budget
     if match := re.fullmatch(r"(\d+(?:\.\d*)?) *([KMGT])(I?)B", str(budget).strip().upper()):
         size = float(match[1]) * (1024 if match[3] else 1000) ** (1 + "KMGT".index(match[2]))

@@ -4,6 +4,7 @@ import pickle
 import subprocess
 import sys
 import tracemalloc
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -97,7 +98,7 @@ def test_the_default_budget_follows_the_cap_on_the_process():
     script = """
 import resource, numpy as np
 from ltk_jax.estimators import MKLRegressor, _memory
-cap = int(_memory._limit()) - 10**8
+cap = int(_memory._host_limit()) - 10**8
 resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
 assert _memory.budget_in_bytes(None) == 0.8 * cap
 MKLRegressor().fit(np.ones((200_000, 2)), np.ones(200_000))
@@ -138,6 +139,20 @@ def test_the_default_budget_sees_a_containers_limit(line, file, tmp_path, monkey
     monkeypatch.setattr(_memory, "_GROUPS_ROOT", tmp_path)
     with jax.default_device(jax.devices("cpu")[0]):
         assert budget_in_bytes(None) == 800_000
+
+
+@pytest.mark.parametrize(
+    ("in_use", "host", "budget"), [(0, 64e9, 16e9), (15e9, 64e9, 4e9), (0, 10e9, 8e9)]
+)
+def test_the_default_budget_sees_a_busy_accelerator_and_its_host(in_use, host, budget, monkeypatch):
+    stats = {"bytes_limit": 20e9, "bytes_in_use": in_use}
+    device = SimpleNamespace(platform="gpu", memory_stats=lambda: stats)
+    monkeypatch.setattr(_memory, "default_device", lambda: device)
+    monkeypatch.setattr(_memory, "_host_limit", lambda: host)
+    assert budget_in_bytes(None) == budget
+    stats["bytes_in_use"] = 20e9
+    with pytest.raises(MemoryError, match="memory budget is"):
+        MKLRegressor().fit(X, Y)
 
 
 def test_the_shapes_grow_as_the_logarithm_of_the_rows():
