@@ -2,13 +2,18 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
+import sys
 import sysconfig
+import tomllib
 import venv
 from pathlib import Path
 
 import pytest
+
+import ltk_jax
 
 NOTEBOOKS = sorted((Path(__file__).parents[1] / "notebooks").glob("*.ipynb"))
 FIRST, BENCHMARKS = NOTEBOOKS[0], NOTEBOOKS[5]
@@ -82,6 +87,40 @@ def test_nothing_is_installed_over_the_package(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("subprocess.run", lambda *command, **options: pytest.fail(str(command)))
     exec(first_cell(FIRST), {})
+
+
+@pytest.mark.parametrize("notebook", [FIRST, BENCHMARKS], ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    ("present", "extras"),
+    [
+        ([], []),
+        (["jax_cuda12_plugin"], ["cuda12"]),
+        (["jax_cuda13_plugin", "nvidia-smi"], ["cuda13"]),
+        (["libtpu"], ["tpu"]),
+        (["nvidia-smi"], ["cuda12"]),
+    ],
+)
+def test_the_extra_follows_the_runtime(notebook, present, extras, tmp_path, monkeypatch):
+    commands = []
+
+    def run(command, **options):
+        commands.append(command)
+        return subprocess.CompletedProcess(command, 0)
+
+    with monkeypatch.context() as patch:
+        patch.chdir(make_checkout(tmp_path))
+        patch.setattr("subprocess.run", run)
+        patch.setattr("sys.platform", "linux")
+        patch.setitem(sys.modules, "ltk_jax", ltk_jax)  # The cell forgets it.
+        for finder in ("shutil.which", "importlib.util.find_spec"):
+            patch.setattr(finder, lambda name: name in present)
+        exec(first_cell(notebook), {})
+    (command,) = commands
+    asked = re.search(r"\[(.*?)\]", " ".join(command[4:]))[1].split(",")
+    assert asked == [*extras, "test" if notebook == BENCHMARKS else "plot"]
+    project = tomllib.loads((FIRST.parents[1] / "pyproject.toml").read_text())["project"]
+    for extra in extras:
+        assert project["optional-dependencies"][extra][0].startswith(f"jax[{extra}]")
 
 
 @pytest.mark.slow
