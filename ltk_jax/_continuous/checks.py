@@ -9,7 +9,7 @@ import numpy as np
 
 from ltk_jax._base.inputs import Faults, is_traced, not_finite, warn
 from ltk_jax._continuous.problem import Domain
-from ltk_jax.kernels._families import Family, KernelFamily, RateFamily
+from ltk_jax.kernels._families import BoxFamily, KernelFamily, RateFamily
 from ltk_jax.kernels._rows import row_faults
 
 NOT_FINITE = (
@@ -51,7 +51,7 @@ def as_key(key: Any) -> Any:
 
 def family_faults(family: KernelFamily, X: jax.Array, domain: Domain) -> Faults:
     faults = row_faults(X, "X") | family._faults()
-    if isinstance(family, Family):
+    if isinstance(family, BoxFamily):
         corners = jnp.asarray([[0.5], [0], [1]], X.dtype) * jnp.ones_like(family.lower)
         form = jax.value_and_grad(lambda at: jnp.sum(domain.gram(at)))
         values, slopes = jax.lax.map(form, corners)

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from ltk_jax._continuous.problem import Domain
-from ltk_jax.kernels._family_grams import CHUNK_ENTRIES, BlockGrams
+from ltk_jax.kernels._custom import CHUNK_ENTRIES
+from ltk_jax.kernels._family_grams import BlockGrams
 
 _LANES = 16
 _PAIRS_AT_ONCE = 8192  # so that their terms stay in the cache, for every lane

@@ -11,7 +11,7 @@ from jax import lax
 from ltk_jax._base.arrays import divide
 from ltk_jax._base.compiling import product
 from ltk_jax._base.pytrees import pytree
-from ltk_jax.kernels._families import Family, FiniteFamily, KernelFamily, RateFamily
+from ltk_jax.kernels._families import BoxFamily, FiniteFamily, KernelFamily, RateFamily
 from ltk_jax.kernels._family_grams import BlockGrams, FamilyGrams
 
 _STRAIGHT = 1e-3  # the least bend of a chart
@@ -127,9 +127,9 @@ def make_domain(family: KernelFamily, X: jax.Array) -> Domain:
     grams = family._grams(X)
     if isinstance(family, FiniteFamily):
         return Domain(grams, Catalogue(family.params))
-    assert isinstance(family, RateFamily | Family)
+    assert isinstance(family, RateFamily | BoxFamily)
     lower, upper, rows, fixed = lax.stop_gradient((family.lower, family.upper, X, grams))
-    if isinstance(family, Family):
+    if isinstance(family, BoxFamily):
         wide = (lower > 0) & (upper >= 30 * lower)
         bend = jnp.where(wide, jnp.log(jnp.where(wide, divide(upper, lower), 1)), _STRAIGHT)
         extent = jnp.where(upper > lower, jnp.maximum(bend, _USER_EXTENT), _STRAIGHT)

@@ -11,8 +11,8 @@ from ltk_jax._base.inputs import Faults, any_fault, as_shifted, not_finite, rais
 from ltk_jax._base.pytrees import pytree, static
 from ltk_jax._continuous.mixture import apply_mixture
 from ltk_jax._duality.result import Result
+from ltk_jax.kernels._custom import CHUNK_ENTRIES
 from ltk_jax.kernels._families import KernelFamily
-from ltk_jax.kernels._family_grams import CHUNK_ENTRIES
 from ltk_jax.kernels._rows import as_matching_rows, row_faults
 
 

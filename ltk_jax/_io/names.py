@@ -147,7 +147,7 @@ _MULTI_TASK = (
     *_SCALE,
 )
 
-SCHEMAS = {
+SCHEMAS: dict[str, Schema] = {
     # Results
     "Result": Schema("Result", *_RESULT),
     "KernelResult": Schema("KernelResult", *_RESULT, "norm"),
@@ -220,6 +220,20 @@ SCHEMAS = {
     "Gaussian": Schema("kernels.Gaussian", "omega"),
     "Laplacian": Schema("kernels.Laplacian", "omega"),
     "Matern": Schema("kernels.Matern", "omega nu"),
+    "Periodic": Schema("kernels.Periodic", "period omega", Field("is_duration", "_is_duration")),
+    "Custom": Schema("kernels.Custom", "f", Field("parameters", "_parameters")),
+    "Sum": Schema("kernels.Sum", "kernels"),
+    "Product": Schema("kernels.Product", "kernels"),
+    "Scaled": Schema("kernels.Scaled", "kernel variance"),
+    "OnColumns": Schema(
+        "kernels.OnColumns", "kernel columns scale", Field("positions", "_positions")
+    ),
+    "Standardized": Schema("kernels.Standardized", "kernel center width"),
+    "ArcsinhWarp": Schema("kernels.ArcsinhWarp", "kernel center width"),
+    "Ramps": Schema("kernels.Ramps", "kernel knots heights center"),
+    "MonotoneWarp": Schema("kernels.MonotoneWarp", "kernel knots heights center"),
+    "Projected": Schema("kernels.Projected", "kernel matrix append"),
+    "ExpressionFamily": Schema("kernels.ExpressionFamily", "kernel names lower upper"),
     "GaussianFamily": Schema("kernels.GaussianFamily", "lower upper blocks"),
     "LaplacianFamily": Schema("kernels.LaplacianFamily", "lower upper blocks"),
     "Family": Schema("kernels.Family", "fn lower upper"),
@@ -230,15 +244,26 @@ SCHEMAS = {
         Field("column_names", "_column_names"),
         Field("center", "_center"),
         Field("normalize", "_normalize"),
-        Field("kernels", "_kinds"),
-        Field("distance_factors", "_units"),
-        Field("row_statistics", "_training"),
+        Field("kernels", None),
+        Field("distance_factors", None),
+        Field("row_statistics", None),
+        Field(
+            "parts",
+            "_parts",
+            lambda saved: (
+                SCHEMAS["BankPart"].cls(
+                    *map(saved.get, ("views", "kernels", "distance_factors", "row_statistics"))
+                ),
+            ),
+        ),
     ),
+    "BankPart": Schema("kernels._bank._Part", "views kernels units training"),
     "RowStatistics": Schema("kernels._bank._RowStatistics", "means diagonal"),
     "FeatureMap": Schema(
         "operators.FeatureMap",
         Field("landmarks", "_exact"),
-        Field("method", "_method"),
+        Field("method", None),
+        Field("methods", "_methods", lambda saved: (saved["method"],)),
         Field("means", "_means"),
         Field("scales", "_scales"),
         Field("cosine", "_is_cosine"),

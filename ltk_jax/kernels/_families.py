@@ -11,9 +11,17 @@ import numpy as np
 
 from ltk_jax._base.arrays import namespace, nan_if
 from ltk_jax._base.compiling import on_host_if_known
-from ltk_jax._base.inputs import Faults, cast, not_finite
+from ltk_jax._base.inputs import Faults, cast, cast_scalar, not_finite, private_copy
 from ltk_jax._base.pytrees import pytree, static
-from ltk_jax.kernels._family_grams import BlockGrams, ColumnGrams, FamilyGrams, PointwiseGrams
+from ltk_jax.kernels._family_grams import (
+    BlockGrams,
+    ColumnGrams,
+    ExpressionGrams,
+    FamilyGrams,
+    PointwiseGrams,
+    kernel_at,
+)
+from ltk_jax.kernels._kernel import Kernel, require_single
 from ltk_jax.kernels._measures import (
     MANHATTAN_DISTANCE,
     SQUARED_DISTANCE,
@@ -22,8 +30,11 @@ from ltk_jax.kernels._measures import (
     range_faults,
 )
 from ltk_jax.kernels._rows import (
+    Header,
     Views,
+    as_numbers,
     as_rows,
+    in_seconds,
     is_narrowed,
     padded_views,
     refusal,
@@ -246,8 +257,33 @@ class _UserFamily(KernelFamily):
         return PointwiseGrams(X, X if Z is None else Z, self.fn)
 
 
+class BoxFamily(KernelFamily):
+    """Kernels of any form, with omega between `lower` and `upper`."""
+
+    lower: Any
+    upper: Any
+
+    @property
+    def _size(self) -> int:
+        return len(self.lower)
+
+    def _cast(self, X: jax.Array) -> Self:
+        lower, upper = cast(self.lower, "lower", X.dtype), cast(self.upper, "upper", X.dtype)
+        count = max(lower.size, upper.size, 1)
+        if not {lower.shape, upper.shape} <= {(), (count,)}:
+            raise ValueError(
+                "lower and upper must each hold one bound per parameter, (P,), but have shapes "
+                f"{lower.shape} and {upper.shape}."
+            )
+        lower, upper = _copy(lower, shape=(count,)), _copy(upper, shape=(count,))
+        return dataclasses.replace(self, lower=lower, upper=upper)  # type: ignore[type-var]
+
+    def _faults(self) -> Faults:
+        return _box_faults(self.lower, self.upper)
+
+
 @pytree
-class Family(_UserFamily):
+class Family(_UserFamily, BoxFamily):
     """Any kernel `fn(omega, x, t)`, with omega in a box.
 
     Attributes:
@@ -266,23 +302,65 @@ class Family(_UserFamily):
     lower: Any
     upper: Any
 
-    @property
-    def _size(self) -> int:
-        return len(self.lower)
+
+@pytree
+class ExpressionFamily(BoxFamily):
+    """A kernel with some of its numbers between bounds. `ExpressionFamily.of` builds one.
+
+    Attributes:
+        kernel: The expression, whose other numbers stay as they are.
+        names: The names of the numbers that make up omega, in its order.
+        lower, upper: The box, (P,).
+
+    >>> from ltk_jax.kernels import Gaussian, Periodic
+    >>> family = ExpressionFamily.of(Periodic(5) * Gaussian(0.1), period=(2, 10))
+    >>> family.at([7.0])
+    periodic(period=7, omega=1) * gaussian(omega=0.1)
+    """
+
+    kernel: Kernel
+    names: tuple[str, ...] = static()
+    lower: Any
+    upper: Any
+
+    @classmethod
+    def of(cls, kernel: Kernel, /, **bounds: tuple[Any, Any]) -> Self:
+        """Each keyword gives (lower, upper) for every number of that name."""
+        require_single(kernel, "A family")
+        dtype = jax.dtypes.canonicalize_dtype(np.float64)
+        numbers, boxes = kernel._cast(dtype)._numbers(), []
+        known = {number.name for number in numbers}
+        if not bounds or not set(bounds) <= known:
+            raise ValueError(f"Give bounds for some of {sorted(known)}, not for {list(bounds)}.")
+        for name, ends in bounds.items():
+            if not isinstance(ends, tuple | list) or len(ends) != 2:
+                raise ValueError(f"The bounds of {name} must be (lower, upper), not {ends!r}.")
+            owners = [x.owner for x in numbers if x.name == name == "period"]
+            kinds = {getattr(owner, "_is_duration", False) for owner in owners} or {False}
+            if kinds != {in_seconds(end) is not end for end in ends}:
+                raise ValueError(
+                    f"The bounds of {name} must be of its own type: durations or numbers."
+                )
+            box = [cast_scalar(in_seconds(end), name, dtype) for end in ends]
+            boxes += [box] * sum(x.value.size for x in numbers if x.name == name)
+        return cls(kernel, tuple(bounds), *namespace(boxes).array(boxes).T)
+
+    def at(self, omega: Any) -> Kernel:
+        """The kernel at omega (P,), such as a row of a fit's `params`."""
+        dtype = jax.dtypes.canonicalize_dtype(np.float64)
+        if (omega := cast(omega, "omega", dtype)).shape != (self._size,):
+            raise ValueError(f"omega must have shape ({self._size},), not {omega.shape}.")
+        return kernel_at(self.kernel._cast(dtype), self.names, omega)
 
     def _cast(self, X: jax.Array) -> Self:
-        lower, upper = cast(self.lower, "lower", X.dtype), cast(self.upper, "upper", X.dtype)
-        count = max(lower.size, upper.size, 1)
-        if not {lower.shape, upper.shape} <= {(), (count,)}:
-            raise ValueError(
-                "lower and upper must each hold one bound per parameter, (P,), but have shapes "
-                f"{lower.shape} and {upper.shape}."
-            )
-        lower, upper = _copy(lower, shape=(count,)), _copy(upper, shape=(count,))
-        return dataclasses.replace(self, lower=lower, upper=upper)
+        kernel = self.kernel._cast(X.dtype)._resolve(Header(X.shape[1]))
+        return dataclasses.replace(super()._cast(X), kernel=private_copy(kernel))
 
     def _faults(self) -> Faults:
-        return _box_faults(self.lower, self.upper)
+        return super()._faults() | kernel_at(self.kernel, self.names, self.lower)._faults()
+
+    def _grams(self, X: jax.Array, Z: jax.Array | None = None) -> FamilyGrams:
+        return ExpressionGrams(X, X if Z is None else Z, self.kernel, self.names)
 
 
 @pytree
@@ -330,8 +408,11 @@ def cast_family(family: Any, X: Any) -> tuple[KernelFamily, jax.Array]:
     """A caller's family and training rows, as arrays whose shapes agree."""
     if not isinstance(family, KernelFamily):
         raise ValueError(
-            "family must be a GaussianFamily, LaplacianFamily, Family or FiniteFamily from "
-            f"ltk_jax.kernels, not a {type(family).__name__}. It comes before X."
+            "family must be a GaussianFamily, LaplacianFamily, ExpressionFamily, Family or "
+            f"FiniteFamily from ltk_jax.kernels, not a {type(family).__name__}. It comes before X."
         )
+    if isinstance(family, ExpressionFamily):
+        family = dataclasses.replace(family, kernel=family.kernel._resolve(Header.of(X)))
+        X = as_numbers(X)
     rows = _training_rows(X)
     return family._cast(rows), rows

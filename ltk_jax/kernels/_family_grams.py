@@ -1,19 +1,21 @@
 """A family tied to two sets of rows, ready to give its Gram matrix at any parameters."""
 
+import functools
 from collections.abc import Callable
-from typing import Protocol
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from ltk_jax._base.compiling import product
-from ltk_jax._base.pytrees import pytree, static
+from ltk_jax._base.pytrees import pytree, static, with_leaves
+from ltk_jax.kernels._custom import by_rows, on_pairs
+from ltk_jax.kernels._kernel import Kernel
+from ltk_jax.kernels._measures import Pairs, squared_distances_by_product
 
 # Up to this many distance matrices are summed inside the exponential's own loop.
 _FUSED_BLOCKS = 4
-# Intermediate arrays of this many entries count as small.
-CHUNK_ENTRIES = 2**21
 
 
 class FamilyGrams(Protocol):
@@ -79,14 +81,12 @@ class ColumnGrams:
     def __call__(self, omega: jax.Array) -> jax.Array:
         X, Z, rates = self.X, self.X if self.Z is None else self.Z, omega[self.blocks]
         if self.power == 1:
-            return jnp.exp(-_by_rows(lambda x: ((x - Z) * jnp.sign(x - Z)) @ rates, X, Z.size))
+            return jnp.exp(-by_rows(lambda x: ((x - Z) * jnp.sign(x - Z)) @ rates, X, Z.size))
         # About the mean, the expanded square cancels only as much as the kernel is narrow.
-        centre = lax.stop_gradient(jnp.mean(Z, axis=0))
-        X, Z = X - centre, Z - centre
-        exponent = 2 * (X * rates) @ Z.T - ((X**2 @ rates)[:, None] + Z**2 @ rates)
+        squares = squared_distances_by_product(X, Z, rates, noise=0)
         if self.Z is None:
-            exponent = jnp.where(jnp.eye(len(X), dtype=bool), 0, exponent)
-        return jnp.exp(exponent - lax.stop_gradient(jnp.maximum(exponent, 0)))
+            squares = jnp.where(jnp.eye(len(X), dtype=bool), 0, squares)
+        return jnp.exp(-squares)
 
     def diagonal(self, omega: jax.Array) -> jax.Array:
         return jnp.ones(len(self.X), omega.dtype)
@@ -104,26 +104,39 @@ class PointwiseGrams:
     def is_cheap(self) -> bool:
         return False
 
-    def _entry(self, omega: jax.Array, x: jax.Array, z: jax.Array) -> jax.Array:
-        value = jnp.asarray(self.fn(omega, x, z))
-        if value.size != 1:
-            raise ValueError(
-                "fn(omega, x, t) must give one number for two rows x and t, but gave shape "
-                f"{value.shape}. Sum over the columns; omega has shape {omega.shape}."
-            )
-        return value.reshape(()).astype(x.dtype)
-
     def __call__(self, omega: jax.Array) -> jax.Array:
-        row = jax.vmap(self._entry, (None, None, 0))
-        return _by_rows(lambda x: row(omega, x, self.Z), self.X, self.Z.size)
+        return on_pairs(functools.partial(self.fn, omega), self.X, self.Z)
 
     def diagonal(self, omega: jax.Array) -> jax.Array:
-        return jax.vmap(self._entry, (None, 0, 0))(omega, self.X, self.X)
+        return on_pairs(functools.partial(self.fn, omega), self.X, None)
 
 
-def _by_rows(row: Callable[[jax.Array], jax.Array], X: jax.Array, entries: int) -> jax.Array:
-    """`row` on each row of X, a few at a time, given that one takes `entries` of memory."""
-    if len(X) * entries <= CHUNK_ENTRIES:
-        return jax.vmap(row)(X)
-    batch = max(CHUNK_ENTRIES // entries, 1)
-    return lax.map(jax.checkpoint(row, prevent_cse=False), X, batch_size=batch)
+@pytree
+class ExpressionGrams:
+    """`kernel`, with the entries of omega in place of its numbers that have one of the `names`."""
+
+    X: jax.Array
+    Z: jax.Array
+    kernel: Kernel
+    names: tuple[str, ...] = static()
+
+    @property
+    def is_cheap(self) -> bool:
+        return False
+
+    def __call__(self, omega: jax.Array) -> jax.Array:
+        return kernel_at(self.kernel, self.names, omega)._gram(Pairs(self.X, self.Z))
+
+    def diagonal(self, omega: jax.Array) -> jax.Array:
+        return kernel_at(self.kernel, self.names, omega)._gram(Pairs(self.X, None))
+
+
+def kernel_at(kernel: Kernel, names: tuple[str, ...], omega: Any) -> Kernel:
+    """omega lists the numbers by name, and those of one name as `_numbers` does."""
+    numbers, found, start = kernel._numbers(), {}, 0
+    for name in names:
+        for place, number in enumerate(numbers):
+            if number.name == name:
+                found[place] = omega[start : start + number.value.size].reshape(number.value.shape)
+                start += number.value.size
+    return with_leaves(kernel, found)

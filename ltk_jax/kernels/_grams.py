@@ -10,41 +10,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from ltk_jax._base.arrays import nan_if
-from ltk_jax._base.compiling import on_host_if_known
-from ltk_jax._base.inputs import Faults, cast_scalar
-from ltk_jax.kernels._kinds import Gaussian, Kind, Laplacian, Linear, Matern, Polynomial
-from ltk_jax.kernels._measures import compiled_for_pairs
-from ltk_jax.kernels._rows import (
-    as_matching_rows,
-    as_rows,
-    column_names,
-    is_narrowed,
-    refusal,
-    row_faults,
-    with_remainders,
-)
-
-
-@on_host_if_known()
-def _faults(kind: Kind, X: Any, Z: Any) -> Faults:
-    return row_faults(X, "X") | row_faults(X if Z is None else Z, "Z") | kind._faults()
-
-
-@compiled_for_pairs
-def _evaluate(kind: Kind, X: Any, Z: Any, refused: jax.Array | None) -> jax.Array:
-    gram = kind._values(kind._measure.pairs(X, X if Z is None else Z), False)[0]
-    return gram if refused is None else nan_if(refused, gram, (kind, X, Z))
-
-
-def _gram(kind: Kind, X: Any, Z: Any) -> jax.Array:
-    rows = as_rows(X, "X")
-    others = None if Z is X else as_matching_rows(Z, "Z", rows, column_names(X), "X")
-    kind = kind._cast(rows.dtype)
-    refused = refusal(_faults(kind, rows, others))
-    if kind._measure.column_means and any(is_narrowed(table, rows.dtype) for table in (X, Z)):
-        rows, others = with_remainders(X), None if Z is X else with_remainders(Z)
-    return _evaluate(kind, rows, others, refused)
+from ltk_jax._base.inputs import cast_scalar
+from ltk_jax.kernels._kinds import Gaussian, Laplacian, Linear, Matern, Polynomial
 
 
 def _one(value: Any, name: str) -> Any:
@@ -59,7 +26,7 @@ def linear(X: Any, Z: Any) -> jax.Array:
     >>> linear([[1, 2]], [[3, 4], [0, 1]]).tolist()
     [[11.0, 2.0]]
     """
-    return _gram(Linear(), X, Z)
+    return Linear()(X, Z)
 
 
 def polynomial(X: Any, Z: Any, degree: int = 2, offset: Any = 1.0) -> jax.Array:
@@ -70,7 +37,7 @@ def polynomial(X: Any, Z: Any, degree: int = 2, offset: Any = 1.0) -> jax.Array:
     >>> polynomial([[1, 2]], [[3, 4], [0, 1]], degree=2).tolist()
     [[144.0, 9.0]]
     """
-    return _gram(Polynomial(_one(degree, "degree"), offset), X, Z)
+    return Polynomial(_one(degree, "degree"), offset)(X, Z)
 
 
 def gaussian(X: Any, Z: Any, omega: Any) -> jax.Array:
@@ -82,7 +49,7 @@ def gaussian(X: Any, Z: Any, omega: Any) -> jax.Array:
     >>> print(gaussian([[0, 0]], [[0, 0], [3, 4]], omega=0.04).round(3))
     [[1.    0.368]]
     """
-    return _gram(Gaussian(_one(omega, "omega")), X, Z)
+    return Gaussian(_one(omega, "omega"))(X, Z)
 
 
 def laplacian(X: Any, Z: Any, omega: Any) -> jax.Array:
@@ -94,7 +61,7 @@ def laplacian(X: Any, Z: Any, omega: Any) -> jax.Array:
     >>> print(laplacian([[0, 0]], [[0, 0], [3, 4]], omega=1 / 7).round(3))
     [[1.    0.368]]
     """
-    return _gram(Laplacian(_one(omega, "omega")), X, Z)
+    return Laplacian(_one(omega, "omega"))(X, Z)
 
 
 def matern(X: Any, Z: Any, omega: Any, nu: float = 1.5) -> jax.Array:
@@ -106,4 +73,4 @@ def matern(X: Any, Z: Any, omega: Any, nu: float = 1.5) -> jax.Array:
     >>> print(matern([[0, 0]], [[0, 0], [3, 4]], omega=0.2, nu=0.5).round(3))
     [[1.    0.368]]
     """
-    return _gram(Matern(_one(omega, "omega"), nu), X, Z)
+    return Matern(_one(omega, "omega"), nu)(X, Z)

@@ -1,7 +1,6 @@
-"""The five kinds of kernel, each over a list of parameters. Every formula is here, once."""
+"""The standard kernels, each over a list of rates or degrees. Every formula is here, once."""
 
-import abc
-import dataclasses
+import datetime
 import numbers
 from collections.abc import Sequence
 from typing import Any, ClassVar, Self
@@ -11,78 +10,47 @@ import jax.numpy as jnp
 import numpy as np
 
 from ltk_jax._base.arrays import namespace, root
-from ltk_jax._base.inputs import Faults, cast, cast_scalar, not_finite
 from ltk_jax._base.pytrees import pytree, static
-from ltk_jax.kernels._measures import INNER_PRODUCT, MANHATTAN_DISTANCE, SQUARED_DISTANCE, Measure
+from ltk_jax.kernels._kernel import Kernel, Waves, entries, label, shown
+from ltk_jax.kernels._measures import (
+    INNER_PRODUCT,
+    MANHATTAN_DISTANCE,
+    SQUARED_DISTANCE,
+    Measure,
+    Pairs,
+    sum_over_columns,
+)
+from ltk_jax.kernels._rows import Header, in_seconds
 
 
-class Kind(abc.ABC):
-    """Kernels that are all functions of one measure."""
+class Kind(Kernel):
+    """Kernels that are functions of one measure, so that a column of zeros changes nothing."""
 
     _measure: ClassVar[Measure]
-    # Whether inner products may be taken about any origin once the kernel is centred.
-    _centering_removes_origin: ClassVar[bool] = False
 
-    def _cast(self, dtype: Any) -> Self:
-        """With its parameters as arrays of `dtype`, their shapes checked."""
-        return self
-
-    def _faults(self) -> Faults:
-        return Faults()
-
-    def _in_turns(self) -> tuple[Self, int]:
-        """Its kernels in equal parts, along a new first axis of each parameter; and how many."""
-        return jax.tree.map(lambda parameter: jnp.asarray(parameter)[None], self), 1
-
-    def _frequencies(self, key: jax.Array, shape: tuple[int, int], dtype: Any) -> jax.Array:
-        """Draws from the Fourier transform of its kernel at a rate of 1: (draws, columns)."""
-        raise ValueError(
-            f"{type(self).__name__} is not a function of x - t, so it has no random Fourier "
-            'features. Use method="nystroem".'
-        )
-
-    def _stretches(self, unit: jax.Array) -> jax.Array:
-        """What each kernel multiplies those draws by, when its measure is multiplied by `unit`."""
-        raise NotImplementedError
+    def _measured(self, pairs: Pairs) -> jax.Array:
+        return pairs.measure(self._measure)
 
     def _diagonals(self, squared_norms: Any) -> Any:
         """Its kernels of each row with itself, along a new first axis, in NumPy or in JAX."""
         return self._values(squared_norms, False)
 
-    @abc.abstractmethod
-    def _labels(self) -> list[str]:
-        """A name for each kernel."""
-
-    @abc.abstractmethod
-    def _values(self, measured: jax.Array, up_to_constant: bool) -> jax.Array:
-        """The kernels, along a new first axis.
-
-        With `up_to_constant`, a constant may be left out so that centring does not cancel it.
-        """
-
 
 @pytree
 class Linear(Kind):
-    """`linear`, for `make_bank`.
+    """x'z.
 
-    >>> from ltk_jax.kernels import make_bank
-    >>> make_bank([[1.0], [2.0]], Linear()).names
-    ('all: linear',)
+    >>> Linear()([[1, 2]], [[3, 4], [0, 1]]).tolist()
+    [[11.0, 2.0]]
     """
 
     _measure = INNER_PRODUCT
     _centering_removes_origin = True
 
-    def _labels(self) -> list[str]:
-        return ["linear"]
-
-    def _values(self, measured: jax.Array, up_to_constant: bool) -> jax.Array:
-        return measured[None]
-
 
 @pytree
 class Polynomial(Kind):
-    """`polynomial` at one degree or at each of a list, for `make_bank`.
+    """(x'z + offset)^degree. A list of degrees stands for several kernels of a bank.
 
     >>> from ltk_jax.kernels import make_bank
     >>> make_bank([[1.0], [2.0]], Polynomial([2, 3], offset=0.5)).names
@@ -93,6 +61,7 @@ class Polynomial(Kind):
     offset: Any = 1.0
 
     _measure = INNER_PRODUCT
+    _positive = ("offset",)
 
     def __post_init__(self) -> None:
         degrees = np.atleast_1d(self.degree).tolist()
@@ -102,52 +71,73 @@ class Polynomial(Kind):
             raise ValueError(f"degree must be a whole number of at least 1, not {self.degree!r}.")
         object.__setattr__(self, "degree", tuple(map(int, degrees)))
 
-    def _cast(self, dtype: Any) -> Self:
-        return dataclasses.replace(self, offset=cast_scalar(self.offset, "offset", dtype))
+    @property
+    def _count(self) -> int:
+        return np.size(self.degree)
 
-    def _faults(self) -> Faults:
-        message = "offset must be finite and at least 0: below 0 the kernel is indefinite."
-        return Faults({message: not_finite(self.offset) | (self.offset < 0)})
+    def _own_faults(self) -> dict[str, Any]:
+        return {"offset must be at least 0: below 0 the kernel is indefinite.": self.offset < 0}
 
     def _labels(self) -> list[str]:
-        offset = float(self.offset)
-        return [f"polynomial(degree={d}, offset={offset:g})" for d in np.ravel(self.degree)]
+        return [label("polynomial", degree=d, offset=self.offset) for d in np.ravel(self.degree)]
 
     def _values(self, measured: jax.Array, up_to_constant: bool) -> jax.Array:
         powers = [(measured + self.offset) ** int(d) for d in np.ravel(self.degree)]
         return namespace(powers).stack(powers)
 
 
-@pytree
-class _Decaying(Kind):
+class _Decaying(Kernel):
     """Kernels that fall from 1 with distance, at the rates `omega`."""
 
     omega: Any
 
+    _positive: ClassVar[tuple[str, ...]] = ("omega",)
+    _arrays = ("omega",)
+
+    @property
+    def _count(self) -> int:
+        return sum(map(np.size, jax.tree.leaves(self.omega, lambda x: x is None)))
+
     def _cast(self, dtype: Any) -> Self:
-        omega = cast(self.omega, "omega", dtype)
+        omega = (kernel := super()._cast(dtype)).omega
         if omega.ndim > 1 or omega.size == 0:
             raise ValueError(f"omega must be one rate or a list of rates, not shape {omega.shape}.")
-        return dataclasses.replace(self, omega=omega.reshape(-1))
+        return kernel._replace(omega=omega.reshape(-1))
 
-    def _faults(self) -> Faults:
-        message = "omega must be finite and at least 0. It is a rate, as in exp(-omega * distance)."
-        return Faults({message: not_finite(self.omega) | (self.omega < 0).any()})
+    def _in_turns(self) -> tuple[Kernel, int]:
+        def repeated(value: Any) -> jax.Array:
+            return jnp.broadcast_to(value, (self._count, *value.shape))
 
-    def _in_turns(self) -> tuple[Self, int]:
-        return dataclasses.replace(self, omega=self.omega[:, None]), len(self.omega)
-
-    def _diagonals(self, squared_norms: Any) -> Any:
-        shape = len(self.omega), *squared_norms.shape
-        return namespace(squared_norms).ones(shape, squared_norms.dtype)
+        return jax.tree.map(repeated, self)._replace(omega=self.omega[:, None]), self._count
 
     def _labels(self) -> list[str]:
-        name = type(self).__name__.lower()
-        return [f"{name}(omega={omega:g})" for omega in np.asarray(self.omega)]
+        return [self._label(omega) for omega in entries(self.omega)]
+
+    def _label(self, omega: Any) -> str:
+        return label(type(self).__name__.lower(), **self._own() | {"omega": omega})
 
     def _values(self, measured: jax.Array, up_to_constant: bool) -> jax.Array:
         exp = jnp.expm1 if up_to_constant else jnp.exp
         return exp(-_outer(self.omega, measured))
+
+
+@pytree
+class _Stationary(Kind, _Decaying):
+    """Decaying functions of a distance. Their rates stretch the same Fourier frequencies."""
+
+    omega: Any
+
+    def _diagonals(self, squared_norms: Any) -> Any:
+        shape = self._count, *squared_norms.shape
+        return namespace(squared_norms).ones(shape, squared_norms.dtype)
+
+    def _stretches(self, unit: Any) -> jax.Array:
+        """What each kernel multiplies its `_frequencies` by, for a distance times `unit`."""
+        raise NotImplementedError
+
+    def _waves(self, frequencies: Any, pairs: Pairs) -> Waves:
+        angles = frequencies @ pairs.scaled(pairs.X - pairs.Z).T  # type: ignore[operator]
+        return 1, _outer(self._stretches(pairs.units.get(self._measure, 1)), angles)
 
 
 def _outer(rates: jax.Array, measured: jax.Array) -> jax.Array:
@@ -155,8 +145,8 @@ def _outer(rates: jax.Array, measured: jax.Array) -> jax.Array:
 
 
 @pytree
-class Gaussian(_Decaying):
-    """`gaussian` at one rate or at each of a list, for `make_bank`.
+class Gaussian(_Stationary):
+    """exp(-omega ||x - z||^2). A list of rates stands for several kernels of a bank.
 
     >>> from ltk_jax.kernels import make_bank
     >>> make_bank([[1.0], [2.0]], Gaussian([0.1, 1])).names
@@ -165,16 +155,16 @@ class Gaussian(_Decaying):
 
     _measure = SQUARED_DISTANCE
 
-    def _frequencies(self, key: jax.Array, shape: tuple[int, int], dtype: Any) -> jax.Array:
-        return jax.random.normal(key, shape, dtype)
+    def _frequencies(self, key: jax.Array, rank: int, row: jax.Array) -> jax.Array:
+        return jax.random.normal(key, (rank, row.shape[1]), row.dtype)
 
-    def _stretches(self, unit: jax.Array) -> jax.Array:
+    def _stretches(self, unit: Any) -> jax.Array:
         return root(2 * self.omega * unit)
 
 
 @pytree
-class Laplacian(_Decaying):
-    """`laplacian` at one rate or at each of a list, for `make_bank`.
+class Laplacian(_Stationary):
+    """exp(-omega ||x - z||_1). A list of rates stands for several kernels of a bank.
 
     >>> from ltk_jax.kernels import make_bank
     >>> make_bank([[1.0], [2.0]], Laplacian(2)).names
@@ -183,10 +173,10 @@ class Laplacian(_Decaying):
 
     _measure = MANHATTAN_DISTANCE
 
-    def _frequencies(self, key: jax.Array, shape: tuple[int, int], dtype: Any) -> jax.Array:
-        return jax.random.cauchy(key, shape, dtype)
+    def _frequencies(self, key: jax.Array, rank: int, row: jax.Array) -> jax.Array:
+        return jax.random.cauchy(key, (rank, row.shape[1]), row.dtype)
 
-    def _stretches(self, unit: jax.Array) -> jax.Array:
+    def _stretches(self, unit: Any) -> jax.Array:
         return self.omega * unit
 
 
@@ -195,8 +185,8 @@ _MATERN = {0.5: (0, 0, 0), 1.5: (1, 0, -1 / 2), 2.5: (1, 1 / 3, -1 / 6)}
 
 
 @pytree
-class Matern(_Decaying):
-    """`matern` at one rate or at each of a list, for `make_bank`.
+class Matern(_Stationary):
+    """`matern`, with omega = 1 / length scale. A list of rates stands for several kernels.
 
     >>> from ltk_jax.kernels import make_bank
     >>> make_bank([[1.0], [2.0]], Matern(2, nu=2.5)).names
@@ -213,29 +203,99 @@ class Matern(_Decaying):
                 f"nu must be 0.5, 1.5 or 2.5, not {self.nu!r}. For nu = inf, use the Gaussian."
             )
 
-    def _frequencies(self, key: jax.Array, shape: tuple[int, int], dtype: Any) -> jax.Array:
+    def _frequencies(self, key: jax.Array, rank: int, row: jax.Array) -> jax.Array:
         # Student's t, with 2 nu degrees of freedom.
-        draws = jax.random.normal(key, (shape[0], shape[1] + round(2 * self.nu)), dtype)
-        spread = jnp.mean(draws[:, shape[1] :] ** 2, axis=1, keepdims=True)
-        return draws[:, : shape[1]] / jnp.sqrt(spread)
+        width = row.shape[1]
+        draws = jax.random.normal(key, (rank, width + round(2 * self.nu)), row.dtype)
+        return draws[:, :width] / jnp.sqrt(jnp.mean(draws[:, width:] ** 2, axis=1, keepdims=True))
 
-    def _stretches(self, unit: jax.Array) -> jax.Array:
-        return self.omega * root(unit)
+    def _stretches(self, unit: Any) -> jax.Array:
+        return self.omega * root(jnp.asarray(unit, self.omega.dtype))
 
-    def _labels(self) -> list[str]:
-        return [f"matern(omega={omega:g}, nu={self.nu:g})" for omega in np.asarray(self.omega)]
+    def _label(self, omega: Any) -> str:
+        return label("matern", omega=omega, nu=self.nu)
 
     def _values(self, measured: jax.Array, up_to_constant: bool) -> jax.Array:
         first, second, curvature = _MATERN[self.nu]
-        t = _outer(self.omega, root(2 * float(self.nu) * measured))
+        t = _outer((2 * float(self.nu)) ** 0.5 * self.omega, root(measured))
         t = jnp.minimum(t, 1000)  # exp(-t) is 0 long before, and infinity times that is NaN.
         leading = jnp.expm1(-t) if up_to_constant else jnp.exp(-t)
         if self.nu == 0.5:
             return leading
         # The root has no derivative at 0, yet these kernels have two; the series supplies them.
-        t_squared = _outer(self.omega**2, 2 * float(self.nu) * measured)
+        t_squared = _outer(2 * float(self.nu) * self.omega**2, measured)
         return jnp.where(
             t_squared < jnp.finfo(t.dtype).eps,
             (0 if up_to_constant else 1) + curvature * t_squared,
             leading + t * jnp.exp(-t) * (first + second * t),
         )
+
+
+_SECONDS = {"days": 86400, "hours": 3600, "seconds": 1}
+
+
+@pytree
+class Periodic(_Decaying):
+    """exp(-2 omega sum_j sin^2(pi (x_j - z_j) / period)).
+
+    Attributes:
+        period: In the columns' own units, whatever `scale` they are given. For dates it is a
+            duration, such as a `datetime.timedelta`, and is then held in seconds.
+        omega: 1 / length scale^2. A list of rates stands for several kernels of a bank.
+
+    >>> print(Periodic(7)([[0.0]], [[3.5], [14.0]]).round(3))
+    [[0.135 1.   ]]
+    >>> Periodic(datetime.timedelta(weeks=1))
+    periodic(period=7 days, omega=1)
+    """
+
+    period: Any
+    omega: Any = 1.0
+    _is_duration: bool = static(default=False)
+
+    _positive = "period", "omega"
+
+    def __post_init__(self) -> None:
+        if isinstance(self.period, datetime.timedelta | np.timedelta64):
+            object.__setattr__(self, "period", in_seconds(self.period))
+            object.__setattr__(self, "_is_duration", True)
+
+    def _resolve(self, header: Header) -> Self:
+        for name, is_time in zip(header.names or (), header.is_time or (), strict=False):
+            if is_time != self._is_duration:
+                raise ValueError(
+                    f"Column {name!r} holds {'dates' if is_time else 'numbers'}, so its period "
+                    f"must be {'a duration, such as timedelta(7)' if is_time else 'a number'}. "
+                    "Choose a kernel's columns with .on(...)."
+                )
+        return self
+
+    def _own_faults(self) -> dict[str, Any]:
+        return {"period must be above 0.": self.period <= 0}
+
+    def _label(self, omega: Any) -> str:
+        period = entries(self.period)[0]
+        if self._is_duration and not isinstance(period, str):
+            unit = next((x for x, size in _SECONDS.items() if period >= size), "seconds")
+            period = f"{shown(period / _SECONDS[unit])} {unit}"
+        return label("periodic", period=period, omega=omega)
+
+    def _measured(self, pairs: Pairs) -> jax.Array:
+        if pairs.Z is None:
+            return jnp.zeros(pairs.shape, pairs.X.dtype)
+
+        def term(difference: jax.Array) -> jax.Array:
+            turns = difference / self.period
+            return 2 * jnp.sin(jnp.pi * (turns - jnp.round(turns))) ** 2
+
+        return sum_over_columns(term, pairs.X, pairs.Z)
+
+    # It is a Gaussian, at the rate omega / 2, of each column's point on a circle.
+
+    def _frequencies(self, key: jax.Array, rank: int, row: jax.Array) -> jax.Array:
+        return jax.random.normal(key, (rank, 2 * row.shape[1]), row.dtype)
+
+    def _waves(self, frequencies: Any, pairs: Pairs) -> Waves:
+        phases = 2 * jnp.pi / self.period * (pairs.X - pairs.Z)  # type: ignore[operator]
+        circle = jnp.hstack([jnp.cos(phases), jnp.sin(phases)])
+        return 1, _outer(root(self.omega), frequencies @ circle.T)

@@ -1,9 +1,10 @@
 """Tables of features as people hold them, and the views that they name in them."""
 
+import datetime
 import functools
 import numbers
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Container, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -32,6 +33,78 @@ def column_names(table: Any) -> tuple[str, ...] | None:
     return tuple(map(str, table.columns)) if hasattr(table, "columns") else None
 
 
+class Header(NamedTuple):
+    """What a kernel needs to know of a table's columns.
+
+    Attributes:
+        is_time: Which of them hold dates or durations. None for an array, which cannot tell.
+    """
+
+    width: int
+    names: tuple[str, ...] | None = None
+    is_time: tuple[bool, ...] | None = None
+
+    @classmethod
+    def of(cls, table: Any, name: str = "X") -> Self:
+        if (names := column_names(table)) and hasattr(table, "dtypes"):
+            return cls(len(names), names, tuple(map(_is_time, table.dtypes)))
+        return cls(_two_dimensional(_as_real(table, name), name).shape[1], names)
+
+    def take(self, positions: Sequence[int]) -> "Header":
+        names, is_time = (x and tuple(x[j] for j in positions) for x in self[1:])  # type: ignore[index]
+        return Header(len(positions), names, is_time)  # type: ignore[arg-type]
+
+    def require_match(self, table: Any, name: str, own_name: str) -> None:
+        other = Header.of(table, name)
+        if other.width != self.width:
+            raise ValueError(
+                f"{name} has {other.width} columns but {own_name} has {self.width}: "
+                "pass the same features, one row per example."
+            )
+        for found, expected in zip(other.names or (), self.names or (), strict=False):
+            if found != expected:
+                raise ValueError(
+                    f"{name} has the column {found!r} where {own_name} has {expected!r}: "
+                    "pass the same columns in the same order."
+                )
+
+
+def _is_time(dtype: Any) -> bool:
+    """For a column of pandas or of Polars."""
+    return getattr(dtype, "kind", "") in ("M", "m") or getattr(dtype, "is_temporal", bool)()
+
+
+def in_seconds(value: Any) -> Any:
+    """A duration in seconds, with NumPy's years and months at their mean length. Others stay."""
+    if isinstance(value, np.timedelta64):
+        is_calendar = np.datetime_data(value.dtype)[0] in ("Y", "M")
+        return float((value.astype("m8[s]") if is_calendar else value) / np.timedelta64(1, "s"))
+    return value.total_seconds() if isinstance(value, datetime.timedelta) else value
+
+
+def as_numbers(table: Any, read: Container[int] | None = None) -> Any:
+    """A DataFrame's dates as seconds since 1970, and zeros for the columns that are not `read`."""
+    if not hasattr(table, "columns") or not hasattr(table, "dtypes"):
+        return table
+    is_time = list(map(_is_time, table.dtypes))
+    is_read = [read is None or j in read for j in range(len(is_time))]
+    if all(is_read) and not any(is_time):
+        return table
+
+    def column(j: int, label: Any) -> Any:
+        if not is_read[j]:
+            return np.zeros(len(table), bool)
+        values = table.iloc[:, j] if hasattr(table, "iloc") else table[label]
+        if is_time[j]:
+            has_zone = getattr(values.dtype, "tz", None) is not None
+            times = np.asarray(values.dt.tz_convert(None) if has_zone else values)
+            spans = times - np.datetime64(0, "s") if times.dtype.kind == "M" else times
+            return spans / np.timedelta64(1, "s")
+        return _as_real(values, f"Column {label!r}")
+
+    return np.column_stack([column(j, label) for j, label in enumerate(table.columns)])
+
+
 def as_rows(table: Any, name: str) -> jax.Array:
     """An (m, d) array that sets the dtype."""
     try:
@@ -47,18 +120,9 @@ def as_matching_rows(
     table: Any, name: str, like: jax.Array, like_names: tuple[str, ...] | None, like_name: str
 ) -> jax.Array:
     """An array with the columns and the dtype of `like`."""
-    rows, names = _two_dimensional(cast(table, name, like.dtype), name), column_names(table)
-    if rows.shape[1] != like.shape[1]:
-        raise ValueError(
-            f"{name} has {rows.shape[1]} columns but {like_name} has {like.shape[1]}: "
-            "pass the same features, one row per example."
-        )
-    for found, expected in zip(names or (), like_names or (), strict=False):
-        if found != expected:
-            raise ValueError(
-                f"{name} has the column {found!r} where {like_name} has {expected!r}: "
-                "pass the same columns in the same order."
-            )
+    rows = cast(as_numbers(table), name, like.dtype)
+    given = table if hasattr(table, "columns") else rows
+    Header(like.shape[1], like_names).require_match(given, name, like_name)
     return rows
 
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import numbers
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -15,7 +14,7 @@ from ltk_jax._base.inputs import Faults, any_fault, cast, raise_first
 from ltk_jax._base.pytrees import pytree, static
 from ltk_jax._numerics import linalg
 from ltk_jax.kernels import Bank, _bank, make_bank
-from ltk_jax.kernels._kinds import Kind
+from ltk_jax.kernels._bank import BankKernels, _Part, _View
 from ltk_jax.operators._low_rank import LowRankKernels
 
 _TILE_ENTRIES = 2**21  # features that are computed at once
@@ -28,9 +27,9 @@ class _Nystroem:
     inverse_roots: jax.Array
 
     @classmethod
-    def of(cls, bank: Bank) -> "_Nystroem":
-        def inverse_root(view: jax.Array) -> jax.Array:
-            grams = _bank._raw(bank, view, bank.X, bank.X, roughly=True)
+    def of(cls, bank: Bank) -> list["_Nystroem"]:
+        def inverse_root(view: _View) -> jax.Array:
+            grams = _bank._raw(bank, view, bank.X, bank.X)  # Rough ones may be indefinite.
             # A ridge at the size of the rounding: unlike a cut, it has derivatives at equal roots.
             largest = jnp.max(jnp.sum(jnp.abs(grams), axis=2), axis=1)[:, None, None]
             ridge = jnp.where(largest > 0, 8 * jnp.finfo(grams.dtype).eps * largest, 1)
@@ -38,37 +37,41 @@ class _Nystroem:
             lower = linalg.cholesky(grams + ridge * identity)
             return linalg.solve_triangular(lower, identity)
 
-        return cls(_bank._map_views(bank, inverse_root))
+        return list(map(cls, _bank._map_views(bank, inverse_root)))
 
-    def features(self, bank: Bank, view: jax.Array, X: jax.Array) -> jax.Array:
-        return self.inverse_roots[view] @ _bank._raw(bank, view, bank.X, X, roughly=True)
+    def features(self, bank: Bank, view: _View, X: jax.Array) -> jax.Array:
+        return self.inverse_roots[view.turn] @ _bank._raw(bank, view, X, bank.X, roughly=True).mT
 
 
 @pytree
 class _Fourier:
-    """sqrt(2 / r) cos(w'x + phase). A kind's kernels stretch the same `frequencies`, (r, d)."""
+    """sqrt(2 / r) a cos(w'x + phase), with each kernel's own draws of `frequencies`.
 
-    frequencies: tuple[jax.Array, ...]
+    Where views are padded, those are (r, d), for all the table's columns.
+    """
+
+    frequencies: tuple[Any, ...]
     phases: jax.Array
 
     @classmethod
-    def of(cls, bank: Bank, rank: int, key: jax.Array) -> "_Fourier":
-        first, *others = jax.random.split(key, 1 + len(bank._kinds))
-        shape, dtype = (rank, bank.X.shape[1]), bank.X.dtype
-        kinds = zip(bank._kinds, others, strict=True)
-        frequencies = tuple(kind._frequencies(key, shape, dtype) for kind, key in kinds)
-        return cls(frequencies, jax.random.uniform(first, (rank, 1), dtype, 0, 2 * jnp.pi))
+    def of(cls, bank: Bank, part: _Part, rank: int, key: jax.Array) -> "_Fourier":
+        first, *others = jax.random.split(key, 1 + len(part.kernels))
+        row = bank.X if part.is_padded else bank.X[:, list(part.views[0])]
+        kernels = zip(part.kernels, others, strict=True)
+        frequencies = tuple(kernel._frequencies(key, rank, row) for kernel, key in kernels)
+        return cls(frequencies, jax.random.uniform(first, (rank, 1), row.dtype, 0, 2 * jnp.pi))
 
-    def features(self, bank: Bank, view: jax.Array, X: jax.Array) -> jax.Array:
-        def project(positions: jax.Array) -> list[jax.Array]:
-            columns = _bank._take_columns(X - bank.X[0], positions).T
-            return [_bank._take_columns(w, positions) @ columns for w in self.frequencies]
+    def features(self, bank: Bank, view: _View, X: jax.Array) -> jax.Array:
+        def evaluate(positions: jax.Array) -> jax.Array:
+            pairs, features = _bank._pairs(view, positions, X, bank.X), []
+            for kernel, drawn in zip(view.part.kernels, self.frequencies, strict=True):
+                own = _bank._take_columns(drawn, positions) if view.part.is_padded else drawn
+                amplitudes, angles = kernel._waves(own, pairs)
+                size = amplitudes * (2 / len(self.phases)) ** 0.5
+                features.append(size * jnp.cos(angles + self.phases))
+            return jnp.concatenate(features)
 
-        parts = zip(
-            bank._kinds, bank._units[view], _bank._on_view(bank, view, project), strict=True
-        )
-        angles = [kind._stretches(unit)[:, None, None] * angle for kind, unit, angle in parts]
-        return jnp.cos(jnp.concatenate(angles) + self.phases) * (2 / len(self.phases)) ** 0.5
+        return _bank._on_view(bank, view, evaluate)
 
 
 @pytree
@@ -79,7 +82,7 @@ class FeatureMap:
     """
 
     _exact: Bank  # neither centred nor normalised, and on the landmarks alone
-    _method: _Nystroem | _Fourier
+    _methods: tuple[_Nystroem | _Fourier, ...]  # one for each part of the bank
     _means: jax.Array  # (n, r), over the training rows; zero without centring
     _scales: jax.Array  # (n,)
     _is_cosine: bool = static()
@@ -115,11 +118,10 @@ class FeatureMap:
     def _tile(self) -> int:
         return max(64, _TILE_ENTRIES // self._means.size)
 
-    def _view_features(self, view: jax.Array, X: jax.Array) -> jax.Array:
-        bank, views = self._exact, len(self._exact.views)
-        means = self._means.reshape(views, -1, self._means.shape[1], 1)[view]
-        features = self._method.features(bank, view, X)
-        scales = self._scales.reshape(views, -1, 1)[view]
+    def _view_features(self, view: _View, X: jax.Array) -> jax.Array:
+        bank, means = self._exact, view.of(self._means)[:, :, None]
+        features = self._methods[view.place].features(bank, view, X)
+        scales = view.of(self._scales)[:, None]
         if self._is_cosine:
             raw, mean_square = _bank._raw(bank, view, X), jnp.sum(means**2, axis=1)
             diagonal = _bank._centered_diagonal(raw, jnp.sum(features * means, axis=1), mean_square)
@@ -128,12 +130,12 @@ class FeatureMap:
 
     def _all_features(self, X: jax.Array) -> jax.Array:
         features = _bank._map_views(self._exact, lambda view: self._view_features(view, X))
-        return lax.collapse(features, 0, 2)
+        return _bank._joined(features)
 
 
 def make_feature_map(
     X: Any,
-    kernels: Kind | Sequence[Kind],
+    kernels: BankKernels,
     n_components: int,
     *,
     method: str = "nystroem",
@@ -151,7 +153,8 @@ def make_feature_map(
         X, kernels, views, relative, center, normalize: As in `make_bank`.
         n_components: r, the rank of each kernel.
         method: "nystroem" takes r of the rows as landmarks, or all if there are no more: then it
-            is exact. "fourier" needs `Gaussian`, `Laplacian` or `Matern` kernels.
+            is exact. "fourier" serves expressions of `Gaussian`, `Laplacian`, `Matern` and
+            `Periodic` kernels.
         key: A JAX key for the random choices. None means a fixed one.
 
     >>> import numpy as np
@@ -180,12 +183,17 @@ def make_feature_map(
 def _learn(
     bank: Bank, key: jax.Array, rank: int, method: str, center: bool, normalize: str | None
 ) -> FeatureMap:
-    X, traces = bank.X, bank._training.diagonal.sum(axis=2).ravel()
+    X, traces = bank.X, bank._statistics.diagonal.sum(axis=1)
     rank = rank if method == "fourier" else min(rank, len(X))
     landmarks = X[:1] if method == "fourier" else X[jax.random.permutation(key, len(X))[:rank]]
-    unused: Any = None
-    bank = dataclasses.replace(bank, X=landmarks, _training=unused)
-    chosen = _Fourier.of(bank, rank, key) if method == "fourier" else _Nystroem.of(bank)
+    bank = _bank._with(
+        dataclasses.replace(bank, X=landmarks), "training", [None] * len(bank._parts)
+    )
+    chosen: Any
+    if method == "fourier":
+        chosen = tuple(_Fourier.of(bank, part, rank, key) for part in bank._parts)
+    else:
+        chosen = tuple(_Nystroem.of(bank))
     means, scales = jnp.zeros((len(traces), rank), X.dtype), jnp.ones_like(traces)
     if center:
         plain = FeatureMap(bank, chosen, means, scales, False)
@@ -214,19 +222,17 @@ def _features(feature_map: FeatureMap, X: jax.Array) -> tuple[jax.Array, Faults]
 @compiled()
 def _parts(feature_map: FeatureMap, coef: jax.Array, X: jax.Array) -> tuple[jax.Array, Faults]:
     bank, faults = feature_map._exact, _bank._faults(feature_map._exact, X)
-    by_view = coef.reshape(len(bank.views), -1, *coef.shape[1:])
 
     def rows(X: jax.Array) -> jax.Array:
-        def evaluate(view: jax.Array) -> jax.Array:
-            return jnp.einsum(
-                "jrt,jr...->jt...", feature_map._view_features(view, X), by_view[view]
-            )
+        def if_used(view: _View) -> jax.Array:
+            def evaluate() -> jax.Array:
+                return jnp.einsum("jrt,jr...->jt...", feature_map._view_features(view, X), own)
 
-        def if_used(view: jax.Array) -> jax.Array:
-            zeros = jnp.zeros((by_view.shape[1], len(X), *coef.shape[2:]), X.dtype)
-            return lax.cond(jnp.any(by_view[view] != 0), evaluate, lambda _: zeros, view)
+            own = view.of(coef)
+            zeros = jnp.zeros((len(own), len(X), *coef.shape[2:]), X.dtype)
+            return lax.cond(jnp.any(own != 0), evaluate, lambda: zeros)
 
-        return lax.collapse(_bank._map_views(bank, if_used), 0, 2)
+        return _bank._joined(_bank._map_views(bank, if_used))
 
     parts = map_rows(rows, X, feature_map._tile, 1)
     return nan_if(any_fault(faults), parts, (feature_map, coef, X)), faults

@@ -14,8 +14,7 @@ from ltk_jax._base.compiling import compiled, product
 from ltk_jax._base.inputs import any_fault, private_copy, raise_first
 from ltk_jax._base.pytrees import pytree
 from ltk_jax._duality.gram import DenseGram, Gram
-from ltk_jax.kernels import Bank, _bank
-from ltk_jax.kernels._kinds import Kind
+from ltk_jax.kernels import Bank, Kernel, _bank
 from ltk_jax.operators._protocol import KernelOperator
 
 _LARGEST_SIDE = 512  # of a tile, which should stay in the cache
@@ -65,8 +64,7 @@ class TiledKernels:
 
     @property
     def shape(self) -> tuple[int, int]:
-        views, per_view, m = self.bank._training.diagonal.shape
-        return views * per_view, m
+        return sum(len(x.views) * x.per_view for x in self.bank._parts), len(self.bank.X)
 
     @property
     def dtype(self) -> Any:
@@ -75,7 +73,7 @@ class TiledKernels:
     def diagonals(self) -> jax.Array:
         if self.X is not None:
             raise ValueError("These kernels are for predicting at new rows. Fit on tiled(bank).")
-        diagonals = self.bank._training.diagonal.reshape(self.shape)
+        diagonals = self.bank._statistics.diagonal
         if self.bank._normalize is not None:
             traces = diagonals.sum(axis=1, keepdims=True)
             diagonals = divide(diagonals, traces if self.bank._normalize == "trace" else diagonals)
@@ -153,9 +151,7 @@ class TiledKernels:
 
         A view is measured once.
         """
-        bank = self.bank
-        views, per_view, m = bank._training.diagonal.shape
-        statistics = jax.tree.map(lambda array: array.reshape(-1, m), bank._training)
+        bank, m, statistics = self.bank, self.shape[1], self.bank._statistics
 
         def part_of(tree: Any, which: int, axis: int) -> Any:
             if corner is None:
@@ -171,11 +167,11 @@ class TiledKernels:
             wanted = jnp.any(lax.dynamic_slice_in_dim(live, first, count))
             return lax.cond(wanted, work, lambda carry: carry, carry)
 
-        def visit_kind(carry: Any, first: Any, kind: Kind, pairs: Any, own: Any) -> tuple[Any, Any]:
-            parts, turns = kind._in_turns()
-            count = jax.eval_shape(lambda x: kind._values(x, False), own).shape[0] // turns
+        def visit_kernel(carry: Any, first: Any, kernel: Kernel, pairs: Any, own: Any) -> Any:
+            parts, turns = kernel._in_turns()
+            count = kernel._count // turns
 
-            def turn(state: Any, part: Kind) -> Any:
+            def turn(state: Any, part: Kernel) -> Any:
                 carry, first = state
 
                 def work(carry: jax.Array) -> jax.Array:
@@ -192,14 +188,18 @@ class TiledKernels:
 
             return lax.scan(turn, (carry, first), parts, turns)[0]
 
-        def visit_view(view: jax.Array, carry: jax.Array) -> jax.Array:
+        def visit_view(place: int, turn: jax.Array, carry: jax.Array) -> jax.Array:
+            view = _bank._view(bank, place, turn)
+
             def work(carry: jax.Array) -> jax.Array:
-                first = view * per_view
+                first = view.first
                 pairs, own = (_bank._measured(bank, view, X, other) for other in (Z, None))
-                for measured in zip(bank._kinds, pairs, own, strict=True):
-                    carry, first = visit_kind(carry, first, *measured)
+                for measured in zip(view.part.kernels, pairs, own, strict=True):
+                    carry, first = visit_kernel(carry, first, *measured)
                 return carry
 
-            return if_live(view * per_view, per_view, work, carry)
+            return if_live(view.first, view.part.per_view, work, carry)
 
-        return lax.fori_loop(0, views, visit_view, carry)
+        for place, part in enumerate(bank._parts):
+            carry = lax.fori_loop(0, len(part.views), functools.partial(visit_view, place), carry)
+        return carry

@@ -1,0 +1,166 @@
+"""Kernels that are made of others: sums, products and multiples."""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from ltk_jax._base.arrays import root
+from ltk_jax._base.inputs import cast_scalar
+from ltk_jax._base.pytrees import pytree
+from ltk_jax.kernels._kernel import Kernel, Waves, require_single, shown
+from ltk_jax.kernels._measures import Pairs
+from ltk_jax.kernels._transforms import OnColumns, Wrapper, with_positions_as_leaves
+
+# This many terms of one form, each on its own columns, are summed by a loop.
+_LOOPED_TERMS = 3
+
+
+def _bracketed(kernel: Kernel) -> str:
+    return f"({kernel})" if isinstance(kernel, Sum) else str(kernel)
+
+
+@pytree
+class _Combination(Kernel):
+    kernels: tuple[Kernel, ...]
+
+    @classmethod
+    def _of(cls, *operands: Any) -> Self:
+        for operand in operands:
+            require_single(operand, f"A {cls.__name__.lower()}")
+        return cls(tuple(k for x in operands for k in (x.kernels if type(x) is cls else [x])))
+
+    def _children(self) -> tuple[Kernel, ...]:
+        if not isinstance(self.kernels, list | tuple) or not self.kernels:
+            raise ValueError(f"kernels must list at least one kernel, not be {self.kernels!r}.")
+        return self.kernels
+
+    def _map_children(self, function: Callable[[Kernel], Kernel]) -> Self:
+        for kernel in self._children():
+            require_single(kernel, f"A {type(self).__name__.lower()}")
+        return self._replace(kernels=tuple(map(function, self.kernels)))
+
+    def _frequencies(self, key: jax.Array, rank: int, row: jax.Array) -> Any:
+        keys = jax.random.split(key, len(self.kernels))
+        return [x._frequencies(key, rank, row) for x, key in zip(self.kernels, keys, strict=True)]
+
+    def _each_waves(self, frequencies: Any, pairs: Pairs) -> Any:
+        """The amplitudes of all its kernels, and their angles."""
+        waves = (x._waves(w, pairs) for x, w in zip(self.kernels, frequencies, strict=True))
+        return zip(*waves, strict=True)
+
+
+@pytree
+class Sum(_Combination):
+    """`a + b`: the sum of `kernels`. Terms on the same columns share their distances.
+
+    >>> from ltk_jax.kernels import Gaussian, Linear
+    >>> (Gaussian(1) + Linear())([[2.0]]).tolist()
+    [[5.0]]
+    """
+
+    _needs_brackets = True
+
+    def _measured(self, pairs: Pairs) -> jax.Array:
+        forms: dict[Any, list[Kernel]] = {}
+        for place, term in enumerate(self.kernels):
+            leaves, structure = jax.tree.flatten(term := with_positions_as_leaves(term))
+            has_columns = any(isinstance(x, OnColumns) for x in self.kernels[place]._nodes())
+            form = (structure, *map(jnp.shape, leaves)) if has_columns else place
+            forms.setdefault(form, []).append(term)
+        return functools.reduce(operator.add, (_total(terms, pairs) for terms in forms.values()))
+
+    def _terms(self) -> list[Kernel]:
+        return [term for kernel in self.kernels for term in kernel._terms()]
+
+    def _frequencies(self, key: jax.Array, rank: int, row: jax.Array) -> Any:
+        # Each feature serves one term, and the terms have even shares of them.
+        first, second, third = jax.random.split(key, 3)
+        order = jax.random.permutation(first, rank) + jax.random.randint(second, (), 0, 2**20)
+        owners = (order[:, None] % len(self.kernels)).astype(row.dtype)
+        return owners, super()._frequencies(third, rank, row)
+
+    def _waves(self, frequencies: Any, pairs: Pairs) -> Waves:
+        owners, n = frequencies[0], len(self.kernels)
+        amplitudes, angles = (
+            sum(jnp.where(owners == j, value, 0) for j, value in enumerate(values))
+            for values in self._each_waves(frequencies[1], pairs)
+        )
+        return n**0.5 * amplitudes, jnp.asarray(angles)
+
+    def _labels(self) -> list[str]:
+        return [" + ".join(map(str, self.kernels))]
+
+
+def _total(terms: list[Kernel], pairs: Pairs) -> jax.Array:
+    """The sum of terms of one form. A loop keeps the program, and reverse mode's memory, small."""
+    if len(terms) < _LOOPED_TERMS:
+        return functools.reduce(operator.add, (term._gram(pairs) for term in terms))
+
+    @functools.partial(jax.checkpoint, prevent_cse=False)
+    def add(total: jax.Array, term: Kernel) -> tuple[jax.Array, None]:
+        return total + term._gram(pairs.afresh()), None
+
+    stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *terms)
+    return lax.scan(add, jnp.zeros(pairs.shape, pairs.X.dtype), stacked)[0]
+
+
+@pytree
+class Product(_Combination):
+    """`a * b`: the product of `kernels`, entry by entry.
+
+    >>> from ltk_jax.kernels import Linear
+    >>> (Linear().on(0) * Linear().on(1))([[2.0, 3.0]]).tolist()
+    [[36.0]]
+    """
+
+    _needs_brackets = True
+
+    def _measured(self, pairs: Pairs) -> jax.Array:
+        return functools.reduce(operator.mul, (kernel._gram(pairs) for kernel in self.kernels))
+
+    def _waves(self, frequencies: Any, pairs: Pairs) -> Waves:
+        amplitudes, angles = self._each_waves(frequencies, pairs)
+        return functools.reduce(operator.mul, amplitudes), functools.reduce(operator.add, angles)
+
+    def _labels(self) -> list[str]:
+        return [" * ".join(map(_bracketed, self.kernels))]
+
+
+@pytree
+class Scaled(Wrapper):
+    """`variance * kernel`, for one number `variance` of at least 0.
+
+    >>> from ltk_jax.kernels import Gaussian
+    >>> (3.0 * Gaussian(1)).diagonal([[0.0], [7.0]]).tolist()
+    [3.0, 3.0]
+    """
+
+    variance: Any
+
+    _positive = ("variance",)
+    _needs_brackets = True
+
+    @classmethod
+    def _of(cls, kernel: Kernel, variance: Any) -> Self:
+        require_single(kernel, "A multiple")
+        cast_scalar(variance, "A kernel's factor", jnp.float32)
+        return cls(kernel, variance)
+
+    def _measured(self, pairs: Pairs) -> jax.Array:
+        require_single(self.kernel, "A multiple")
+        return self.variance * self.kernel._gram(pairs)
+
+    def _frequencies(self, key: jax.Array, rank: int, row: jax.Array) -> Any:
+        return self.kernel._frequencies(key, rank, row)
+
+    def _waves(self, frequencies: Any, pairs: Pairs) -> Waves:
+        amplitudes, angles = self.kernel._waves(frequencies, pairs)
+        return root(self.variance) * amplitudes, angles
+
+    def _labels(self) -> list[str]:
+        return [f"{shown(self.variance)} * {_bracketed(self.kernel)}"]

@@ -1,0 +1,341 @@
+"""Kernels on transformed rows, k(g(x), g(z)): some columns, a warp, ramps or a linear map."""
+
+import abc
+from collections.abc import Callable, Iterable
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ltk_jax._base.arrays import divide, namespace
+from ltk_jax._base.frozen import Frozen
+from ltk_jax._base.pytrees import pytree, static
+from ltk_jax.kernels._kernel import Kernel, Waves, entries, shown
+from ltk_jax.kernels._measures import Pairs, rounded
+from ltk_jax.kernels._rows import Header, resolve_columns
+
+_SHOWN_COLUMNS = 12
+
+
+@pytree
+class Wrapper(Kernel):
+    """A kernel that holds one other, and distributes over its terms."""
+
+    kernel: Kernel
+
+    def _children(self) -> tuple[Kernel, ...]:
+        if not isinstance(self.kernel, Kernel):
+            raise ValueError(f"{type(self).__name__} takes a kernel first, not {self.kernel!r}.")
+        return (self.kernel,)
+
+    def _map_children(self, function: Callable[[Kernel], Kernel]) -> Self:
+        return self._replace(kernel=function(*self._children()))
+
+    def _terms(self) -> list[Kernel]:
+        return [self._replace(kernel=term) for term in self.kernel._terms()]
+
+
+class Transform(Wrapper):
+    """`kernel` on other rows. A list of rates inside it still stands for several kernels."""
+
+    _name: ClassVar[str]
+
+    @abc.abstractmethod
+    def _pairs(self, pairs: Pairs) -> Pairs:
+        """The rows that `kernel` sees."""
+
+    def _measured(self, pairs: Pairs) -> jax.Array:
+        return self.kernel._measured(self._pairs(pairs))
+
+    def _values(self, measured: jax.Array, up_to_constant: bool) -> jax.Array:
+        return self.kernel._values(measured, up_to_constant)
+
+    @property
+    def _count(self) -> int:
+        return self._children()[0]._count
+
+    def _in_turns(self) -> tuple[Kernel, int]:
+        return self.kernel._in_turns()
+
+    def _frequencies(self, key: jax.Array, rank: int, row: jax.Array) -> Any:
+        return self.kernel._frequencies(key, rank, self._pairs(Pairs(row, None)).X)
+
+    def _waves(self, frequencies: Any, pairs: Pairs) -> Waves:
+        return self.kernel._waves(frequencies, self._pairs(pairs))
+
+    def _reads(self, width: int) -> set[int]:
+        return set(range(width))
+
+    def _shape(self, name: str) -> tuple[int, ...]:
+        value = getattr(self, name)
+        return np.shape(jax.tree.map(lambda x: np.empty(np.shape(x), bool), value))
+
+    def _require_shape(self, name: str, *shapes: tuple[int, ...]) -> None:
+        if self._shape(name) not in ((), *shapes):
+            raise ValueError(
+                f"{name} must be one number or have shape {' or '.join(map(str, shapes))}, for the "
+                f"{shapes[0][0]} column(s) that it serves, but has shape {self._shape(name)}."
+            )
+
+    def _labels(self) -> list[str]:
+        return [f"{self._name}({inner})" for inner in self.kernel._labels()]
+
+
+def _selected(pairs: Pairs, positions: Any, scale: jax.Array) -> Pairs:
+    """The scale waits in `pairs`, so that a period and the digits of a time are untouched by it."""
+    outer = 1 if pairs.scale is None else pairs.scale[positions]
+    is_whole = isinstance(positions, np.ndarray) and np.array_equal(
+        positions, np.arange(pairs.X.shape[-1])
+    )
+    select = (lambda rows: rows) if is_whole else (lambda rows: rows[..., positions])
+    return pairs.map(select, jnp.broadcast_to(outer * scale, positions.shape))
+
+
+@pytree
+class OnColumns(Transform):
+    """`kernel.on(columns, scale)`: k(s * x[columns], s * z[columns]).
+
+    Attributes:
+        columns: A column, a list of them or a slice. A string is a name, and an integer a position.
+        scale: s, one number or one for each column, at least 0: the inverse length scales of
+            automatic relevance determination. It does not change a period.
+
+    >>> from ltk_jax.kernels import Linear
+    >>> Linear().on([0, 2], scale=[1.0, 0.5])([[1.0, 9.0, 4.0]]).tolist()
+    [[5.0]]
+    """
+
+    columns: Any = static()
+    scale: Any = 1.0
+    _positions: tuple[int, ...] | None = static(default=None)
+
+    _positive = _arrays = ("scale",)
+
+    def __post_init__(self) -> None:
+        columns = self.columns.tolist() if hasattr(self.columns, "tolist") else self.columns
+        if isinstance(columns, slice):  # which cannot be hashed before Python 3.12
+            columns = Frozen(columns.start, columns.stop, columns.step)
+        elif not isinstance(columns, tuple | Frozen):
+            is_single = isinstance(columns, str) or not isinstance(columns, Iterable)
+            columns = (columns,) if is_single else tuple(columns)
+        object.__setattr__(self, "columns", columns)
+
+    def _resolve(self, header: Header) -> Self:
+        listed = slice(*self.columns.values) if isinstance(self.columns, Frozen) else self.columns
+        if header.names is None and self._positions is not None:
+            listed = self._positions
+        positions = resolve_columns(listed, header.width, header.names, "A kernel's .on(...)")
+        self._require_shape("scale", (len(positions),))
+        inner, columns = header.take(positions), self.columns
+        if header.names and len(set(header.names)) == header.width:
+            columns = inner.names
+        elif self._positions is None:
+            columns = positions
+        return self._replace(
+            kernel=self._children()[0]._resolve(inner), columns=columns, _positions=positions
+        )
+
+    def _reads(self, width: int) -> set[int]:
+        return set(self._positions or ())
+
+    def _pairs(self, pairs: Pairs) -> Pairs:
+        return _selected(pairs, np.array(self._positions), self.scale)
+
+    def _labels(self) -> list[str]:
+        scales = entries(self.scale)
+        if isinstance(self.columns, Frozen):
+            bounds = ("" if x is None else str(x) for x in self.columns.values)
+            texts = [":".join(bounds).removesuffix(":")]
+        else:
+            texts = [x if isinstance(x, str) else f"x{x}" for x in self.columns]
+        if len(scales) == len(texts) and set(scales) != {1}:
+            texts = [f"{x}: {shown(s)}" for x, s in zip(texts, scales, strict=True) if s != 0]
+            scales = [1]
+        if len(texts) > _SHOWN_COLUMNS:
+            texts[_SHOWN_COLUMNS:] = [f"and {len(texts) - _SHOWN_COLUMNS} more"]
+        listed = ", ".join(texts + [f"scale={shown(scales)}"] * (set(scales) != {1}))
+        form = "({}).on({})" if self.kernel._needs_brackets else "{}.on({})"
+        return [form.format(inner, listed) for inner in self.kernel._labels()]
+
+
+@pytree
+class _AtPositions(Transform):
+    """`OnColumns` whose positions are an array, so that a loop can run over several."""
+
+    positions: Any
+    scale: Any
+
+    def _pairs(self, pairs: Pairs) -> Pairs:
+        return _selected(pairs, self.positions, self.scale)
+
+
+def with_positions_as_leaves(kernel: Kernel) -> Kernel:
+    """For `_gram` alone: the same kernel, whose structure no longer tells its columns."""
+    kernel = kernel._map_children(with_positions_as_leaves)
+    if isinstance(kernel, OnColumns):
+        return _AtPositions(kernel.kernel, np.array(kernel._positions), kernel.scale)
+    return kernel
+
+
+class _NewColumns(Transform):
+    """A transform that computes new columns, in whose units any period inside it is."""
+
+    @abc.abstractmethod
+    def _map(self, rows: jax.Array) -> jax.Array:
+        """g for each of the rows, which may come with their remainders."""
+
+    @abc.abstractmethod
+    def _header(self, header: Header) -> Header:
+        """The columns that it gives, once its shapes are checked against those that it takes."""
+
+    def _pairs(self, pairs: Pairs) -> Pairs:
+        return pairs.map(lambda rows: self._map(pairs.scaled(rows)), None)
+
+    def _resolve(self, header: Header) -> Self:
+        return super()._resolve(self._header(header))
+
+
+@pytree
+class Standardized(_NewColumns):
+    """`kernel` on (x - center) / width. Both are constants: one number each, or (d,).
+
+    >>> from ltk_jax.kernels import Linear
+    >>> Standardized(Linear(), center=10, width=2)([[14.0]]).tolist()
+    [[4.0]]
+    """
+
+    center: Any = 0.0
+    width: Any = 1.0
+
+    _name = "standardized"
+    _arrays = "center", "width"
+
+    def _map(self, rows: jax.Array) -> jax.Array:
+        return rounded(rows, self.center) / self.width
+
+    def _header(self, header: Header) -> Header:
+        for name in self._arrays:
+            self._require_shape(name, (header.width,))
+        return Header(header.width, header.names)
+
+    def _own_faults(self) -> dict[str, Any]:
+        return {"width must be above 0.": (self.width <= 0).any()}
+
+
+@pytree
+class ArcsinhWarp(Standardized):
+    """`kernel` on arcsinh((x - center) / width), which draws outliers and long tails in.
+
+    >>> from ltk_jax.kernels import Linear
+    >>> print(ArcsinhWarp(Linear(), center=0, width=1)([[0.1], [1000.0]], [[1.1752]]).round(1))
+    [[0.1]
+     [7.6]]
+    """
+
+    _name = "arcsinh_warp"
+
+    def _map(self, rows: jax.Array) -> jax.Array:
+        return jnp.arcsinh(super()._map(rows))
+
+
+@pytree
+class Ramps(_NewColumns):
+    """`kernel` on h_jk (r_jk(x_j) - center_jk), where r_jk rises from 0 to 1 between two knots.
+
+    With `Linear`, that is an additive model: a piecewise-linear curve in each column.
+
+    Attributes:
+        knots: Constants that never fall along a row, (d, q + 1). A repeated one gives a ramp of 0.
+        heights: h, at least 0: one number, one for each column (d, 1), or for each ramp (d, q).
+        center: Constants of the same shapes, such as the ramps' means.
+
+    >>> from ltk_jax.kernels import Linear
+    >>> Ramps(Linear(), knots=[[0, 1, 3]]).diagonal([[-1.0], [2.0], [9.0]]).tolist()
+    [0.0, 1.25, 2.0]
+    """
+
+    knots: Any
+    heights: Any = 1.0
+    center: Any = 0.0
+
+    _name = "ramps"
+    _positive = ("heights",)
+    _arrays = "knots", "heights", "center"
+
+    def _ramps(self, rows: jax.Array) -> jax.Array:
+        """(m, d, q)."""
+        above = jax.vmap(rounded, (None, 1), 2)(rows, self.knots[:, :-1])
+        ramps = jnp.clip(above * divide(1, jnp.diff(self.knots)), 0, 1)
+        return self.heights * (ramps - self.center)
+
+    def _map(self, rows: jax.Array) -> jax.Array:
+        return jax.lax.collapse(self._ramps(rows), 1)
+
+    def _header(self, header: Header) -> Header:
+        d, shape = header.width, self._shape("knots")
+        if len(shape) != 2 or shape[0] != d or shape[1] < 2:
+            raise ValueError(
+                f"knots must have a row of two or more for each of the {d} column(s), not {shape}."
+            )
+        for name in ("heights", "center"):
+            self._require_shape(name, (d, 1), (d, shape[1] - 1))
+        return Header(d * (shape[1] - 1))
+
+    def _own_faults(self) -> dict[str, Any]:
+        falls = namespace(self.knots).diff(self.knots) < 0
+        return {"knots must not fall along a row: sort them.": falls.any()}
+
+
+@pytree
+class MonotoneWarp(Ramps):
+    """`kernel` on the sum of each column's `Ramps`: a rising, piecewise-linear warp of it.
+
+    The warp rises by h_jk between two knots, and is flat beyond the first and the last.
+
+    >>> from ltk_jax.kernels import Linear
+    >>> MonotoneWarp(Linear(), [[0, 1, 3]], heights=[[1, 4]])([[2.0]], [[1.0]]).tolist()
+    [[3.0]]
+    """
+
+    _name = "monotone_warp"
+
+    def _map(self, rows: jax.Array) -> jax.Array:
+        return self._ramps(rows).sum(axis=2)
+
+    def _header(self, header: Header) -> Header:
+        super()._header(header)
+        return Header(header.width, header.names)
+
+
+@pytree
+class Projected(_NewColumns):
+    """`kernel` on the components x'A, such as principal ones, or a learned mixing of the columns.
+
+    Attributes:
+        matrix: A, (d, q), with entries of either sign.
+        append: Keep the d columns too, with the components after them. Static under `jit`.
+
+    >>> from ltk_jax.kernels import Linear
+    >>> Projected(Linear(), [[1.0], [-1.0]])([[5.0, 2.0]]).tolist()
+    [[9.0]]
+    """
+
+    matrix: Any
+    append: bool = static(default=False)
+
+    _name = "projected"
+    _free = _arrays = ("matrix",)
+
+    def _map(self, rows: jax.Array) -> jax.Array:
+        rows = rounded(rows)
+        return jnp.hstack([rows, rows @ self.matrix]) if self.append else rows @ self.matrix
+
+    def _header(self, header: Header) -> Header:
+        d, shape = header.width, self._shape("matrix")
+        if len(shape) != 2 or shape[0] != d or not (shape[1] or self.append):
+            raise ValueError(f"matrix must have shape ({d}, components), not {shape}.")
+        names = tuple(f"component {j}" for j in range(shape[1]))
+        if self.append:
+            return Header(d + len(names), header.names and header.names + names)
+        return Header(len(names), header.names and names)
