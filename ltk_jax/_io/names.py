@@ -220,6 +220,7 @@ SCHEMAS: dict[str, Schema] = {
     "Gaussian": Schema("kernels.Gaussian", "omega"),
     "Laplacian": Schema("kernels.Laplacian", "omega"),
     "Matern": Schema("kernels.Matern", "omega nu"),
+    "MaternMixture": Schema("kernels.MaternMixture", "omega smooth rough"),
     "Periodic": Schema("kernels.Periodic", "period omega", Field("is_duration", "_is_duration")),
     "Custom": Schema("kernels.Custom", "f", Field("parameters", "_parameters")),
     "Sum": Schema("kernels.Sum", "kernels"),

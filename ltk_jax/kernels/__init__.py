@@ -13,6 +13,7 @@ from ltk_jax.kernels._families import (
 from ltk_jax.kernels._grams import gaussian, laplacian, linear, matern, polynomial
 from ltk_jax.kernels._kernel import Kernel
 from ltk_jax.kernels._kinds import Gaussian, Laplacian, Linear, Matern, Periodic, Polynomial
+from ltk_jax.kernels._mixture import MaternMixture
 from ltk_jax.kernels._transforms import (
     ArcsinhWarp,
     MonotoneWarp,
@@ -36,6 +37,7 @@ __all__ = [
     "LaplacianFamily",
     "Linear",
     "Matern",
+    "MaternMixture",
     "MonotoneWarp",
     "OnColumns",
     "Periodic",

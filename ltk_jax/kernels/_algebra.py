@@ -14,7 +14,7 @@ from ltk_jax._base.inputs import cast_scalar
 from ltk_jax._base.pytrees import pytree
 from ltk_jax.kernels._kernel import Kernel, Waves, require_single, shown
 from ltk_jax.kernels._measures import Pairs
-from ltk_jax.kernels._transforms import OnColumns, Wrapper, with_positions_as_leaves
+from ltk_jax.kernels._transforms import AtPositions, OnColumns, Wrapper, with_positions_as_leaves
 
 # This many terms of one form, each on its own columns, are summed by a loop.
 _LOOPED_TERMS = 3
@@ -66,13 +66,21 @@ class Sum(_Combination):
     _needs_brackets = True
 
     def _measured(self, pairs: Pairs) -> jax.Array:
-        forms: dict[Any, list[Kernel]] = {}
-        for place, term in enumerate(self.kernels):
-            leaves, structure = jax.tree.flatten(term := with_positions_as_leaves(term))
-            has_columns = any(isinstance(x, OnColumns) for x in self.kernels[place]._nodes())
-            form = (structure, *map(jnp.shape, leaves)) if has_columns else place
-            forms.setdefault(form, []).append(term)
-        return functools.reduce(operator.add, (_total(terms, pairs) for terms in forms.values()))
+        grams, factors = [], []
+        for terms in _by_form(self.kernels):
+            if len(terms) >= _LOOPED_TERMS:
+                grams.append(_looped_sum(terms, pairs))
+                continue
+            for term in terms:
+                # One product serves all the linear terms, though not with exact symmetry.
+                if pairs.roughly and pairs.Z is not None and (found := term._factors(pairs)):
+                    factors.append(found)
+                else:
+                    grams.append(term._gram(pairs))
+        if factors:
+            left, right = map(jnp.hstack, zip(*factors, strict=True))
+            grams.append(left @ right.T)
+        return functools.reduce(operator.add, grams)
 
     def _terms(self) -> list[Kernel]:
         return [term for kernel in self.kernels for term in kernel._terms()]
@@ -96,10 +104,19 @@ class Sum(_Combination):
         return [" + ".join(map(str, self.kernels))]
 
 
-def _total(terms: list[Kernel], pairs: Pairs) -> jax.Array:
-    """The sum of terms of one form. A loop keeps the program, and reverse mode's memory, small."""
-    if len(terms) < _LOOPED_TERMS:
-        return functools.reduce(operator.add, (term._gram(pairs) for term in terms))
+def _by_form(terms: tuple[Kernel, ...]) -> list[list[Kernel]]:
+    """The terms in groups, within which they differ only in their columns and their numbers."""
+    forms: dict[Any, list[Kernel]] = {}
+    for place, term in enumerate(terms):
+        has_columns = any(isinstance(node, OnColumns | AtPositions) for node in term._nodes())
+        leaves, structure = jax.tree.flatten(term := with_positions_as_leaves(term))
+        form = (structure, *map(jnp.shape, leaves)) if has_columns else place
+        forms.setdefault(form, []).append(term)
+    return list(forms.values())
+
+
+def _looped_sum(terms: list[Kernel], pairs: Pairs) -> jax.Array:
+    """A loop over terms of one form keeps the program, and reverse mode's memory, small."""
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def add(total: jax.Array, term: Kernel) -> tuple[jax.Array, None]:
@@ -154,6 +171,10 @@ class Scaled(Wrapper):
     def _measured(self, pairs: Pairs) -> jax.Array:
         require_single(self.kernel, "A multiple")
         return self.variance * self.kernel._gram(pairs)
+
+    def _factors(self, pairs: Pairs) -> tuple[jax.Array, jax.Array] | None:
+        found = self.kernel._factors(pairs)
+        return found and (self.variance * found[0], found[1])
 
     def _frequencies(self, key: jax.Array, rank: int, row: jax.Array) -> Any:
         return self.kernel._frequencies(key, rank, row)

@@ -76,8 +76,7 @@ class _Part:
     @property
     def measures(self) -> list[Measure | None]:
         """One for each column of `units`."""
-        nodes = (node for kernel in self.kernels for node in kernel._nodes())
-        return [node._measure if isinstance(node, Kind) else None for node in nodes]
+        return [node._measure for kernel in self.kernels for node in kernel._nodes()]
 
 
 class _View(NamedTuple):
@@ -239,7 +238,7 @@ def _parts(
 def _require_untransformed_distances(parts: Sequence[_Part]) -> None:
     for node in (node for part in parts for kernel in part.kernels for node in kernel._nodes()):
         inside = node._nodes() if isinstance(node, Transform) else ()
-        if any(isinstance(x, Kind) and x._measure.column_means for x in inside):
+        if any(x._measure and x._measure.column_means for x in inside):
             raise ValueError(
                 f"relative=True rescales a view's distances, but {node} measures its own. Give its "
                 "columns a view, or leave relative off."

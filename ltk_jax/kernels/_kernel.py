@@ -13,7 +13,7 @@ from ltk_jax._base.arrays import nan_if
 from ltk_jax._base.compiling import compiled, on_host_if_known
 from ltk_jax._base.frozen import Frozen
 from ltk_jax._base.inputs import Faults, cast, cast_scalar, is_traced, not_finite
-from ltk_jax.kernels._measures import Pairs
+from ltk_jax.kernels._measures import Measure, Pairs
 from ltk_jax.kernels._rows import (
     Header,
     as_matching_rows,
@@ -64,6 +64,8 @@ class Kernel(abc.ABC):
     _free: ClassVar[tuple[str, ...]] = ()
     # The fields that may hold more than one number.
     _arrays: ClassVar[tuple[str, ...]] = ()
+    # The measure that it is a function of, if it is. `relative=True` rescales a distance.
+    _measure: ClassVar[Measure | None] = None
     # Whether inner products may be taken about any origin once the kernel is centred.
     _centering_removes_origin: ClassVar[bool] = False
     # Whether its label is more than one call.
@@ -142,6 +144,10 @@ class Kernel(abc.ABC):
     def _gram(self, pairs: Pairs) -> jax.Array:
         """One kernel after `_cast` and `_resolve`, with no check."""
         return self._values(self._measured(pairs), False)[0]
+
+    def _factors(self, pairs: Pairs) -> tuple[jax.Array, jax.Array] | None:
+        """For a kernel of few features: L (m, r) and R (m', r), such that its `_gram` is L R'."""
+        return None
 
     @property
     def _count(self) -> int:

@@ -18,6 +18,7 @@ from ltk_jax.kernels._measures import (
     SQUARED_DISTANCE,
     Measure,
     Pairs,
+    rounded,
     sum_over_columns,
 )
 from ltk_jax.kernels._rows import Header, in_seconds
@@ -33,7 +34,8 @@ class Kind(Kernel):
 
     def _diagonals(self, squared_norms: Any) -> Any:
         """Its kernels of each row with itself, along a new first axis, in NumPy or in JAX."""
-        return self._values(squared_norms, False)
+        is_distance = self._measure.column_means is not None
+        return self._values(0 * squared_norms if is_distance else squared_norms, False)
 
 
 @pytree
@@ -46,6 +48,10 @@ class Linear(Kind):
 
     _measure = INNER_PRODUCT
     _centering_removes_origin = True
+
+    def _factors(self, pairs: Pairs) -> tuple[jax.Array, jax.Array]:
+        Z = pairs.X if pairs.Z is None else pairs.Z
+        return rounded(pairs.scaled(pairs.X)), rounded(pairs.scaled(Z))
 
 
 @pytree

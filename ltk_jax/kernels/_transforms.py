@@ -51,6 +51,9 @@ class Transform(Wrapper):
     def _values(self, measured: jax.Array, up_to_constant: bool) -> jax.Array:
         return self.kernel._values(measured, up_to_constant)
 
+    def _factors(self, pairs: Pairs) -> tuple[jax.Array, jax.Array] | None:
+        return self.kernel._factors(self._pairs(pairs))
+
     @property
     def _count(self) -> int:
         return self._children()[0]._count
@@ -160,7 +163,7 @@ class OnColumns(Transform):
 
 
 @pytree
-class _AtPositions(Transform):
+class AtPositions(Transform):
     """`OnColumns` whose positions are an array, so that a loop can run over several."""
 
     positions: Any
@@ -174,7 +177,7 @@ def with_positions_as_leaves(kernel: Kernel) -> Kernel:
     """For `_gram` alone: the same kernel, whose structure no longer tells its columns."""
     kernel = kernel._map_children(with_positions_as_leaves)
     if isinstance(kernel, OnColumns):
-        return _AtPositions(kernel.kernel, np.array(kernel._positions), kernel.scale)
+        return AtPositions(kernel.kernel, np.array(kernel._positions), kernel.scale)
     return kernel
 
 

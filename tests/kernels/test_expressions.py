@@ -24,6 +24,7 @@ from ltk_jax.kernels import (
     Laplacian,
     Linear,
     Matern,
+    MaternMixture,
     MonotoneWarp,
     Periodic,
     Polynomial,
@@ -77,6 +78,10 @@ CASES = {
     "length scales": (
         (Matern(1, 2.5) + Gaussian(0.5)).on(slice(None), SCALE),
         gp.Matern(1 / SCALE, nu=2.5) + gp.RBF(1 / SCALE),
+    ),
+    "mixture": (
+        MaternMixture(0.5, 2, 0.3) + 0.5 * Linear(),
+        2 * gp.Matern(2) + 0.3 * gp.Matern(2 / 3**0.5, nu=0.5) + 0.5 * gp.DotProduct(0),
     ),
     "periodic": (
         Periodic(1.3, 0.7).on([0, 2], scale=[3.0, 0.1]),
@@ -233,9 +238,9 @@ def test_an_expression_prints_by_the_names_of_columns():
 
 
 def test_the_terms_of_an_expression_add_up_to_it():
-    kernel = 3 * ArcsinhWarp(Gaussian(1) + Linear().on(0)).on([2, 1]) + Linear() * Linear()
+    kernel = 3 * ArcsinhWarp(MaternMixture(2, 3) + Linear().on(0)).on([2, 1]) + Linear() * Linear()
     terms = kernel._terms()
-    assert len(terms) == 3
+    assert len(terms) == 4
     np.testing.assert_allclose(sum(term(X, Z) for term in terms), kernel(X, Z))
 
 
@@ -296,7 +301,10 @@ def test_relative_rates_hold_inside_an_expression():
 
 
 def test_fourier_features_approach_an_expression():
-    first, second = Periodic(1.3).on(0, 5.0) + 0.5 * Matern(1), Laplacian(0.2) + Gaussian(2)
+    first, second = (
+        Periodic(1.3).on(0, 5.0) + MaternMixture(1, 0.3, 0.2),
+        Laplacian(0.2) + Gaussian(2),
+    )
     kernel = 0.3 * first * ArcsinhWarp(second, 1, 0.5).on([1, 2], [2, 0.5])
     features = make_feature_map(X, kernel, 40000, method="fourier").kernels(X).features[0]
     np.testing.assert_allclose(features.T @ features, kernel(X), atol=5 / 40000**0.5)

@@ -84,6 +84,12 @@ def test_nystroem_at_full_rank_is_exact(options):
     np.testing.assert_allclose(parts, bank.grams(NEW) @ Y, atol=1e-5)
 
 
+def test_nystroem_takes_wide_rows_that_are_near_copies_in_float32():
+    rows = (X[np.arange(30) % 3] + 1e-4 * X).astype(np.float32)
+    features = make_feature_map(rows, Matern(1, nu=0.5), 20).kernels(rows).features[0]
+    np.testing.assert_allclose(features.T @ features, Matern(1, nu=0.5)(rows), atol=5e-3)
+
+
 def test_fourier_features_approach_their_kernels():
     kinds = [Gaussian([0.3, 2]), Laplacian(0.5), Matern(1, nu=0.5), Matern(2, nu=2.5)]
     options = {"views": [[0], [1, 2, 3]], "relative": True}
