@@ -13,7 +13,7 @@ from ltk_jax._base.arrays import root
 from ltk_jax._base.inputs import cast_scalar
 from ltk_jax._base.pytrees import pytree
 from ltk_jax.kernels._kernel import Kernel, Waves, require_single, shown
-from ltk_jax.kernels._measures import Pairs
+from ltk_jax.kernels._measures import RowPairs
 from ltk_jax.kernels._transforms import AtPositions, OnColumns, Wrapper, with_positions_as_leaves
 
 # This many terms of one form, each on its own columns, are summed by a loop.
@@ -48,7 +48,7 @@ class _Combination(Kernel):
         keys = jax.random.split(key, len(self.kernels))
         return [x._frequencies(key, rank, row) for x, key in zip(self.kernels, keys, strict=True)]
 
-    def _each_waves(self, frequencies: Any, pairs: Pairs) -> Any:
+    def _each_waves(self, frequencies: Any, pairs: RowPairs) -> Any:
         """The amplitudes of all its kernels, and their angles."""
         waves = (x._waves(w, pairs) for x, w in zip(self.kernels, frequencies, strict=True))
         return zip(*waves, strict=True)
@@ -65,7 +65,7 @@ class Sum(_Combination):
 
     _needs_brackets = True
 
-    def _measured(self, pairs: Pairs) -> jax.Array:
+    def _measured(self, pairs: RowPairs) -> jax.Array:
         grams, factors = [], []
         for terms in _by_form(self.kernels):
             if len(terms) >= _LOOPED_TERMS:
@@ -92,7 +92,7 @@ class Sum(_Combination):
         owners = (order[:, None] % len(self.kernels)).astype(row.dtype)
         return owners, super()._frequencies(third, rank, row)
 
-    def _waves(self, frequencies: Any, pairs: Pairs) -> Waves:
+    def _waves(self, frequencies: Any, pairs: RowPairs) -> Waves:
         owners, n = frequencies[0], len(self.kernels)
         amplitudes, angles = (
             sum(jnp.where(owners == j, value, 0) for j, value in enumerate(values))
@@ -115,7 +115,7 @@ def _by_form(terms: tuple[Kernel, ...]) -> list[list[Kernel]]:
     return list(forms.values())
 
 
-def _looped_sum(terms: list[Kernel], pairs: Pairs) -> jax.Array:
+def _looped_sum(terms: list[Kernel], pairs: RowPairs) -> jax.Array:
     """A loop over terms of one form keeps the program, and reverse mode's memory, small."""
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
@@ -137,10 +137,10 @@ class Product(_Combination):
 
     _needs_brackets = True
 
-    def _measured(self, pairs: Pairs) -> jax.Array:
+    def _measured(self, pairs: RowPairs) -> jax.Array:
         return functools.reduce(operator.mul, (kernel._gram(pairs) for kernel in self.kernels))
 
-    def _waves(self, frequencies: Any, pairs: Pairs) -> Waves:
+    def _waves(self, frequencies: Any, pairs: RowPairs) -> Waves:
         amplitudes, angles = self._each_waves(frequencies, pairs)
         return functools.reduce(operator.mul, amplitudes), functools.reduce(operator.add, angles)
 
@@ -168,18 +168,18 @@ class Scaled(Wrapper):
         cast_scalar(variance, "A kernel's factor", jnp.float32)
         return cls(kernel, variance)
 
-    def _measured(self, pairs: Pairs) -> jax.Array:
+    def _measured(self, pairs: RowPairs) -> jax.Array:
         require_single(self.kernel, "A multiple")
         return self.variance * self.kernel._gram(pairs)
 
-    def _factors(self, pairs: Pairs) -> tuple[jax.Array, jax.Array] | None:
+    def _factors(self, pairs: RowPairs) -> tuple[jax.Array, jax.Array] | None:
         found = self.kernel._factors(pairs)
         return found and (self.variance * found[0], found[1])
 
     def _frequencies(self, key: jax.Array, rank: int, row: jax.Array) -> Any:
         return self.kernel._frequencies(key, rank, row)
 
-    def _waves(self, frequencies: Any, pairs: Pairs) -> Waves:
+    def _waves(self, frequencies: Any, pairs: RowPairs) -> Waves:
         amplitudes, angles = self.kernel._waves(frequencies, pairs)
         return root(self.variance) * amplitudes, angles
 

@@ -23,7 +23,7 @@ from ltk_jax.kernels._kernel import Kernel, merged
 from ltk_jax.kernels._kinds import Kind
 from ltk_jax.kernels._measures import (
     Measure,
-    Pairs,
+    RowPairs,
     compiled_for_pairs,
     inverse_mean_distances,
     range_faults,
@@ -345,10 +345,12 @@ def _on_view(bank: Bank, view: _View, function: Callable[[jax.Array], Any]) -> A
     return jax.lax.switch(jnp.asarray(branch)[view.turn], branches)
 
 
-def _pairs(view: _View, positions: jax.Array, X: jax.Array, Z: Any, roughly: bool = False) -> Pairs:
+def _pairs(
+    view: _View, positions: jax.Array, X: jax.Array, Z: Any, roughly: bool = False
+) -> RowPairs:
     units = zip(view.part.measures, view.part.units[view.turn], strict=True)
     roughly = roughly and len(positions) > _NARROW
-    pairs = Pairs(X, Z, units={x: unit for x, unit in units if x}, roughly=roughly)
+    pairs = RowPairs(X, Z, units={x: unit for x, unit in units if x}, roughly=roughly)
     return pairs.map(lambda rows: _take_columns(rows, positions), None)
 
 

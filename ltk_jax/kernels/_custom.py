@@ -11,7 +11,7 @@ from jax import lax
 from ltk_jax._base.inputs import cast
 from ltk_jax._base.pytrees import pytree, static
 from ltk_jax.kernels._kernel import Kernel, label
-from ltk_jax.kernels._measures import Pairs, rounded
+from ltk_jax.kernels._measures import RowPairs, rounded
 
 # Intermediate arrays of this many entries count as small.
 CHUNK_ENTRIES = 2**21
@@ -62,7 +62,7 @@ class Custom(Kernel):
     def _labels(self) -> list[str]:
         return [label(getattr(self.f, "__name__", "custom"), **self._parameters)]
 
-    def _measured(self, pairs: Pairs) -> jax.Array:
+    def _measured(self, pairs: RowPairs) -> jax.Array:
         rows = pairs.map(lambda rows: rounded(pairs.scaled(rows)), None)
         return on_pairs(functools.partial(self.f, **self._parameters), rows.X, rows.Z)
 

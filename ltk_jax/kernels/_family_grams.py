@@ -12,7 +12,7 @@ from ltk_jax._base.compiling import product
 from ltk_jax._base.pytrees import pytree, static, with_leaves
 from ltk_jax.kernels._custom import by_rows, on_pairs
 from ltk_jax.kernels._kernel import Kernel
-from ltk_jax.kernels._measures import Pairs, squared_distances_by_product
+from ltk_jax.kernels._measures import RowPairs, squared_distances_by_product
 
 # Up to this many distance matrices are summed inside the exponential's own loop.
 _FUSED_BLOCKS = 4
@@ -125,10 +125,10 @@ class ExpressionGrams:
         return False
 
     def __call__(self, omega: jax.Array) -> jax.Array:
-        return kernel_at(self.kernel, self.names, omega)._gram(Pairs(self.X, self.Z))
+        return kernel_at(self.kernel, self.names, omega)._gram(RowPairs(self.X, self.Z))
 
     def diagonal(self, omega: jax.Array) -> jax.Array:
-        return kernel_at(self.kernel, self.names, omega)._gram(Pairs(self.X, None))
+        return kernel_at(self.kernel, self.names, omega)._gram(RowPairs(self.X, None))
 
 
 def kernel_at(kernel: Kernel, names: tuple[str, ...], omega: Any) -> Kernel:

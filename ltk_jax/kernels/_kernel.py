@@ -13,7 +13,7 @@ from ltk_jax._base.arrays import nan_if
 from ltk_jax._base.compiling import compiled, on_host_if_known
 from ltk_jax._base.frozen import Frozen
 from ltk_jax._base.inputs import Faults, cast, cast_scalar, is_traced, not_finite
-from ltk_jax.kernels._measures import Measure, Pairs
+from ltk_jax.kernels._measures import Measure, RowPairs
 from ltk_jax.kernels._rows import (
     Header,
     as_matching_rows,
@@ -131,7 +131,7 @@ class Kernel(abc.ABC):
     # Evaluating. It has two stages, so that the kernels of a list share the first.
 
     @abc.abstractmethod
-    def _measured(self, pairs: Pairs) -> jax.Array:
+    def _measured(self, pairs: RowPairs) -> jax.Array:
         """A number for each pair of rows: the kernel, or what `_values` makes it from."""
 
     def _values(self, measured: jax.Array, up_to_constant: bool) -> jax.Array:
@@ -141,11 +141,11 @@ class Kernel(abc.ABC):
         """
         return measured[None]
 
-    def _gram(self, pairs: Pairs) -> jax.Array:
+    def _gram(self, pairs: RowPairs) -> jax.Array:
         """One kernel after `_cast` and `_resolve`, with no check."""
         return self._values(self._measured(pairs), False)[0]
 
-    def _factors(self, pairs: Pairs) -> tuple[jax.Array, jax.Array] | None:
+    def _factors(self, pairs: RowPairs) -> tuple[jax.Array, jax.Array] | None:
         """For a kernel of few features: L (m, r) and R (m', r), such that its `_gram` is L R'."""
         return None
 
@@ -164,7 +164,7 @@ class Kernel(abc.ABC):
             f'{type(self).__name__} has no random Fourier features. Use method="nystroem".'
         )
 
-    def _waves(self, frequencies: Any, pairs: Pairs) -> Waves:
+    def _waves(self, frequencies: Any, pairs: RowPairs) -> Waves:
         """The features' waves at the rows `pairs.X`, about the origin `pairs.Z`, (1, d)."""
         raise NotImplementedError
 
@@ -299,7 +299,7 @@ def _input_faults(kernel: Kernel, X: Any, Z: Any) -> Faults:
 @compiled("what", measures_pairs=True)
 def _evaluate(kernel: Kernel, X: Any, Z: Any, refused: jax.Array | None, what: str) -> jax.Array:
     others = None if what == "diagonal" else X if Z is None else Z
-    values = kernel._gram(Pairs(X, others, roughly=what == "rough gram"))
+    values = kernel._gram(RowPairs(X, others, roughly=what == "rough gram"))
     return values if refused is None else nan_if(refused, values, (kernel, X, Z))
 
 

@@ -17,7 +17,7 @@ from ltk_jax.kernels._measures import (
     MANHATTAN_DISTANCE,
     SQUARED_DISTANCE,
     Measure,
-    Pairs,
+    RowPairs,
     rounded,
     sum_over_columns,
 )
@@ -29,7 +29,7 @@ class Kind(Kernel):
 
     _measure: ClassVar[Measure]
 
-    def _measured(self, pairs: Pairs) -> jax.Array:
+    def _measured(self, pairs: RowPairs) -> jax.Array:
         return pairs.measure(self._measure)
 
     def _diagonals(self, squared_norms: Any) -> Any:
@@ -49,7 +49,7 @@ class Linear(Kind):
     _measure = INNER_PRODUCT
     _centering_removes_origin = True
 
-    def _factors(self, pairs: Pairs) -> tuple[jax.Array, jax.Array]:
+    def _factors(self, pairs: RowPairs) -> tuple[jax.Array, jax.Array]:
         Z = pairs.X if pairs.Z is None else pairs.Z
         return rounded(pairs.scaled(pairs.X)), rounded(pairs.scaled(Z))
 
@@ -141,7 +141,7 @@ class _Stationary(Kind, _Decaying):
         """What each kernel multiplies its `_frequencies` by, for a distance times `unit`."""
         raise NotImplementedError
 
-    def _waves(self, frequencies: Any, pairs: Pairs) -> Waves:
+    def _waves(self, frequencies: Any, pairs: RowPairs) -> Waves:
         angles = frequencies @ pairs.scaled(pairs.X - pairs.Z).T  # type: ignore[operator]
         return 1, _outer(self._stretches(pairs.units.get(self._measure, 1)), angles)
 
@@ -286,7 +286,7 @@ class Periodic(_Decaying):
             period = f"{shown(period / _SECONDS[unit])} {unit}"
         return label("periodic", period=period, omega=omega)
 
-    def _measured(self, pairs: Pairs) -> jax.Array:
+    def _measured(self, pairs: RowPairs) -> jax.Array:
         if pairs.Z is None:
             return jnp.zeros(pairs.shape, pairs.X.dtype)
 
@@ -301,7 +301,7 @@ class Periodic(_Decaying):
     def _frequencies(self, key: jax.Array, rank: int, row: jax.Array) -> jax.Array:
         return jax.random.normal(key, (rank, 2 * row.shape[1]), row.dtype)
 
-    def _waves(self, frequencies: Any, pairs: Pairs) -> Waves:
+    def _waves(self, frequencies: Any, pairs: RowPairs) -> Waves:
         phases = 2 * jnp.pi / self.period * (pairs.X - pairs.Z)  # type: ignore[operator]
         circle = jnp.hstack([jnp.cos(phases), jnp.sin(phases)])
         return 1, _outer(root(self.omega), frequencies @ circle.T)

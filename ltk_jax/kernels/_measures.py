@@ -45,7 +45,7 @@ class Measure(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Pairs:
+class RowPairs:
     """The rows that a kernel is evaluated on. Each measure is taken once, whoever asks for it.
 
     Attributes:

@@ -10,7 +10,7 @@ from ltk_jax._base.pytrees import pytree
 from ltk_jax.kernels._algebra import Scaled, Sum
 from ltk_jax.kernels._kernel import Kernel, Waves, label
 from ltk_jax.kernels._kinds import Matern
-from ltk_jax.kernels._measures import SQUARED_DISTANCE, Pairs
+from ltk_jax.kernels._measures import SQUARED_DISTANCE, RowPairs
 
 
 @pytree
@@ -31,7 +31,7 @@ class MaternMixture(Kernel):
     _positive = "omega", "smooth", "rough"
     _measure = SQUARED_DISTANCE
 
-    def _measured(self, pairs: Pairs) -> jax.Array:
+    def _measured(self, pairs: RowPairs) -> jax.Array:
         t = jnp.minimum(3**0.5 * self.omega * root(pairs.measure(SQUARED_DISTANCE)), 1000)
         return (self.smooth * (1 + t) + self.rough) * jnp.exp(-t)
 
@@ -42,7 +42,7 @@ class MaternMixture(Kernel):
     def _frequencies(self, key: jax.Array, rank: int, row: jax.Array) -> Any:
         return Sum(tuple(self._terms()))._frequencies(key, rank, row)
 
-    def _waves(self, frequencies: Any, pairs: Pairs) -> Waves:
+    def _waves(self, frequencies: Any, pairs: RowPairs) -> Waves:
         return Sum(tuple(self._terms()))._cast(pairs.X.dtype)._waves(frequencies, pairs)
 
     def _labels(self) -> list[str]:

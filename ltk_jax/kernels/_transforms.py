@@ -12,7 +12,7 @@ from ltk_jax._base.arrays import divide, namespace
 from ltk_jax._base.frozen import Frozen
 from ltk_jax._base.pytrees import pytree, static
 from ltk_jax.kernels._kernel import Kernel, Waves, entries, shown
-from ltk_jax.kernels._measures import Pairs, rounded
+from ltk_jax.kernels._measures import RowPairs, rounded
 from ltk_jax.kernels._rows import Header, resolve_columns
 
 _SHOWN_COLUMNS = 12
@@ -42,16 +42,16 @@ class Transform(Wrapper):
     _name: ClassVar[str]
 
     @abc.abstractmethod
-    def _pairs(self, pairs: Pairs) -> Pairs:
+    def _pairs(self, pairs: RowPairs) -> RowPairs:
         """The rows that `kernel` sees."""
 
-    def _measured(self, pairs: Pairs) -> jax.Array:
+    def _measured(self, pairs: RowPairs) -> jax.Array:
         return self.kernel._measured(self._pairs(pairs))
 
     def _values(self, measured: jax.Array, up_to_constant: bool) -> jax.Array:
         return self.kernel._values(measured, up_to_constant)
 
-    def _factors(self, pairs: Pairs) -> tuple[jax.Array, jax.Array] | None:
+    def _factors(self, pairs: RowPairs) -> tuple[jax.Array, jax.Array] | None:
         return self.kernel._factors(self._pairs(pairs))
 
     @property
@@ -62,9 +62,9 @@ class Transform(Wrapper):
         return self.kernel._in_turns()
 
     def _frequencies(self, key: jax.Array, rank: int, row: jax.Array) -> Any:
-        return self.kernel._frequencies(key, rank, self._pairs(Pairs(row, None)).X)
+        return self.kernel._frequencies(key, rank, self._pairs(RowPairs(row, None)).X)
 
-    def _waves(self, frequencies: Any, pairs: Pairs) -> Waves:
+    def _waves(self, frequencies: Any, pairs: RowPairs) -> Waves:
         return self.kernel._waves(frequencies, self._pairs(pairs))
 
     def _reads(self, width: int) -> set[int]:
@@ -85,7 +85,7 @@ class Transform(Wrapper):
         return [f"{self._name}({inner})" for inner in self.kernel._labels()]
 
 
-def _selected(pairs: Pairs, positions: Any, scale: jax.Array) -> Pairs:
+def _selected(pairs: RowPairs, positions: Any, scale: jax.Array) -> RowPairs:
     """The scale waits in `pairs`, so that a period and the digits of a time are untouched by it."""
     outer = 1 if pairs.scale is None else pairs.scale[positions]
     is_whole = isinstance(positions, np.ndarray) and np.array_equal(
@@ -142,7 +142,7 @@ class OnColumns(Transform):
     def _reads(self, width: int) -> set[int]:
         return set(self._positions or ())
 
-    def _pairs(self, pairs: Pairs) -> Pairs:
+    def _pairs(self, pairs: RowPairs) -> RowPairs:
         return _selected(pairs, np.array(self._positions), self.scale)
 
     def _labels(self) -> list[str]:
@@ -169,7 +169,7 @@ class AtPositions(Transform):
     positions: Any
     scale: Any
 
-    def _pairs(self, pairs: Pairs) -> Pairs:
+    def _pairs(self, pairs: RowPairs) -> RowPairs:
         return _selected(pairs, self.positions, self.scale)
 
 
@@ -192,7 +192,7 @@ class _NewColumns(Transform):
     def _header(self, header: Header) -> Header:
         """The columns that it gives, once its shapes are checked against those that it takes."""
 
-    def _pairs(self, pairs: Pairs) -> Pairs:
+    def _pairs(self, pairs: RowPairs) -> RowPairs:
         return pairs.map(lambda rows: self._map(pairs.scaled(rows)), None)
 
     def _resolve(self, header: Header) -> Self:
