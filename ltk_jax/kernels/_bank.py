@@ -184,16 +184,17 @@ def make_bank(
         rows = without_rounding_noise(rows, X)
     bank = Bank(rows, view_names, columns, header.names, bool(center), normalize, parts)
     rows, units, training = _learn(bank, relative=bool(relative))
-    bank = _with(dataclasses.replace(bank, X=jax.device_put(rows, device)), "units", units)
+    bank = dataclasses.replace(bank, X=jax.device_put(rows, device))
+    bank = _with(bank, "units", jax.device_put(units))
     raise_first(_faults(bank))
     if center or not all(part.is_padded for part in parts):
-        training = _training_statistics(bank)
-    return _with(bank, "training", training)
+        return _with(bank, "training", _training_statistics(bank))
+    return _with(bank, "training", jax.device_put(training))
 
 
 def _with(bank: Bank, name: str, values: Sequence[Any]) -> Bank:
     """With one of `values` in each of its parts."""
-    pairs = zip(bank._parts, jax.device_put(values), strict=True)
+    pairs = zip(bank._parts, values, strict=True)
     parts = tuple(dataclasses.replace(part, **{name: value}) for part, value in pairs)
     return dataclasses.replace(bank, _parts=parts)
 

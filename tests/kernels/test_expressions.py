@@ -284,6 +284,19 @@ def test_each_view_has_its_own_kernels_in_every_form():
     np.testing.assert_allclose(parts, new @ X, atol=1e-4)
 
 
+@pytest.mark.parametrize("center", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_a_bank_of_expressions_has_derivatives(center):
+    def entry(t):
+        kernels = {"x0": Periodic(t) * Gaussian(0.1), "x1": Gaussian(t)}
+        rows = X[:, :2] + t * X[:, 1:]
+        bank = make_bank(rows, kernels, views="columns", relative=True, center=center)
+        return bank.grams()[:, 0, 1].sum()
+
+    both = jax.jit(jax.value_and_grad(entry))
+    expected = (both(2 + 1e-6)[0] - both(2 - 1e-6)[0]) / 2e-6
+    np.testing.assert_allclose(both(2.0)[1], expected, rtol=1e-6)
+
+
 def test_a_custom_kernel_sees_no_padding():
     kernel = Custom(lambda x, z: jnp.mean(x * z))
     bank = make_bank(X, kernel, views=[[0, 1], [2, 1], [0, 1, 2]], normalize="trace")
