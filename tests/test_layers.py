@@ -15,9 +15,10 @@ LAYERS = """
     _duality penalty
     operators
     tasks
-    _mkl _evidence
+    _mkl _evidence _selection
     _sparse _continuous _multitask
-    dual _io datasets estimators
+    dual datasets estimators
+    _io
     tuning
     plot
     __init__

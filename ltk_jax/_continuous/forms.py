@@ -16,7 +16,7 @@ _LANES = 16
 _PAIRS_AT_ONCE = 8192  # so that their terms stay in the cache, for every lane
 
 
-class Form(NamedTuple):
+class QuadraticForm(NamedTuple):
     """The value and the slope at a position, and at how many to take them under one `vmap`."""
 
     value_and_slope: Callable[[jax.Array], tuple[jax.Array, jax.Array]]
@@ -39,12 +39,14 @@ def pairs_of_rows(
     return distances[:, rows, partners], products
 
 
-def make_form(domain: Domain, coef: jax.Array) -> Form:
+def make_form(domain: Domain, coef: jax.Array) -> QuadraticForm:
     """With a few blocks, all lanes share one pass over the distinct pairs, and form no Gram."""
     m = len(coef)
     if not isinstance(domain.grams, BlockGrams):
         lanes = max(1, min(CHUNK_ENTRIES // 32 // m**2, _LANES))
-        return Form(jax.value_and_grad(lambda position: domain.form(position, coef)), lanes)
+        return QuadraticForm(
+            jax.value_and_grad(lambda position: domain.form(position, coef)), lanes
+        )
 
     distances, turns = domain.grams.distances, max(1, math.ceil(m * (m // 2) / _PAIRS_AT_ONCE))
     shifts = max(1, math.ceil(m // 2 / turns))
@@ -63,4 +65,4 @@ def make_form(domain: Domain, coef: jax.Array) -> Form:
         (value, slope), _ = lax.scan(add, (jnp.sum(coef**2), jnp.zeros_like(rates)), pairs)
         return value, pull_back(slope)[0]
 
-    return Form(value_and_slope, _LANES)
+    return QuadraticForm(value_and_slope, _LANES)

@@ -9,7 +9,7 @@ from jax import lax
 
 from ltk_jax._base.pytrees import select
 from ltk_jax._continuous.certificate import bound_form, survey_form
-from ltk_jax._continuous.forms import Form, make_form
+from ltk_jax._continuous.forms import QuadraticForm, make_form
 from ltk_jax._continuous.problem import Catalogue, Domain, ParameterBox
 from ltk_jax._continuous.starts import best_samples, scattered
 from ltk_jax._numerics.ascent import Ascent
@@ -78,7 +78,7 @@ def enumerate_all(domain: Domain, coef: jax.Array) -> tuple[Peaks, jax.Array]:
 
 def climb(
     domain: Domain,
-    form: Form,
+    form: QuadraticForm,
     starts: jax.Array,
     wanted: jax.Array,
     negligible: Callable[[jax.Array], jax.Array],

@@ -5,13 +5,13 @@ import jax.numpy as jnp
 from jax import lax
 
 from ltk_jax._base.arrays import root
-from ltk_jax._continuous.forms import Form
+from ltk_jax._continuous.forms import QuadraticForm
 
 _SCREENED_PER_START = 16
 _FEW_DIMENSIONS = 8
 
 
-def best_samples(form: Form, key: jax.Array, count: int, like: jax.Array) -> jax.Array:
+def best_samples(form: QuadraticForm, key: jax.Array, count: int, like: jax.Array) -> jax.Array:
     """The best of each of `count` groups of points; NaN if a kernel there is not finite.
 
     The best overall would all lie on one hill. `like` is any position.

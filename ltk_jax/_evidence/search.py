@@ -1,7 +1,7 @@
 """The search: L-BFGS on the log evidence plus the log prior, and then a test of each view."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +10,7 @@ from jax import lax
 
 from ltk_jax._base.arrays import divide, namespace
 from ltk_jax._base.compiling import compiled, is_eager
-from ltk_jax._base.pytrees import pytree, select, static
-from ltk_jax._evidence.criterion import log_evidence
+from ltk_jax._base.pytrees import pytree, select
 from ltk_jax._evidence.kernel import (
     ChosenKernel,
     Stacks,
@@ -23,6 +22,7 @@ from ltk_jax._evidence.kernel import (
 from ltk_jax._evidence.parameters import Parameters, ViewColumns, make_parameters
 from ltk_jax._numerics import implicit
 from ltk_jax._numerics.ascent import Ascent
+from ltk_jax._ridge.system import Ridge
 
 MOST_ROWS, MAX_ITER, TOL = 2048, 30, 0.02
 # Rows are taken in independent blocks of this size at most, and smaller ones if views are many.
@@ -33,40 +33,61 @@ _WORTH_OF_A_VIEW = 3.0
 _STRIDE, _REACH = 2.0, 24.0
 
 
+class Blocks(NamedTuple):
+    """Standardised rows, (m, ...), or with a first axis over independent blocks of them.
+
+    Attributes:
+        X, y, weight: The rows, the targets (m, k), and weights of about 1, or 0.
+        basis: Columns that span all that is not penalised.
+        importance, groups: Each row's weight in a held-out error, and its group. With an
+            importance, that error is the criterion: the likelihood would read a weight as a
+            precision, and a group's rows as independent. They sum to the rows' worth.
+    """
+
+    X: Any
+    y: Any
+    weight: Any
+    basis: Any
+    importance: Any = None
+    groups: Any = None
+
+
 @pytree
 class Posterior:
-    """The standardised rows, y and weights, each with a first axis over blocks; and the priors."""
-
-    X: jax.Array
-    y: jax.Array
-    weight: jax.Array
+    blocks: Blocks
     parameters: Parameters
-    fit_intercept: bool = static()
-    n_covariates: int = static()
 
     def each_block(self, function: Callable[..., Any], *more: jax.Array) -> Any:
-        """`function(X, y, weight, *more)`, stacked."""
-        blocks = self.X, self.y, self.weight, *more
-        if len(self.X) == 1:
-            return jax.tree.map(lambda x: x[None], function(*(x[0] for x in blocks)))
-        return lax.map(lambda block: function(*block), blocks)
+        """`function(block, *more)`, stacked."""
+        given = self.blocks, *more
+        if len(self.blocks.X) == 1:
+            return jax.tree.map(lambda x: x[None], function(*jax.tree.map(lambda x: x[0], given)))
+        return lax.map(lambda block: function(*block), given)
 
     def kernels(self, moves: jax.Array) -> tuple[Stacks, jax.Array]:
         """With their gamma, which stays large enough for a fit to be certified."""
         stacks, noise = self.parameters.at(moves)
-        rows, weight = lax.collapse(self.X, 0, 2), self.weight.ravel()
+        rows, weight = lax.collapse(self.blocks.X, 0, 2), self.blocks.weight.ravel()
         sizes = by_view(lambda view: jnp.sum(view.diagonals(rows) @ weight), stacks)
         floor = 10 * jnp.finfo(noise.dtype).eps ** 0.5
         return stacks, noise + floor * divide(jnp.sum(sizes), jnp.sum(weight))
 
     def evidence(self, grams: jax.Array, gamma: jax.Array) -> jax.Array:
-        def of_block(_: Any, y: jax.Array, weight: jax.Array, gram: jax.Array) -> jax.Array:
-            return log_evidence(gram, y, weight, gamma, self.fit_intercept, self.n_covariates)
+        def of_block(block: Blocks, gram: jax.Array) -> jax.Array:
+            ridge = Ridge.of(gram, block.weight, gamma, block.basis)
+            if block.importance is None:
+                return ridge.log_evidence(block.y)
+            errors = ridge.held_out(ridge.residuals(block.y), block.groups)[0]
+            return jnp.sum(block.importance @ errors**2)
 
-        return jnp.sum(self.each_block(of_block, grams))
+        total, importance = jnp.sum(self.each_block(of_block, grams)), self.blocks.importance
+        if importance is None:
+            return total
+        count = jnp.sum(importance) * self.blocks.y.shape[-1]
+        return -count / 2 * (1 + jnp.log(2 * jnp.pi * total / count + jnp.finfo(total.dtype).tiny))
 
     def grams(self, stacks: Stacks) -> jax.Array:
-        return self.each_block(lambda X, *_: total_gram(stacks, X, X))
+        return self.each_block(lambda block: total_gram(stacks, block.X, block.X))
 
 
 def _log_posterior(moves: jax.Array, posterior: Posterior) -> jax.Array:
@@ -103,7 +124,7 @@ def _worth_keeping(posterior: Posterior, moves: jax.Array, variances: jax.Array)
 
     def visit(old: tuple, view: ViewKernels) -> tuple:
         kept, is_noise, grams, evidence = old
-        grams -= posterior.each_block(lambda X, *_: view.gram(X, X))
+        grams -= posterior.each_block(lambda block: view.gram(block.X, block.X))
         gammas = gamma + is_noise @ variances + np.array([0, 1]) * variances[view.view]
         values = jnp.nan_to_num(
             lax.map(lambda x: posterior.evidence(grams, x), gammas), nan=-np.inf
@@ -130,8 +151,8 @@ def _finish(posterior: Posterior, climb: Any, max_iter: jax.Array, eager: bool) 
         moves = implicit.stationary_point(_log_posterior, inverse_hessian, moves, posterior)
         height = implicit.optimal_value(_log_posterior, climb.height, moves, posterior)
         evidence = height + jnp.sum(posterior.parameters.prior_costs(moves))
-    (stacks, gamma), X = posterior.kernels(moves), posterior.X[0]
-    share = divide(posterior.weight[0], jnp.sum(posterior.weight[0]))
+    (stacks, gamma), X = posterior.kernels(moves), posterior.blocks.X[0]
+    share = divide(posterior.blocks.weight[0, :, None], jnp.sum(posterior.blocks.weight[0]))
 
     def variance(view: ViewKernels) -> jax.Array:
         size = view.diagonals(X) @ share[:, 0]
@@ -159,31 +180,32 @@ def _finish(posterior: Posterior, climb: Any, max_iter: jax.Array, eager: bool) 
 
 
 def search(
-    data: Sequence[Any],
+    data: Blocks,
     views: Sequence[ViewColumns],
     *,
-    fit_intercept: bool,
     deviation: float,
-    n_covariates: int = 0,
     tol: Any = TOL,
     max_iter: Any = MAX_ITER,
     round_size: Callable[[int], int] = int,
     round_width: Callable[[int], int] = int,
     report: Callable[[], Any] = lambda: None,
 ) -> ChosenKernel:
-    """`data` is X (m, D) and y (m, k), both standardised, and weights (m,) of about 1, or 0.
+    """Adjacent rows share a block.
 
-    The last `n_covariates` columns of y are as in `log_evidence`.
     An eager search makes a call for each evaluation, so that it can `report` and be interrupted.
     """
-    (X, y, weight), m, dtype = data, len(data[0]), data[0].dtype
+    m, dtype = len(data.X), data.X.dtype
     n_blocks = -(
         -m // max(_BLOCK // 4, int(_BLOCK * min(1, _VIEWS_OF_A_BLOCK / len(views)) ** 0.5))
     )
-    rows = np.arange(n_blocks * round_size(-(-m // n_blocks))).reshape(-1, n_blocks).T
-    weight = namespace(weight).where(rows < m, weight[rows % m], 0)[..., None]
-    parameters = make_parameters(views, deviation, dtype, round_width)
-    posterior = Posterior(X[rows % m], y[rows % m], weight, parameters, fit_intercept, n_covariates)
+    size = -(-m // n_blocks)
+    rows = size * np.arange(n_blocks)[:, None] + np.arange(round_size(size))
+    is_real = (rows < m) & (np.arange(rows.shape[1]) < size)
+    blocks = jax.tree.map(lambda x: x[rows % m], data)
+    blocks = blocks._replace(weight=blocks.weight * is_real)
+    if blocks.importance is not None:
+        blocks = blocks._replace(importance=blocks.importance * is_real)
+    posterior = Posterior(blocks, make_parameters(views, deviation, dtype, round_width))
     xp = namespace(tol, max_iter)
     given = jax.device_put((posterior, xp.asarray(tol, dtype), xp.asarray(max_iter, np.int32)))
     if eager := is_eager():

@@ -95,6 +95,7 @@ class Encoder:
         self.arrays: list[np.ndarray] = []
         self.needs: dict[str, Any] = {}
         self._open: set[int] = set()
+        self._numbers: dict[int, int] = {}  # by identity, so that a shared array is stored once
 
     def encode(self, value: Any, where: str) -> Any:
         """`where` names the value in messages."""
@@ -171,8 +172,9 @@ class Encoder:
         if array.dtype.isbuiltin == 2:  # Such as bfloat16, of which NumPy's format has no notion.
             self.arrays.append(array.view(f"u{array.itemsize}"))
             return {tag: [number, array.dtype.name]}
-        self.arrays.append(array)
-        return {tag: number}
+        if self._numbers.setdefault(id(array), number) == number:
+            self.arrays.append(array)
+        return {tag: self._numbers[id(array)]}
 
 
 def _parts(value: Any) -> tuple[str, Any] | None:

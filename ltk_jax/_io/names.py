@@ -76,6 +76,17 @@ def _old_coding(function: str) -> Any:
     return lambda saved: pkgutil.resolve_name(f"ltk_jax._io.old_codings:{function}")(saved)
 
 
+def _old_estimator(name: str) -> Field:
+    """An attribute that earlier files lack, by the function of that name in old_estimators.py."""
+    path = f"ltk_jax._io.old_estimators:{name}"
+    saved_as = {"covariates": "unpenalized"}.get(name, name)
+    return Field(f"{saved_as}_", f"_{name}_", lambda saved: pkgutil.resolve_name(path)(saved))
+
+
+def _retired(names: str) -> list[Field]:
+    return [Field(name, None) for name in names.split()]
+
+
 def _names_in(saved: Mapping[str, Any]) -> tuple[str, ...] | None:
     return tuple(saved["feature_names_in_"]) if "feature_names_in_" in saved else None
 
@@ -91,42 +102,36 @@ _TASK_RESULT = (
     Field("column_factors", "_column_factors", None),
 )
 
-_ESTIMATOR = (
+_ESTIMATOR: tuple[Any, ...] = (
     "alpha loss fit_intercept tol max_iter",
     "n_features_in_ feature_names_in_ alpha_ weights_ weight_names_ intercept_",
     "gap_ status_ certified_ n_iter_ result_",
     Field("memory_budget", "memory_budget", None),
     Field("progress", "progress", True),
     "covariate_coef_ covariate_names_",
-    Field("covariates_", "_covariates_"),
+    Field("cv", "cv", None),
     Field("coding_", "_coding_", _old_coding("of_numbers")),
     Field("own_names_", "_own_names_", _names_in),
-    Field("importances_", "_importances_"),
-    Field("residuals_", "_residuals_"),
-    Field("residual_weights_", "_residual_weights_"),
+    *map(_old_estimator, ("covariates", "predictor", "uncertainty")),
+    *_retired("covariates_ importances_ residuals_ residual_weights_"),
 )
+_REGRESSOR = (_old_estimator("response"),)
 _CLASSIFIER = (
     "class_weight classes_",
-    Field("link_", "_link_"),
+    Field("link_", None),
     Field("class_factors_", "_class_factors_", 1.0),
 )
-_KERNEL_ESTIMATOR = (
+_KERNEL_ESTIMATOR: tuple[Any, ...] = (
     *_ESTIMATOR,
     "random_state unpenalized support_ support_vectors_ dual_coef_",
-    Field("typical_rows_", "_typical_rows_"),
-    Field("residual_rows_", "_residual_rows_"),
+    *_retired("typical_rows_ residual_rows_"),
 )
 _SCALE = (Field("scale", "scale", None), Field("column_factors_", "_column_factors_", 1.0))
-_MKL = (
+_MKL: tuple[Any, ...] = (
     *_KERNEL_ESTIMATOR,
     "kernels views scale p constraint squared n_components approximation",
     "view_names_ view_weights_ norms_ storage_",
-    Field("view_scaling_", "_views_"),
-    Field("kernels_", "_kinds_"),
-    Field("kernel_factors_", "_factors_"),
-    Field("feature_map_", "_feature_map_"),
-    Field("chosen_kernels_", "_chosen_"),
-    Field("feature_coef_", "_linear_coef_"),
+    *_retired("view_scaling_ kernels_ kernel_factors_ feature_map_ chosen_kernels_ feature_coef_"),
 )
 _CONTINUOUS = (
     *_KERNEL_ESTIMATOR,
@@ -140,10 +145,12 @@ _SPARSE = (
     Field("groups_", "_groups_"),
     *_SCALE,
 )
+_LINEAR = "coef intercept changes leverage"
 _MULTI_TASK = (
     *_ESTIMATOR,
     "task_column structure n_clusters",
     "tasks_ coef_ coef_names_ feature_kernel_ clusters_",
+    _old_estimator("units"),
     *_SCALE,
 )
 
@@ -290,18 +297,23 @@ SCHEMAS: dict[str, Schema] = {
         "estimators.MKLRegressor",
         *_MKL,
         "per_target view_shares_",
-        Field("target_kernels_", "_target_kernels_"),
+        Field("target_kernels_", None),
+        *_REGRESSOR,
     ),
     "MKLClassifier": Schema("estimators.MKLClassifier", *_MKL, *_CLASSIFIER),
-    "ContinuousKernelRegressor": Schema("estimators.ContinuousKernelRegressor", *_CONTINUOUS),
+    "ContinuousKernelRegressor": Schema(
+        "estimators.ContinuousKernelRegressor", *_CONTINUOUS, *_REGRESSOR
+    ),
     "ContinuousKernelClassifier": Schema(
         "estimators.ContinuousKernelClassifier", *_CONTINUOUS, *_CLASSIFIER
     ),
-    "StructuredSparseRegressor": Schema("estimators.StructuredSparseRegressor", *_SPARSE),
+    "StructuredSparseRegressor": Schema(
+        "estimators.StructuredSparseRegressor", *_SPARSE, *_REGRESSOR
+    ),
     "StructuredSparseClassifier": Schema(
         "estimators.StructuredSparseClassifier", *_SPARSE, *_CLASSIFIER
     ),
-    "MultiTaskRegressor": Schema("estimators.MultiTaskRegressor", *_MULTI_TASK),
+    "MultiTaskRegressor": Schema("estimators.MultiTaskRegressor", *_MULTI_TASK, *_REGRESSOR),
     "MultiTaskClassifier": Schema("estimators.MultiTaskClassifier", *_MULTI_TASK, *_CLASSIFIER),
     "ViewScaling": Schema(
         "estimators._views.ScaledViews", "names columns origin factors column_factors"
@@ -311,10 +323,56 @@ SCHEMAS: dict[str, Schema] = {
         "estimators._derived.DerivedColumns", "centre width ramp_source ramp_ends mean factors axes"
     ),
     "CovariateColumns": Schema(
-        "estimators._covariates.CovariateColumns", "positions origin factors"
+        "_tables.covariates.CovariateColumns", "positions origin factors has_intercept"
     ),
     "NamedGroups": Schema("estimators._groups.NamedGroups", "names constraint factors"),
     "TargetKernels": Schema("estimators._per_target.TargetKernels", "views kinds owners factors"),
+    # Fitted models
+    "OutputUnits": Schema("estimators._problem.OutputUnits", "factor shift"),
+    "LinearPredictor": Schema("estimators._linear_predictors.LinearPredictor", _LINEAR),
+    "TaskPredictor": Schema(
+        "estimators._linear_predictors.TaskPredictor", _LINEAR, "typical novelty"
+    ),
+    "KernelPredictor": Schema(
+        "estimators._kernel_predictor.KernelPredictor",
+        "f covariates covariate_coef intercept typical_rows process stack",
+    ),
+    "MixtureExpansion": Schema(
+        "estimators._continuous.MixtureExpansion",
+        "family params weights factors columns support_vectors coef",
+    ),
+    "StackExpansion": Schema("estimators._precomputed.StackExpansion", "weights support coef"),
+    "ViewExpansion": Schema(
+        "estimators._given.ViewExpansion", "views kinds weights support_vectors coef"
+    ),
+    "FeatureExpansion": Schema(
+        "estimators._given.FeatureExpansion", "views feature_map weights coef size"
+    ),
+    "ChosenExpansion": Schema(
+        "estimators._chosen.ChosenExpansion", "chosen support_vectors coef size"
+    ),
+    "TargetExpansion": Schema(
+        "estimators._per_target.TargetExpansion", "kernels weights support_vectors coef"
+    ),
+    # Uncertainty
+    "Response": Schema("_selection.response.Response", "log_link lower upper atoms"),
+    "Uncertainty": Schema(
+        "_selection.uncertainty.Uncertainty", "usual imputations clusters within new_task"
+    ),
+    "Link": Schema("_selection.probabilities.Link", "knots slopes offsets noise usual_variance"),
+    "Residuals": Schema(
+        "_selection.intervals.Residuals",
+        "values weight is_count usual_variance curves log_scales degrees_of_freedom",
+    ),
+    "NoiseCurve": Schema("_selection.noise.NoiseCurve", "which knots coef level task_sizes"),
+    "Imputations": Schema("_selection.missing.Imputations", "columns draws"),
+    "Clusters": Schema("_selection.repeats.Clusters", "columns origin factors points radius"),
+    "LinearVariance": Schema("_selection.variance.LinearVariance", "columns mean factors"),
+    "ProcessVariance": Schema("_selection.variance.ProcessVariance", "rows weight gamma"),
+    "StackSample": Schema(
+        "_selection.variance.StackSample",
+        "positions weights constant varying inverse unexplained least",
+    ),
     # Reading tables
     "Coding": Schema(
         "_tables.coding.Coding",

@@ -25,7 +25,7 @@ _RETREAT = 0.01  # how far a warm start is taken off the boundary
 
 
 @pytree
-class Ridge:
+class WeightedRidge:
     """The problem, in units that make lambda and the columns' norms of order 1.
 
     `columns` is X', (d, m). `owners` holds one array with each column's weight, or None.
@@ -67,7 +67,7 @@ class Iterate(NamedTuple):
         return 1 / jnp.max(falls, initial=1e-3)
 
 
-def _steps(problem: Ridge, point: Iterate) -> tuple[Iterate, Iterate]:
+def _steps(problem: WeightedRidge, point: Iterate) -> tuple[Iterate, Iterate]:
     """The step that aims straight at the boundary, and the one that keeps to the central path."""
     columns, region, size = problem.columns, problem.region, problem.region.size
     primal, dual, c, u = point
@@ -120,7 +120,7 @@ def _steps(problem: Ridge, point: Iterate) -> tuple[Iterate, Iterate]:
     return lax.fori_loop(0, 2, direction, (nothing, nothing))
 
 
-def _start(problem: Ridge, warm: tuple[jax.Array, jax.Array] | None) -> Iterate:
+def _start(problem: WeightedRidge, warm: tuple[jax.Array, jax.Array] | None) -> Iterate:
     weights, c = warm or (jnp.zeros(0, problem.y.dtype), jnp.zeros_like(problem.y))
     region, level = problem.region, jnp.where(jnp.any(c != 0), _RETREAT, jnp.ones_like(problem.rho))
     x = jnp.pad(weights, (0, region.size - len(weights))) + level
@@ -130,7 +130,7 @@ def _start(problem: Ridge, warm: tuple[jax.Array, jax.Array] | None) -> Iterate:
 
 
 def solve(
-    problem: Ridge,
+    problem: WeightedRidge,
     gap_of: Callable[[Iterate], jax.Array],
     tol: jax.Array,
     max_iter: jax.Array,

@@ -9,7 +9,7 @@ from ltk_jax._base.arrays import divide, finite, root
 from ltk_jax._base.frozen import Frozen
 from ltk_jax._mkl.problem import ActiveSet, Model, Solution
 from ltk_jax._numerics import linalg, weighted_ridge
-from ltk_jax._numerics.weighted_ridge import Iterate, Ridge
+from ltk_jax._numerics.weighted_ridge import Iterate, WeightedRidge
 from ltk_jax._sparse.arguments import SparseArguments
 from ltk_jax._sparse.problem import Attempt, SparseProblem, Warm, block_size
 
@@ -53,7 +53,7 @@ class _Orthogonalised:
         self.unit = jnp.where(unit > 0, unit, 1)
         y_unit, owners = self.unit * self.length, Frozen(constraint._weight_index(d))
         rho, region = self.kernels.gamma / self.length / y_unit, region.in_units_of(self.unit)
-        self.ridge = Ridge(X.T / self.length, y[:, 0] / y_unit, rho, region, owners)
+        self.ridge = WeightedRidge(X.T / self.length, y[:, 0] / y_unit, rho, region, owners)
 
     def absorbed(self, rows: jax.Array) -> jax.Array:
         """What the intercept and any covariates absorb."""

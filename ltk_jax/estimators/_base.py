@@ -1,31 +1,32 @@
-"""What the eight estimators share: their options, the steps of a fit, and naming the result."""
+"""What the eight estimators share: their options, and the steps of a fit."""
 
 import abc
 import contextlib
 import copy
 import dataclasses
-import functools
 import numbers
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, Self
 
 import jax
 import numpy as np
+from sklearn.base import is_classifier
 from sklearn.utils.validation import check_is_fitted
 
 from ltk_jax._base.columns import moments
 from ltk_jax._duality.bound import Status
-from ltk_jax.estimators import _memory, _solving, _validation
-from ltk_jax.estimators._alpha import AlphaRange
+from ltk_jax._selection import alpha_range
+from ltk_jax._selection.alpha import choose_alpha
+from ltk_jax._selection.held_out import HeldOut, held_out_values
+from ltk_jax._selection.holdout import Holdout, read_groups
+from ltk_jax._selection.repeats import Repeats, find_repeats, look_again
+from ltk_jax._selection.training import Training
+from ltk_jax._selection.uncertainty import Uncertainty
+from ltk_jax.estimators import _memory, _solving
+from ltk_jax.estimators._problem import FittedModel, OutputUnits, PendingFit, Prepared
 from ltk_jax.estimators._reading import TableReader
-from ltk_jax.estimators._solving import on_host
-from ltk_jax.estimators._training import Posed, Training
-from ltk_jax.estimators._validation import HeldOut
 from ltk_jax.losses import Loss, Square
-
-# The factors by which a chosen alpha may be raised, to bring a certificate within reach.
-_RAISES = 4.0 ** np.arange(10)
 
 
 def widest_precision() -> contextlib.AbstractContextManager[Any]:
@@ -45,12 +46,13 @@ def distinct(names: Iterable[str]) -> list[str]:
 
 @dataclasses.dataclass(eq=False, repr=False)
 class Estimator(TableReader):
-    """A family of fits, for `Classifier` or `Regressor` to give a meaning to y."""
+    """A family of fits supplies `_prepare`, and `Classifier` or `Regressor` gives y a meaning."""
 
     alpha: Any = None
     _: dataclasses.KW_ONLY
     loss: Any = "square"
     fit_intercept: bool = True
+    cv: Any = None
     tol: float | None = None
     max_iter: int | None = None
     memory_budget: Any = None
@@ -58,21 +60,24 @@ class Estimator(TableReader):
 
     weights_: np.ndarray = dataclasses.field(init=False)
     weight_names_: list[str] = dataclasses.field(init=False)
-    _importances_: np.ndarray = dataclasses.field(init=False)
+    _uncertainty_: Uncertainty | None = dataclasses.field(init=False)
     _losses: ClassVar[dict[str, Loss]]
-    # Whether alpha is chosen by `Posed.left_out`, where there is one, rather than by folds.
-    _validates_in_closed_form: ClassVar[bool] = True
     _default_max_iter: ClassVar[int]
+    # As for a splitter, groups that are routed to a search reach the fit without being asked for.
+    __metadata_request__fit: ClassVar[dict[str, Any]] = {"groups": True}
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
         """Fit the model to the rows X and their y. A row of weight w counts as w rows.
+
+        Rows with one label in `groups` belong together, as a patient's do. Nothing is then chosen
+        or calibrated on a row whose group was in the fit, so uncertainty is that for a new group.
 
         If it fails or is interrupted, the estimator stays as it was.
         """
         model = self._unfitted()
         with widest_precision():
             alpha = model._given_alpha()
-            model._fit_training(model._read_training(X, y, sample_weight), alpha)
+            model._fit(model._read_training(X, y, sample_weight), groups, alpha)
         self.__dict__ = dict(vars(model))
         return self
 
@@ -94,58 +99,116 @@ class Estimator(TableReader):
         They sum to 1. A constant model gives every column the same.
         """
         check_is_fitted(self)
-        changes = self._importances()
+        with widest_precision():
+            changes = self._predictor_.importances(getattr(self, "_coding_", None))
+        if changes is None:
+            raise AttributeError("feature_importances_ needs a fit on a table, by this release.")
         return changes / changes.sum() if changes.any() else np.full(len(changes), 1 / len(changes))
 
-    # What each family and each role supplies.
-
-    def _prepare(self, training: Training) -> None:
-        """Make any choices that hold for every sample of the rows, and for every alpha."""
+    # The steps of a fit.
 
     @abc.abstractmethod
-    def _pose(self, training: Training) -> Posed:
-        """Do whatever does not depend on alpha, and set the attributes that follow from it."""
+    def _prepare(self, training: Training, holdout: Holdout) -> Prepared:
+        """The family's part, which may set attributes that hold for every alpha."""
 
     @abc.abstractmethod
-    def _keep(self, training: Training, result: Any) -> Any:
-        """Set the model's attributes, `weights_` and `weight_names_` among them.
-
-        Returns the result without its padding.
-        """
+    def _in_standard_units(self, training: Training) -> tuple[Training, OutputUnits]:
+        """The rows to fit while alpha is being chosen."""
 
     @abc.abstractmethod
-    def _values(self, X: np.ndarray, task: np.ndarray | None) -> np.ndarray:
-        """f + b at the rows that `_read_X` gave."""
+    def _calibrate(
+        self, training: Training, repeats: Repeats, held_out: Callable[[Holdout], HeldOut]
+    ) -> None:
+        """Keep what turns f + b into an answer, and says how sure it is."""
 
-    @abc.abstractmethod
-    def _needs_calibration(self) -> bool:
-        """Whether the model says how sure it is from held-out values."""
+    def _fit(self, given: Training, groups: Any, alpha: float | None) -> None:
+        training, units = (given, OutputUnits()) if alpha else self._in_standard_units(given)
+        repeats = self._repeats(training, groups)
+        prepared = self._prepare(training, repeats.holdout)
+        problem, found = prepared.pose(training), None
+        if alpha:
+            result = self._solver()(problem, alpha, training.weight)
+        else:
+            alpha, found = self._select(training, repeats.holdout, prepared, problem)
+            alpha, result = self._solver().within_precision(problem, alpha, training.weight)
+        self._finish(given, training, units, repeats, prepared, problem, result, alpha, found)
 
-    @abc.abstractmethod
-    def _calibrate(self, held_out: Training, scores: np.ndarray) -> None:
-        """Keep what is needed of these rows, and of their values in models that lacked them."""
+    def _repeats(self, training: Training, groups: Any) -> Repeats:
+        labels = read_groups(groups, len(training.y))
+        return find_repeats(training, is_classifier(self), labels, self.cv)
 
-    def _importances(self) -> np.ndarray:
-        """`feature_importances_`, in any unit."""
-        if not hasattr(self, "_importances_"):
-            raise AttributeError("This model holds no feature_importances_. Fit it again.")
-        return self._importances_
+    def _select(
+        self, training: Training, holdout: Holdout, prepared: Prepared, problem: PendingFit
+    ) -> tuple[float, HeldOut | None]:
+        """Alpha; and the held-out values there, if choosing it has given them for all the rows."""
+        if prepared.alpha and self.cv is None:
+            return prepared.alpha, None
+        part, rows = training, np.sort(holdout.sample(prepared.sample_rows))
+        if len(rows) < np.count_nonzero(holdout.weight) and not holdout.has_own_folds:
+            holdout = holdout.take(rows)
+            problem = prepared.pose(part := training.take(rows)._replace(weight=holdout.weight))
+        with _solving.fit_bar(None, "Choosing alpha", "alpha", self._flag("progress")) as bar:
+            alpha, found = choose_alpha(self._solver().posed(problem), holdout, part.y, bar.update)
+        return alpha, found if part is training else None
 
-    def _strata(self, training: Training) -> np.ndarray:
-        """A whole number for each row. Every sample and fold has its share of each."""
-        return np.zeros(len(training.y), int) if training.task is None else training.task
+    def _finish(
+        self,
+        given: Training,
+        training: Training,
+        units: OutputUnits,
+        repeats: Repeats,
+        prepared: Prepared,
+        problem: PendingFit,
+        result: Any,
+        alpha: float,
+        found: HeldOut | None = None,
+    ) -> Self:
+        self._keep(problem.finish(_solving.on_host(result), units), alpha)
 
-    def _for_folds(self, training: Training, posed: Posed) -> Posed:
-        """A fit with the same values, for when nothing else of it is wanted."""
-        return posed
+        def held_out(holdout: Holdout) -> HeldOut:
+            if prepared.held_out:
+                rows, scores = prepared.held_out(holdout, alpha)
+            elif found and holdout is repeats.holdout:
+                rows, scores = found
+            else:
+                posed = self._solver().posed(problem)
+                rows, scores = held_out_values(posed, holdout, training.y, result, alpha)
+            return HeldOut(rows, units(scores))
 
-    def _sample_size(self, training: Training, posed: Posed) -> float:
-        """The most rows to choose alpha on."""
-        return np.inf
+        self._calibrate(given, look_again(repeats, training, prepared.rates), held_out)
+        return self
+
+    def _keep(self, fitted: FittedModel, alpha: Any) -> None:
+        self._predictor_, result, attributes = fitted
+        self.__dict__.update(attributes)
+        self.alpha_, self.result_, self._uncertainty_ = alpha, result, None
+        self.intercept_ = self._predictor_.intercept
+        if result.covariate_coef is not None:
+            self.covariate_coef_ = result.covariate_coef.T
+            names = (self._coding_.names[j] for j in self._covariates_.positions)
+            self.covariate_names_ = distinct(names)
+        self.gap_ = float(result.gap.max())
+        self.status_ = Status(int(result.status.max()))
+        self.certified_ = bool(result.certified.all())
+        self.n_iter_ = max(1, int(result.n_iter.max()))  # A closed form counts as one.
+
+    def _keep_variance(self, training: Training, repeats: Repeats) -> np.ndarray:
+        """Give the predictor its variance, and return that at each row when it is held out."""
+        gamma = self.alpha_ / alpha_range.steepness(training, self._loss(), self._covariates_)
+        gamma /= 1 if getattr(self, "squared", True) else 2
+        given = training, repeats.for_new_rows, gamma
+        self._predictor_, variance = self._predictor_.with_variance(*given)
+        return variance
 
     def _unfitted(self) -> Self:
         other = copy.copy(self)
         other.__dict__ = {name: x for name, x in vars(self).items() if not name.endswith("_")}
+        return other
+
+    def _with(self, **parameters: Any) -> Self:
+        """A copy that shares its arrays, with other parameters."""
+        other = copy.copy(self)
+        other.__dict__.update(parameters)
         return other
 
     # Options.
@@ -164,8 +227,7 @@ class Estimator(TableReader):
     def _loss(self) -> Loss:
         if isinstance(self.loss, str) and self.loss in self._losses:
             return self._losses[self.loss]
-        classifies = any(loss.classifies for loss in self._losses.values())
-        if isinstance(self.loss, Loss) and (classifies or not self.loss.classifies):
+        if isinstance(self.loss, Loss) and (is_classifier(self) or not self.loss.classifies):
             return self.loss
         raise ValueError(
             f"{type(self).__name__}'s loss must be one of {list(self._losses)}, or a suitable "
@@ -187,129 +249,19 @@ class Estimator(TableReader):
         sizes = sizes if self._flag("fit_intercept") else np.hypot(mean, sizes)
         return 1 / np.where(sizes > 0, sizes, 1)
 
-    def _flag(self, name: str) -> bool:
-        if not isinstance(value := getattr(self, name), bool | np.bool_):
-            raise ValueError(f"{name} must be True or False, not {value!r}.")
-        return bool(value)
-
     def _options(self) -> dict[str, Any]:
         """The keywords that every call of a fit takes."""
         return {"loss": self._loss(), "fit_intercept": self._flag("fit_intercept")}
 
-    def _with(self, **parameters: Any) -> Self:
-        """A copy that shares its arrays, with other parameters."""
-        other = copy.copy(self)
-        other.__dict__.update(parameters)
-        return other
-
-    def _tunable(self) -> dict[str, Any]:
-        """The parameters besides alpha in which `_pose` and its `fit` can be differentiated."""
-        return {}
-
-    # Fitting.
-
-    def _fit_training(self, training: Training, alpha: float | None) -> None:
-        self._prepare(training)
-        posed, held_out = self._pose(training), None
-        if alpha is None:
-            alpha, held_out = self._choose_alpha(training, posed)
-            alpha, result = self._solve_within_precision(posed, alpha, training.weight)
-        else:
-            result = self._solve(posed, alpha, training.weight)
-        self._finish(training, posed, result, alpha, held_out)
-
-    def _solve(self, posed: Posed, alpha: Any, weight: np.ndarray, init: Any = None) -> Any:
-        result = self._solve_quietly(posed, alpha, weight, self.tol, init)
-        _solving.warn_if_short(result, type(self).__name__)
-        return result
-
-    def _solve_quietly(
-        self, posed: Posed, alpha: Any, weight: np.ndarray, tol: Any, init: Any = None
-    ) -> Any:
-        """A fit that is only a step in a choice may stop short without a warning."""
-        fit = functools.partial(posed.fit, alpha, weight, tol=tol)
-        init = init if posed.starts_warm else None
+    def _solver(self) -> _solving.Solver:
         most = self._default_max_iter if self.max_iter is None else self.max_iter
-        return _solving.in_steps(fit, init, posed.work, most, self._flag("progress"))
-
-    def _solve_within_precision(self, posed: Posed, alpha: float, weight: np.ndarray) -> Any:
-        """Data with no noise ask for an alpha so small that rounding leaves no certificate.
-
-        So a chosen alpha is raised until the default `tol` is within reach. Returns it and the fit.
-        """
-        for raised in alpha * _RAISES[: None if self.tol is None else 1]:
-            result = self._solve_quietly(posed, raised, weight, self.tol)
-            if not np.any(np.asarray(result.status) == Status.STALLED):
-                _solving.warn_if_short(result, type(self).__name__)
-                return float(raised), result
-        return alpha, self._solve(posed, alpha, weight)
-
-    def _relative_to_mean(self, training: Training) -> np.ndarray:
-        """Counts in units of their mean."""
-        return training.y / (np.average(training.y, 0, training.weight).mean() or 1)
-
-    def _unexplained(self, training: Training) -> np.ndarray:
-        """y in the units of f, less what least squares on any covariates explains: (m, k)."""
-        y = self._relative_to_mean(training) if self._loss().log_link else training.y
-        given = training.X, y.reshape(len(y), -1), training.weight
-        return self._covariates_.residuals(*given, self._flag("fit_intercept"))
-
-    def _steepness(self, training: Training) -> float:
-        """The loss of a constant, over the square loss's. It carries a regression loss's units."""
-        if self._has_square_loss() or self._loss().classifies:
-            return 1.0
-        if self._loss().log_link:
-            return np.average(training.y, 0, training.weight).mean() / 2 or 1.0
-        y, weight = self._unexplained(training), training.weight
-        mean, deviations = moments(y, weight)
-        null = _validation.mean_loss(self, y, mean + 0 * y, weight)
-        return null / np.sum(deviations**2) if null > 0 and deviations.any() else 1.0
-
-    def _alpha_range(self, training: Training, posed: Posed) -> AlphaRange:
-        """For a squared norm. At `highest` a model is nearly constant."""
-        highest = 10 * self._steepness(training) * training.weight.sum() * (float(posed.size) or 1)
-        return AlphaRange(highest * 3e-4, highest * 1e-10, highest)
-
-    def _choose_alpha(self, training: Training, posed: Posed) -> tuple[float, HeldOut | None]:
-        return _validation.choose_alpha(self, training, posed)
-
-    def _finish(
-        self,
-        training: Training,
-        posed: Posed,
-        result: Any,
-        alpha: float,
-        held_out: HeldOut | None = None,
-    ) -> Self:
-        self.alpha_ = alpha
-        if self._needs_calibration():
-            _validation.measure_uncertainty(self, training, posed, result, alpha, held_out)
-        self.__dict__.update(on_host(posed.attributes(result)))
-        return self._report(self._keep(training, on_host(result)))
-
-    def _report(self, result: Any) -> Self:
-        self.intercept_ = result.intercept[()]
-        if result.covariate_coef is not None:
-            self.covariate_coef_ = result.covariate_coef.T
-            self.covariate_names_ = distinct(
-                self._coding_.names[j] for j in self._covariates_.positions
-            )
-        self.gap_ = float(result.gap.max())
-        self.status_ = Status(int(result.status.max()))
-        self.certified_ = bool(result.certified.all())
-        self.n_iter_ = max(1, int(result.n_iter.max()))  # A closed form counts as one.
-        self.result_ = result
-        return self
+        given = self._loss(), self.tol, most, self._flag("progress")
+        return _solving.Solver(type(self).__name__, *given)
 
     def _scores(self, X: Any) -> np.ndarray:
         check_is_fitted(self)
         with widest_precision():
-            return self._values(*self._read_X(X)[:2])
-
-    def _responses(self, X: np.ndarray, task: np.ndarray | None) -> np.ndarray:
-        """What a plot of an effect shows at the rows that `_read_X` gave."""
-        with widest_precision():
-            return self._values(X, task)
+            return self._predictor_(self._read_X(X))
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "result_")

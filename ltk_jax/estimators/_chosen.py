@@ -1,28 +1,29 @@
 """The kernels that an MKL estimator chooses for itself, exact or at a low rank."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import jax
 import numpy as np
 
+from ltk_jax._base import padding
 from ltk_jax._base.columns import moments, reciprocal
 from ltk_jax._base.compiling import compiled
 from ltk_jax._evidence import search
 from ltk_jax._evidence.kernel import MATERNS, ChosenKernel, Stacks, ViewKernels, by_view, total_gram
 from ltk_jax._mkl.results import MKLResult
+from ltk_jax._selection.holdout import Holdout, effective_count
+from ltk_jax._selection.training import Training
 from ltk_jax._tables.coding import Coding
-from ltk_jax.estimators import _padding
-from ltk_jax.estimators._covariates import CovariateColumns
+from ltk_jax._tables.covariates import CovariateColumns
 from ltk_jax.estimators._derived import RAMPS, TOTAL_RAMPS, DerivedColumns
 from ltk_jax.estimators._memory import Needs
+from ltk_jax.estimators._problem import Kernels
 from ltk_jax.estimators._solving import on_host
-from ltk_jax.estimators._training import Training
 from ltk_jax.estimators._views import times
 from ltk_jax.kernels._rows import Views
 from ltk_jax.operators import FeatureMap, LowRankKernels, make_feature_map
-from ltk_jax.operators._protocol import KernelOperator
 from ltk_jax.operators._stored import StoredKernels
 
 LABELS = "matern(nu=1.5)", "matern(nu=0.5)", "linear", "additive"
@@ -30,6 +31,8 @@ LABELS = "matern(nu=1.5)", "matern(nu=0.5)", "linear", "additive"
 _DEVIATION, _DEVIATION_FOR_CLASSES = 1.0, 0.4
 # The two linear kernels need no approximation, so the two Materns have the rank of all four.
 RANK_FACTOR = 2
+# Weights are even while the rows are worth this share of their number.
+_EVEN = 0.8
 
 _gram: Any = compiled()(total_gram)
 
@@ -66,33 +69,34 @@ class ChosenKernels:
     def of(
         cls,
         sample: Training,
+        holdout: Holdout,
         coding: Coding,
         views: Views,
         classifies: bool,
-        fit_intercept: bool,
         covariates: CovariateColumns,
         report: Callable[[], Any],
     ) -> Self:
+        fit_intercept = covariates.has_intercept
         columns, sets = DerivedColumns.learn(sample.X, coding, views)
-        y, typical = sample.y.reshape(len(sample.y), -1), sample.weight.mean()
-        y, basis = covariates.residuals(sample.X, y, sample.weight, fit_intercept), y[:, :0]
-        if len(covariates.positions):
-            basis = covariates.basis(sample.X, sample.weight, fit_intercept)
+        y, typical = sample.y.reshape(len(sample.y), -1), sample.weight[sample.weight > 0].mean()
+        y = covariates.residuals(sample.X, y, sample.weight)
+        basis = covariates.basis(sample.X, sample.weight)
         mean, sizes = moments(y, sample.weight)
         sizes = sizes if fit_intercept else np.hypot(mean, sizes)
         y = (y - mean * fit_intercept) * (1 if classifies else reciprocal(sizes))
         dtype = jax.dtypes.canonicalize_dtype(np.float64)
+        data = search.Blocks(columns(sample.X), y, sample.weight / typical, basis)
+        is_even = effective_count(sample.weight) > _EVEN * np.count_nonzero(sample.weight)
+        if holdout.groups is not None or not is_even:
+            data = data._replace(
+                importance=holdout.importance * holdout.count() / holdout.importance.sum()
+            )
         kernel = search.search(
-            [
-                x.astype(dtype)
-                for x in (columns(sample.X), np.hstack([y, basis]), sample.weight / typical)
-            ],
+            jax.tree.map(lambda x: x.astype(dtype), data)._replace(groups=holdout.groups),
             sets,
-            fit_intercept=fit_intercept and not basis.size,
-            n_covariates=basis.shape[1],
             deviation=_DEVIATION_FOR_CLASSES if classifies else _DEVIATION,
-            round_size=_padding.round_size,
-            round_width=_padding.round_width,
+            round_size=padding.round_size,
+            round_width=padding.round_width,
             report=report,
         )
         kernel = on_host(kernel)
@@ -107,20 +111,37 @@ class ChosenKernels:
 
     def images(self, X: np.ndarray, Z: np.ndarray, coef: np.ndarray) -> np.ndarray:
         """Each exact kernel between X and Z, times `coef`: (len(X), views, 4, *outputs)."""
-        Z, flat = self.columns(Z[_padding.row_cycle(len(Z))]), coef.reshape(len(Z), -1)
-        stacks, Z, flat = jax.device_put((self.kernel._stacks, Z, _padding.with_zero_rows(flat)))
+        Z, flat = self.columns(Z[padding.row_cycle(len(Z))]), coef.reshape(len(Z), -1)
+        stacks, Z, flat = jax.device_put((self.kernel._stacks, Z, padding.with_zero_rows(flat)))
 
         def of_batch(rows: np.ndarray) -> np.ndarray:
             return np.moveaxis(np.asarray(_images(stacks, self.columns(rows), Z, flat)), 2, 0)
 
-        found = _padding.in_batches(of_batch, X)
+        found = padding.in_batches(of_batch, X)
         return found.reshape(*found.shape[:3], *coef.shape[1:])
 
-    def operator(self, X: np.ndarray) -> KernelOperator:
-        """The `grams` of a fit, whose one kernel is the sum of them all."""
-        if self.feature_map is not None:
-            return LowRankKernels(jax.device_put(self.features(X)[None]))
-        return times(StoredKernels(_stack(self.kernel._stacks, self.columns(X))), np.ones(1))
+    def kernels(self, training: Training) -> Kernels:
+        """The fit's one kernel is the sum of them all."""
+        X = training.X[padding.row_cycle(len(training.X))]
+        operator: Any
+        if self.feature_map is None:
+            stack = StoredKernels(_stack(self.kernel._stacks, self.columns(X)))
+            operator = times(stack, np.ones(1))
+        else:
+            operator = LowRankKernels(jax.device_put(self.features(X)[None]))
+
+        def linear_coef(result: Any) -> Any:
+            return self.feature_map and np.array(operator.linear_coef(result))
+
+        def expansion(result: Any, support: np.ndarray, coef: np.ndarray) -> ChosenExpansion:
+            if self.feature_map is None:
+                return ChosenExpansion(self, training.X[support], coef, len(support))
+            return ChosenExpansion(self, None, linear_coef(result)[0], len(support))
+
+        def named(result: Any) -> MKLResult:
+            return self.by_kernel(result, training.X, linear_coef(result))
+
+        return Kernels(operator, lambda: list(LABELS), expansion, named)
 
     def by_kernel(self, result: MKLResult, X: np.ndarray, linear_coef: Any) -> MKLResult:
         """The result of a fit on `operator`, with a weight and a norm for each of the kernels."""
@@ -131,7 +152,7 @@ class ChosenKernels:
             forms = np.einsum("mvjk,mk->vj", self.images(X, X, flat), flat)
         else:
             for kernel, (_, part) in self._with_coefficients(
-                _padding.one_batch(X), linear_coef[0]
+                padding.one_batch(X), linear_coef[0]
             ).items():
                 forms[kernel] = np.sum(part**2)
         norms: Any = np.sqrt(weights * np.maximum(forms, 0)).ravel()
@@ -175,7 +196,7 @@ class ChosenKernels:
 
     def features(self, X: np.ndarray) -> np.ndarray:
         """F, (R, m), whose F'F approximates the whole kernel."""
-        return _padding.in_batches(lambda x: np.vstack([*self._feature_blocks(x).values()]).T, X).T
+        return padding.in_batches(lambda x: np.vstack([*self._feature_blocks(x).values()]).T, X).T
 
     def linear_parts(self, X: np.ndarray, coef: np.ndarray) -> np.ndarray:
         """Each kernel's part of F'coef, for a row of `coef` for each feature; as `images`."""
@@ -186,7 +207,7 @@ class ChosenKernels:
                 parts[:, view, j] = block.T @ own
             return parts
 
-        return _padding.in_batches(of_batch, X)
+        return padding.in_batches(of_batch, X)
 
     def lost_variance(self, X: np.ndarray) -> float:
         """The mean by which the approximate kernel falls short on the diagonal, at the rows X."""
@@ -196,4 +217,27 @@ class ChosenKernels:
             blocks = self._feature_blocks(rows).items()
             return exact - sum(np.sum(x**2, axis=0) for (_, j), x in blocks if j < len(MATERNS))
 
-        return max(0.0, float(_padding.in_batches(lost, X).mean()))
+        return max(0.0, float(padding.in_batches(lost, X).mean()))
+
+
+@dataclasses.dataclass(frozen=True)
+class ChosenExpansion:
+    """The expansion in chosen kernels. At a low rank it has no rows, and `coef` is by feature."""
+
+    chosen: ChosenKernels
+    support_vectors: np.ndarray | None
+    coef: np.ndarray
+    size: int
+
+    def to(self, Z: np.ndarray) -> Callable[[np.ndarray], Any]:
+        return self.chosen.kernel_to(Z)
+
+    def diagonal(self, X: np.ndarray) -> np.ndarray:
+        return np.diagonal(self.to(X)(X))
+
+    def parts(self, X: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+        if self.support_vectors is None:
+            parts = self.chosen.linear_parts(X, self.coef)
+        else:
+            parts = self.chosen.images(X, self.support_vectors, self.coef)
+        return enumerate(parts.sum(axis=2).swapaxes(0, 1))

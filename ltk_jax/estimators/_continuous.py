@@ -1,6 +1,8 @@
 """The estimators that search a whole family of kernels."""
 
 import dataclasses
+import functools
+from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import jax
@@ -8,17 +10,24 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ltk_jax._base import padding
 from ltk_jax._base.compiling import compiled
 from ltk_jax._continuous.fit import fit_continuous
-from ltk_jax.estimators import _left_out, _padding
-from ltk_jax.estimators._alpha import AlphaRange
+from ltk_jax._selection import alpha_range
+from ltk_jax._selection.held_out import SAMPLE_ROWS
+from ltk_jax._selection.holdout import Holdout
+from ltk_jax._selection.training import AlphaRange, AsRidge, Training
 from ltk_jax.estimators._base import distinct
-from ltk_jax.estimators._covariates import level
-from ltk_jax.estimators._expansion import KernelEstimator, KernelRegressor, RowFunction
-from ltk_jax.estimators._roles import Classifier
-from ltk_jax.estimators._solving import on_host
-from ltk_jax.estimators._training import WORTH_A_WARM_START, Posed, Training
-from ltk_jax.estimators._validation import SAMPLE_ROWS
+from ltk_jax.estimators._kernel_model import KernelEstimator
+from ltk_jax.estimators._kernel_predictor import RowFunction
+from ltk_jax.estimators._problem import (
+    WORTH_A_WARM_START,
+    FittedModel,
+    OutputUnits,
+    PendingFit,
+    Prepared,
+)
+from ltk_jax.estimators._roles import Classifier, Regressor
 from ltk_jax.kernels import GaussianFamily, LaplacianFamily
 from ltk_jax.kernels._families import KernelFamily, RateFamily, cast_family
 
@@ -39,6 +48,45 @@ def _mixture_gram(
         lambda j, total: total + weights[j] * grams(params[j]),
         jnp.zeros((len(X), len(Z)), X.dtype),
     )
+
+
+def _as_searched(family: KernelFamily, X: np.ndarray) -> np.ndarray:
+    """With a round number of columns, if the family cannot tell."""
+    is_blind = isinstance(family, RateFamily) and family.blocks is None
+    return padding.with_zero_columns(X) if is_blind else X
+
+
+@dataclasses.dataclass(frozen=True)
+class MixtureExpansion:
+    """The expansion in a mixture of a family's kernels, which read `columns` times `factors`."""
+
+    family: KernelFamily
+    params: np.ndarray
+    weights: np.ndarray
+    factors: Any
+    columns: Any
+    support_vectors: np.ndarray
+    coef: np.ndarray
+
+    @property
+    def size(self) -> int:
+        return len(self.coef)
+
+    def _read(self, X: np.ndarray) -> np.ndarray:
+        return _as_searched(self.family, (X * self.factors)[:, self.columns])
+
+    def to(self, Z: np.ndarray) -> RowFunction:
+        given = self.family, self.params, self.weights, self._read(Z)
+        family, params, weights, Z = jax.device_put(given)
+        return lambda X: _mixture_gram(family, params, weights, self._read(X), Z)
+
+    def diagonal(self, X: np.ndarray) -> np.ndarray:
+        return np.diagonal(self.to(X)(X))
+
+    def parts(self, X: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+        kernel = self.to(self.support_vectors[padding.row_cycle(self.size)])
+        coef = padding.with_zero_rows(self.coef)
+        yield 0, padding.in_batches(lambda batch: np.asarray(kernel(batch)) @ coef, X)
 
 
 @dataclasses.dataclass(eq=False, repr=False, kw_only=True)
@@ -88,7 +136,7 @@ class _Continuous(KernelEstimator):
         cure = "An MKL estimator with n_components=500 needs memory in proportion to the rows. "
         self._require(needs.exact(held + _SEARCH_MATRICES), f"{len(training.y):,} rows", cure)
 
-    def _prepare(self, training: Training) -> None:
+    def _prepare(self, training: Training, holdout: Holdout) -> Prepared:
         is_named = isinstance(self.family, str)
         if self._is_scaled(self.scale, is_named and self.blocks is None):
             factors: Any = self._coding_.standardising(training.X, training.weight)
@@ -99,46 +147,47 @@ class _Continuous(KernelEstimator):
         self._column_factors_ = factors
         self.family_ = self._family(self._penalised(training.X[training.weight > 0]))
         self._require_memory(training, self.family_)
+        return Prepared(self._pose, SAMPLE_ROWS // 2)
 
-    def _sample_size(self, training: Training, posed: Posed) -> float:
-        return SAMPLE_ROWS // 2
-
-    def _alpha_range(self, training: Training, posed: Posed) -> AlphaRange:
-        return super()._alpha_range(training, posed)._replace(step=3.0)
-
-    def _pose(self, training: Training) -> Posed:
+    def _pose(self, training: Training) -> PendingFit:
         options: Any = self._options() | {
             "max_kernels": self.max_kernels,
             "n_starts": self.n_starts,
         }
         options["key"] = jax.random.key(self._seed()) if self._seed() else None
-        (m, d), rows, family = training.X.shape, _padding.row_cycle(len(training.X)), self.family_
-        X, y = jax.device_put(self._as_searched(training.X[rows])), training.y[rows]
+        (m, d), rows, family = training.X.shape, padding.row_cycle(len(training.X)), self.family_
+        X, y = (
+            jax.device_put(_as_searched(family, self._penalised(training.X[rows]))),
+            training.y[rows],
+        )
         Z = self._covariates_(training.X)
         options["covariates"] = Z = Z if Z is None else Z[rows]
 
         def fit(alpha: Any, weight: np.ndarray, **stopping: Any) -> Any:
-            weight = _padding.with_zero_rows(weight)
+            weight = padding.with_zero_rows(weight)
             return fit_continuous(family, X, y, alpha, sample_weight=weight, **options | stopping)
 
-        def left_out(result: Any, alpha: float, weight: np.ndarray) -> np.ndarray:
-            total, parts, first = np.zeros((m, m)), [], np.eye(len(result.weights))[0]
+        def as_ridge(result: Any, alpha: float, weight: np.ndarray) -> AsRidge:
+            total, parts, first = np.zeros((len(y), len(y))), [], np.eye(len(result.weights))[0]
             for j in np.flatnonzero(result.weights):
                 params = np.roll(result.params, -j, axis=0)
                 gram: Any = _mixture_gram(result.family, params, result.weights[j] * first, X, X)
-                total += (gram := np.asarray(gram)[:m, :m])
-                parts.append(gram @ result.coef[:m])
-            ridge = _left_out.kernel_ridge(total, weight, alpha)
-            rest = level(result, self._covariates_(training.X))
-            basis = self._covariates_.basis(training.X, weight, self.fit_intercept)
-            return _left_out.left_out(ridge, y[:m], np.array(parts), rest, weight, basis)
+                total += (gram := np.asarray(gram))
+                parts.append(gram @ result.coef)
+            basis = self._covariates_.basis(training.X, weight)
+            return AsRidge(total, alpha, basis[rows], np.array(parts))
 
-        work = m**2 * (3 * m + 3000 + d)
-        return Posed(
+        def alphas() -> AlphaRange:
+            found = alpha_range.for_squared_norm(training, self._loss(), self._covariates_, 1)
+            return found._replace(step=3.0)
+
+        return PendingFit(
             fit,
-            lambda result: result.predict(X, covariates=Z),
-            left_out=left_out if self._has_square_loss() else None,
-            work=work,
+            lambda result, _: result.predict(X, covariates=Z),
+            alphas,
+            functools.partial(self._named, training),
+            work := m**2 * (3 * m + 3000 + d),
+            as_ridge if self._has_square_loss() else None,
             starts_warm=work > WORTH_A_WARM_START,
         )
 
@@ -146,26 +195,23 @@ class _Continuous(KernelEstimator):
         """The columns that the kernels read, scaled."""
         return (X * self._column_factors_)[:, self._covariates_.others(X.shape[1])]
 
-    def _as_searched(self, X: np.ndarray) -> np.ndarray:
-        """Those, with a round number of columns, if the family cannot tell."""
-        X, family = self._penalised(X), self.family_
-        is_blind = isinstance(family, RateFamily) and family.blocks is None
-        return _padding.with_zero_columns(X) if is_blind else X
+    def _named(self, training: Training, result: Any, units: OutputUnits) -> FittedModel:
+        result = dataclasses.replace(units.of_result(result), X=self._penalised(training.X))
+        family, params = result.family, result.params[used := result.weights > 0]
+        names = self._param_names(family, params.shape[1])
+        labels = (", ".join(map("{}={:.3g}".format, names, omega)) for omega in params)
+        attributes = {"family_": family, "params_": params, "param_names_": names}
+        attributes |= {"weights_": result.weights[used], "weight_names_": distinct(labels)}
+        reading = self._column_factors_, self._covariates_.others(training.X.shape[1])
 
-    def _keep(self, training: Training, result: Any) -> Any:
-        used = result.weights > 0
-        self.family_, self.params_ = on_host(result.family), result.params[used]
-        self.param_names_ = self._param_names()
-        self.weights_ = result.weights[used]
-        self.weight_names_ = distinct(
-            ", ".join(f"{name}={value:.3g}" for name, value in zip(self.param_names_, omega))  # noqa: B905
-            for omega in self.params_
-        )
-        result = self._keep_expansion(training, result)
-        return dataclasses.replace(result, X=self._penalised(training.X))
+        def expansion(support: np.ndarray, coef: np.ndarray) -> MixtureExpansion:
+            mixture = family, result.params, result.weights
+            return MixtureExpansion(*mixture, *reading, training.X[support], coef)
 
-    def _param_names(self) -> list[str]:
-        blocks, count = getattr(self.family_, "blocks", None), self.params_.shape[1]
+        return self._fitted(training, result, expansion, attributes)
+
+    def _param_names(self, family: KernelFamily, count: int) -> list[str]:
+        blocks = getattr(family, "blocks", None)
         if blocks is None:
             return ["omega"] if count == 1 else [f"omega[{j}]" for j in range(count)]
         given = getattr(self.family, "blocks", self.blocks)
@@ -173,13 +219,6 @@ class _Continuous(KernelEstimator):
             return list(map(str, np.unique(blocks)))
         apart = self._unpenalised_columns()
         return [name for j, name in enumerate(self._column_names()) if j not in apart]
-
-    def _kernel_to(self, Z: np.ndarray) -> RowFunction:
-        mixture, Z = (self.family_, self.result_.params, self.result_.weights), self._as_searched(Z)
-        return lambda X: _mixture_gram(*mixture, self._as_searched(X), Z)
-
-    def _values(self, X: np.ndarray, task: np.ndarray | None) -> np.ndarray:
-        return self._expand(self._kernel_to, X) + self._level(X)
 
 
 @dataclasses.dataclass(eq=False, repr=False, kw_only=True)
@@ -204,7 +243,7 @@ class ContinuousKernelClassifier(_Continuous, Classifier):
 
 
 @dataclasses.dataclass(eq=False, repr=False, kw_only=True)
-class ContinuousKernelRegressor(_Continuous, KernelRegressor):
+class ContinuousKernelRegressor(_Continuous, Regressor):
     """A regressor that learns a mixture over a continuous family of kernels.
 
     It minimises the summed loss plus alpha ||f||^2 over the model f and over every mixture of the

@@ -13,10 +13,10 @@ from typing import Self
 import numpy as np
 from scipy import linalg
 
+from ltk_jax._base import padding
 from ltk_jax._base.columns import moments, reciprocal
 from ltk_jax._evidence.parameters import ColumnSet, ViewColumns
 from ltk_jax._tables.coding import Coding
-from ltk_jax.estimators import _padding
 from ltk_jax.kernels._rows import Views
 
 _MOST_COMPONENTS = 20
@@ -60,7 +60,7 @@ class DerivedColumns:
 
     def __call__(self, X: np.ndarray) -> np.ndarray:
         table = (self._unscaled(X) - self.mean) * self.factors
-        return _padding.with_zero_columns(np.hstack([table, table[:, : X.shape[1]] @ self.axes]))
+        return padding.with_zero_columns(np.hstack([table, table[:, : X.shape[1]] @ self.axes]))
 
     def _unscaled(self, X: np.ndarray) -> np.ndarray:
         plain, (low, high) = (X - self.centre) / self.width, self.ramp_ends

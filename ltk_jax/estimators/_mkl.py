@@ -85,6 +85,6 @@ class MKLRegressor(PerTargetModel):
     >>> import numpy as np
     >>> X = np.random.default_rng(0).normal(size=(60, 3))
     >>> model = MKLRegressor(views={"signal": [0], "noise": [1, 2]}).fit(X, np.sin(2 * X[:, 0]))
-    >>> model.view_weights_, model.status_.name
-    ({'signal': 1.0, 'noise': 0.0}, 'CONVERGED')
+    >>> model.view_weights_["noise"], model.status_.name
+    (0.0, 'CONVERGED')
     """

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import numbers
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import jax
@@ -11,36 +11,38 @@ import jax.numpy as jnp
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
+from ltk_jax._base import padding
 from ltk_jax._base.columns import moments
 from ltk_jax._base.compiling import compiled
 from ltk_jax._evidence.search import MAX_ITER
 from ltk_jax._mkl.fit import fit_mkl, fit_structured_mkl
+from ltk_jax._selection import alpha_range
+from ltk_jax._selection.held_out import SAMPLE_ROWS, HeldOut, by_folds
+from ltk_jax._selection.holdout import Fold, Holdout
+from ltk_jax._selection.training import AlphaRange, AsRidge, Rows, Training
+from ltk_jax._tables.covariates import CovariateColumns
 from ltk_jax.constraints import Orthant
-from ltk_jax.estimators import _chosen, _left_out, _padding, _precomputed, _solving
-from ltk_jax.estimators._alpha import AlphaRange
+from ltk_jax.estimators import _chosen, _given, _precomputed, _solving
 from ltk_jax.estimators._base import distinct, widest_precision
-from ltk_jax.estimators._covariates import level
-from ltk_jax.estimators._expansion import KernelEstimator, RowFunction
+from ltk_jax.estimators._kernel_model import KernelEstimator
 from ltk_jax.estimators._memory import budget_in_bytes
-from ltk_jax.estimators._roles import Classifier
-from ltk_jax.estimators._solving import on_host
-from ltk_jax.estimators._training import Posed, Rows, Training
-from ltk_jax.estimators._validation import SAMPLE_ROWS, HeldOut
-from ltk_jax.estimators._views import (
-    ScaledViews,
-    count_kernels,
-    one_by_one,
-    ridge_and_parts,
-    stack_and_factors,
-    times,
-    unit_variance_factors,
-    weighted_gram,
+from ltk_jax.estimators._problem import (
+    FittedModel,
+    Kernels,
+    OutputUnits,
+    PendingFit,
+    Prepared,
+    level,
 )
-from ltk_jax.kernels import Gaussian, Linear, make_bank
+from ltk_jax.estimators._roles import Classifier
+from ltk_jax.estimators._views import ScaledViews, count_kernels, kernel_and_parts
+from ltk_jax.kernels import Gaussian, Linear
 from ltk_jax.kernels._kinds import Kind
 from ltk_jax.kernels._rows import Views, resolve_views
-from ltk_jax.operators import LowRankKernels, make_feature_map, tiled
+from ltk_jax.operators import LowRankKernels
 from ltk_jax.operators._protocol import KernelOperator
+
+_WIDE = 1.0
 
 
 def _fixed_kernels(n_columns: int) -> tuple[Kind, ...]:
@@ -68,7 +70,6 @@ class MKLModel(KernelEstimator):
     n_components: int | None = None
     approximation: str = "nystroem"
 
-    _linear_coef_: np.ndarray = dataclasses.field(init=False)
     _default_max_iter: ClassVar[int] = 300
 
     def predict_per_view(self, X: Any) -> dict[str, np.ndarray]:
@@ -79,14 +80,14 @@ class MKLModel(KernelEstimator):
         any covariates, as "unpenalized".
         """
         check_is_fitted(self)
-        rows = self._read_X(X)[0]
+        rows = self._read_X(X).X
         names = distinct([*self.view_names_, "unpenalized"])
         parts = {name: np.zeros((len(rows), *self.dual_coef_.shape[1:])) for name in names[:-1]}
         with widest_precision():
-            for view, part in self._parts(rows):
+            for view, part in self._predictor_.f.parts(rows):
                 parts[names[view]] += part
         if len(self._covariates_.positions):
-            parts[names[-1]] = self._level(rows) - self.intercept_
+            parts[names[-1]] = self._predictor_.level(rows) - self.intercept_
         return parts
 
     @property
@@ -110,6 +111,7 @@ class MKLModel(KernelEstimator):
                 "unpenalized needs columns, and precomputed kernels have none. The functions, such "
                 "as ltk_jax.fit_mkl, take covariates= beside the kernels."
             )
+        self._covariates_ = CovariateColumns(has_intercept=self._flag("fit_intercept"))
         stack = self._read_stack(X, True)
         self._check_rows(len(stack), len(weight))
         return Rows(stack)
@@ -130,16 +132,27 @@ class MKLModel(KernelEstimator):
             )
         return kinds
 
-    def _prepare(self, training: Training) -> None:
+    def _prepare(self, training: Training, holdout: Holdout) -> Prepared:
         if self._is_precomputed:
             m, _, n = training.X.shape
             self._require(self._needs(training, n, 0).exact(2 * n), f"{n:,} kernels of {m:,} rows")
-            return self._check_stack(training)
-        columns = self._coded_views()
-        self.storage_ = self._storage(training, columns)
+            self._check_stack(training)
+            return Prepared(lambda rows: self._pose(rows, _precomputed.kernels(rows)), SAMPLE_ROWS)
+        self.storage_ = self._storage(training, columns := self._coded_views())
+        approximation = None
+        if self.n_components is not None:
+            approximation = _given.Approximation(
+                self.n_components, self.approximation, self._seed()
+            )
         if self._chooses_kernels:
-            return self._choose_kernels(training, columns)
-        self._scale_views(training, columns)
+            return self._choose_kernels(training, holdout, columns, approximation)
+        views, options = self._scaled_views(training, columns), (self.storage_, approximation)
+
+        def pose(rows: Training, kernels: Any = self._kinds()) -> PendingFit:  # noqa: B008
+            return self._pose(rows, _given.kernels(rows, views, kernels, *options, self.scale))
+
+        tunable = {"kernels": [kind._cast(np.float64) for kind in self._kinds()]}
+        return Prepared(pose, SAMPLE_ROWS, tunable)
 
     def _coded_views(self) -> Views:
         """Each view's coded columns. It also names the views."""
@@ -157,42 +170,58 @@ class MKLModel(KernelEstimator):
         self.view_names_ = distinct(name for name, x in zip(names, columns, strict=True) if x)
         return tuple(filter(None, columns))
 
-    def _scale_views(self, training: Training, columns: Views) -> None:
-        X, weight, names = training.X, training.weight, tuple(self.view_names_)
-        self._views_ = ScaledViews(names, columns, np.zeros(X.shape[1]), np.ones(len(columns)))
-        if self._flag("scale"):
-            scaling = (
-                self._coding_.standardising
-                if self.kernels is None
-                else self._coding_.rescaling_times
-            )
-            self._views_ = ScaledViews.of(names, columns, X, weight, scaling(X, weight))
+    def _scaled_views(self, training: Training, columns: Views) -> ScaledViews:
+        X, weight, names, coding = training.X, training.weight, self.view_names_, self._coding_
+        if not self._flag("scale"):
+            return ScaledViews(tuple(names), columns, np.zeros(X.shape[1]), np.ones(len(columns)))
+        scaling = coding.standardising if self.kernels is None else coding.rescaling_times
+        return ScaledViews.of(names, columns, X, weight, scaling(X, weight))
 
-    def _choose_kernels(self, training: Training, columns: Views) -> None:
-        pooled = training.pooled()
-        sample = pooled.take(pooled.sample(self._strata(pooled), SAMPLE_ROWS))
-        sample = sample.take(sample.shuffled(self._strata(sample)))
+    def _choose_kernels(
+        self, training: Training, holdout: Holdout, columns: Views, approximation: Any
+    ) -> Prepared:
+        """With the square loss, alpha is the noise that was chosen and what landmarks miss."""
+        sample = training.take(rows := holdout.sample(SAMPLE_ROWS))
         if self._loss().log_link:
-            sample = sample._replace(y=np.log1p(2 * self._relative_to_mean(sample)))
-        options = isinstance(self, Classifier), self._flag("fit_intercept"), self._covariates_
-        with _solving.fit_bar(MAX_ITER, "Choosing kernels", "step", self._flag("progress")) as bar:
-            chosen = _chosen.ChosenKernels.of(sample, self._coding_, columns, *options, bar.update)
-        if self.storage_ == "low-rank":
-            rank = _chosen.RANK_FACTOR * (self.n_components or 0)
-            rows, approximation = self._landmarks(training.weight, rank)
-            chosen = chosen.approximated(training.X[rows], rank, **approximation)
-        self._chosen_ = chosen
+            sample = sample._replace(y=np.log1p(2 * alpha_range.relative_to_mean(sample)))
+        has_alpha = self._has_square_loss() and not (
+            approximation and self.approximation == "fourier"
+        )
 
-    def _choose_alpha(self, training: Training, posed: Posed) -> tuple[float, HeldOut | None]:
-        """For the square loss, the noise that was chosen, and whatever the landmarks miss."""
-        is_random = self.storage_ == "low-rank" and self.approximation == "fourier"
-        if not self._chooses_kernels or not self._has_square_loss() or is_random:
-            return super()._choose_alpha(training, posed)
-        alpha, pooled = float(self._chosen_.kernel.gamma), training.pooled()
-        if self.storage_ == "low-rank":
-            sample = pooled.take(pooled.sample(self._strata(pooled), SAMPLE_ROWS))
-            alpha += sample.weight.mean() * self._chosen_.lost_variance(sample.X)
-        return alpha, None
+        def choose(fitted: Any) -> tuple[_chosen.ChosenKernels, float]:
+            weights = {x: getattr(holdout, x) * fitted for x in ("weight", "importance")}
+            part = dataclasses.replace(holdout, **weights).take(rows)
+            given = self._coding_, columns, isinstance(self, Classifier), self._covariates_
+            with _solving.fit_bar(MAX_ITER, "Choosing kernels", "step", self.progress) as bar:
+                data = sample._replace(weight=part.weight)
+                chosen = _chosen.ChosenKernels.of(data, part, *given, bar.update)
+            if approximation is None:
+                return chosen, float(chosen.kernel.gamma)
+            wider = approximation._replace(rank=_chosen.RANK_FACTOR * approximation.rank)
+            landmarks = training.X[wider.landmarks(training.weight * fitted)]
+            chosen = chosen.approximated(landmarks, wider.rank, **wider.options)
+            lost = part.weight[part.weight > 0].mean() * chosen.lost_variance(sample.X)
+            return chosen, float(chosen.kernel.gamma) + lost
+
+        def held_out(holdout: Holdout, alpha: float) -> HeldOut:
+            def values(fold: Fold) -> np.ndarray:
+                again, own = choose(fold.fitted)
+                posed = self._solver().posed(self._pose(training, again.kernels(training)))
+                own = own if has_alpha and self.alpha is None and self.cv is None else alpha
+                return by_folds(posed, holdout, [fold], own)[0].scores
+
+            folds = holdout.folds()
+            return HeldOut(*map(np.concatenate, ([x.rows for x in folds], [*map(values, folds)])))
+
+        chosen, alpha = choose(1)
+        is_wide = self.n_features_in_ > _WIDE * holdout.count() and holdout.folds()
+        return Prepared(
+            lambda rows: self._pose(rows, chosen.kernels(rows)),
+            SAMPLE_ROWS,
+            alpha=alpha if has_alpha else None,
+            rates=np.asarray(chosen.kernel.rates)[: training.X.shape[1]],
+            held_out=held_out if is_wide else None,
+        )
 
     def _check_stack(self, training: Training) -> None:
         is_whole = isinstance(self.views, str) and self.views == "all"
@@ -226,168 +255,62 @@ class MKLModel(KernelEstimator):
         self._require(needs.low_rank(rank), what, cure)
         return "low-rank"
 
-    def _operator(self, training: Training) -> KernelOperator:
-        """The `grams` of the fit, on rows that are padded by `row_cycle`."""
-        rows, weight = _padding.row_cycle(len(training.X)), _padding.with_zero_rows(training.weight)
-        if self._is_precomputed:
-            return _precomputed.operator(training.X, rows)
-        if self._chooses_kernels:
-            self._factors_: Any = np.ones(1)
-            return self._chosen_.operator(training.X[rows])
-        table, views = self._views_.side_by_side(training.X[rows])
-        kernels: Any
-        if self.storage_ == "low-rank":
-            landmarks, options = self._landmarks(weight, self.n_components)
-            given = jax.device_put(table[landmarks]), self._kinds(), self.n_components or 0
-            self._feature_map_ = make_feature_map(*given, views=views, **options)
-            kernels = self._feature_map_.kernels(table)
-        else:
-            kernels = make_bank(jax.device_put(table), self._kinds(), views=views)
-            kernels = tiled(kernels) if self.storage_ == "tiled" else kernels
-        if self.storage_ == "stored":
-            kernels, factors = stack_and_factors(kernels, weight)
-        else:
-            factors = unit_variance_factors(kernels, weight)
-        self._factors_ = factors if self.scale else np.ones(factors.shape, factors.dtype)
-        return times(kernels, self._factors_)
-
-    def _landmarks(self, weight: np.ndarray, count: Any) -> tuple[np.ndarray, dict[str, Any]]:
-        """Rows of some weight, so neither padding nor held out; and a feature map's options."""
-        seed = self._seed()
-        rows = np.random.default_rng(seed).permutation(np.flatnonzero(weight))[:count]
-        return rows, {"method": self.approximation, "key": jax.random.key(seed)}
-
-    def _pose(self, training: Training) -> Posed:
+    def _pose(self, training: Training, given: Kernels) -> PendingFit:
         solve: Any = functools.partial(fit_mkl, p=self.p, constraint=self.constraint)
         if not self._flag("squared"):
             if self.p != 1:
                 raise ValueError("squared=False has no ball for p to shape: leave p at 1.")
             constraint = Orthant() if self.constraint is None else self.constraint
             solve = functools.partial(fit_structured_mkl, constraint=constraint)
-        options, kernels = self._options(), self._operator(training)
-        (n, m), rows = kernels.shape, _padding.row_cycle(len(training.y))
+        options, kernels = self._options(), given.operator
+        (n, m), rows = kernels.shape, padding.row_cycle(len(training.y))
         y, Z = training.y[rows], self._covariates_(training.X)
         options["covariates"] = Z = Z if Z is None else Z[rows]
 
         def fit(alpha: Any, weight: np.ndarray, **stopping: Any) -> Any:
-            weight = _padding.with_zero_rows(weight)
+            weight = padding.with_zero_rows(weight)
             return solve(kernels, y, alpha, sample_weight=weight, **options | stopping)
 
-        def scores(result: Any) -> jax.Array:
+        def scores(result: Any, _: Any) -> jax.Array:
             return _training_values(kernels, result._kernel_weights, result.coef, level(result, Z))
 
-        def attributes(result: Any) -> dict[str, Any]:
-            if not isinstance(kernels, LowRankKernels):
-                return {}
-            linear_coef = (np.sqrt(self._factors_) * np.asarray(kernels.linear_coef(result)).T).T
-            held = {} if self._chooses_kernels else {"_feature_map_": self._feature_map_}
-            return {"_linear_coef_": linear_coef, **held}
+        def as_ridge(result: Any, alpha: float, weight: np.ndarray) -> AsRidge:
+            kernel, parts = kernel_and_parts(kernels, result)
+            basis = self._covariates_.basis(training.X, weight)
+            return AsRidge(kernel, alpha / (2 - self.squared), basis[rows], parts)
 
-        def left_out(result: Any, alpha: float, weight: np.ndarray) -> np.ndarray:
-            weight, noise = _padding.with_zero_rows(weight), alpha / (2 - self.squared)
-            ridge, parts = ridge_and_parts(kernels, result, weight, noise)
-            basis = self._covariates_.basis(
-                training.X, weight[: len(training.y)], self.fit_intercept
+        def finish(result: Any, units: OutputUnits) -> FittedModel:
+            named = given.named(result := units.of_result(result))
+            names, weights = self.view_names_, named._kernel_weights
+            by_view = weights.reshape(len(names), -1).sum(axis=1).tolist()
+            attributes: dict[str, Any] = {"view_weights_": dict(zip(names, by_view, strict=True))}
+            if given.labels:
+                names = distinct(f"{view}: {label}" for view in names for label in given.labels())
+            attributes |= {"weights_": weights, "weight_names_": list(names), "norms_": named.norms}
+            return self._fitted(
+                training, named, functools.partial(given.expansion, result), attributes
             )
-            found = _left_out.left_out(ridge, y, parts, level(result, Z), weight, basis[rows])
-            return found[: len(training.y)]
 
-        size, side, read = 1.0, m, m
-        if self._is_precomputed:
-            size = _precomputed.mean_variance(training.X, training.weight)
+        side, read = m, m
         if isinstance(kernels, LowRankKernels):
             read = kernels.features.shape[1]
             side = min(m, n * read)
         factoring = side**3 / 3 if self._has_square_loss() else y[0].size * m * side**2
         work = factoring + n * m * read * (400 if self.storage_ == "tiled" else 20)
-        return Posed(
-            fit, scores, attributes, left_out if self._has_square_loss() else None, size, work
+        alphas = functools.partial(self._alphas, training, given.size)
+        return PendingFit(
+            fit, scores, alphas, finish, work, as_ridge if self._has_square_loss() else None
         )
 
-    def _alpha_range(self, training: Training, posed: Posed) -> AlphaRange:
-        alphas = super()._alpha_range(training, posed)
+    def _alphas(self, training: Training, size: float) -> AlphaRange:
+        given = training, self._loss(), self._covariates_
+        alphas = alpha_range.for_squared_norm(*given, size)
         if self.squared:
             return alphas
         # A norm that is not squared has the units of y.
-        spread = np.hypot.reduce(moments(self._unexplained(training), training.weight)[1])
-        unit = (spread or 1.0) / np.sqrt(posed.size or 1.0)
+        spread = np.hypot.reduce(moments(alpha_range.unexplained(*given), training.weight)[1])
+        unit = (spread or 1.0) / np.sqrt(size or 1.0)
         return AlphaRange(*(unit * alpha for alpha in alphas[:3]))
-
-    def _keep(self, training: Training, result: Any) -> Any:
-        if self._chooses_kernels:
-            result = self._chosen_.by_kernel(result, training.X, vars(self).get("_linear_coef_"))
-        self.weights_, self.norms_ = result._kernel_weights, result.norms
-        by_view = self.weights_.reshape(len(self.view_names_), -1).sum(axis=1)
-        self.view_weights_ = dict(zip(self.view_names_, by_view.tolist(), strict=True))
-        if self._is_precomputed:
-            self.weight_names_ = list(self.view_names_)
-        else:
-            labels = list(_chosen.LABELS)
-            if not self._chooses_kernels:
-                self._kinds_, self._factors_ = on_host((one_by_one(self._kinds()), self._factors_))
-                labels = [label for kind in self._kinds_ for label in kind._labels()]
-            self.weight_names_ = distinct(
-                f"{view}: {label}" for view in self.view_names_ for label in labels
-            )
-        keep_rows = not self._is_precomputed and self.storage_ != "low-rank"
-        return self._keep_expansion(training, result, keep_rows)
-
-    def _used_views(self) -> list[int]:
-        return np.flatnonzero(list(self.view_weights_.values())).tolist()
-
-    def _view_kernel_to(self, view: int, Z: np.ndarray) -> RowFunction:
-        weights = (self.weights_ * self._factors_).reshape(len(self.view_names_), -1)[view]
-        read, Z = self._views_.read, self._views_.read(Z, view)
-        return lambda X: weighted_gram(self._kinds_, weights, read(X, view), Z)
-
-    def _kernel_to(self, Z: np.ndarray) -> RowFunction:
-        if hasattr(self, "_chosen_"):
-            return self._chosen_.kernel_to(Z)
-        if self.storage_ == "low-rank":
-
-            def features(rows: np.ndarray) -> np.ndarray:
-                return np.asarray(
-                    self._feature_map_.kernels(self._views_.side_by_side(rows)[0]).features
-                )
-
-            right = (self.weights_ * self._factors_)[:, None, None] * features(Z)
-            return lambda X: np.tensordot(features(X), right, ([0, 1], [0, 1]))
-        kernels = [self._view_kernel_to(view, Z) for view in self._used_views()]
-        return lambda X: sum((np.asarray(x(X)) for x in kernels), np.zeros((len(X), len(Z))))
-
-    def _parts(self, X: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
-        """Parts of f, each after its view. All prediction goes through here."""
-        views = self._used_views()
-        if X.ndim == 3:
-            return (
-                (j, self.weights_[j] * (X[:, self.support_, j] @ self.dual_coef_)) for j in views
-            )
-        if hasattr(self, "_chosen_"):
-            if self.storage_ == "low-rank":
-                parts = self._chosen_.linear_parts(X, self._linear_coef_[0])
-            else:
-                parts = self._chosen_.images(X, self.support_vectors_, self.dual_coef_)
-            return ((view, parts[:, view].sum(axis=1)) for view in views)
-        if self.storage_ == "low-rank":
-            parts = _padding.in_batches(self._low_rank_parts, X)
-            return ((view, parts[:, view]) for view in views)
-        return ((v, self._expand(functools.partial(self._view_kernel_to, v), X)) for v in views)
-
-    def _low_rank_parts(self, X: np.ndarray) -> np.ndarray:
-        table = self._views_.side_by_side(X)[0]
-        parts = np.asarray(self._feature_map_.predict_per_kernel(self._linear_coef_, table))
-        return parts.reshape(len(self.view_names_), -1, *parts.shape[1:]).sum(axis=1).swapaxes(0, 1)
-
-    def _values(self, X: np.ndarray, task: np.ndarray | None) -> np.ndarray:
-        values = np.zeros((len(X), *self.dual_coef_.shape[1:])) + self._level(X)
-        for _, part in self._parts(X):
-            values += part
-        return values
-
-    def _tunable(self) -> dict[str, Any]:
-        if self._is_precomputed or self._chooses_kernels:
-            return {}
-        return {"kernels": [kind._cast(np.float64) for kind in self._kinds()]}
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

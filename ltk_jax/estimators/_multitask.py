@@ -11,19 +11,29 @@ import jax.numpy as jnp
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
+from ltk_jax._base import padding
 from ltk_jax._base.columns import moments
 from ltk_jax._base.inputs import is_traced, warn
 from ltk_jax._multitask.fit import fit_task_clusters, fit_task_features, fit_task_mixture
 from ltk_jax._multitask.mixture import common_part
 from ltk_jax._multitask.solve import MAX_ITER
 from ltk_jax._multitask.transfer import fit_new_tasks
+from ltk_jax._selection import alpha_range
+from ltk_jax._selection.holdout import Holdout
+from ltk_jax._selection.training import AlphaRange, Training
 from ltk_jax._tables import targets as _targets
-from ltk_jax.estimators import _padding, _solving
-from ltk_jax.estimators._alpha import AlphaRange
+from ltk_jax.estimators import _solving
 from ltk_jax.estimators._base import Estimator, distinct, widest_precision
+from ltk_jax.estimators._linear_predictors import TaskPredictor, task_values
+from ltk_jax.estimators._problem import (
+    WORTH_A_WARM_START,
+    FittedModel,
+    OutputUnits,
+    PendingFit,
+    Prepared,
+)
 from ltk_jax.estimators._roles import Classifier, Regressor
 from ltk_jax.estimators._solving import on_host
-from ltk_jax.estimators._training import WORTH_A_WARM_START, Posed, Training
 from ltk_jax.tasks import CommonAndIndependent, EigenvalueBounds, Schatten
 
 
@@ -39,14 +49,6 @@ def _apart(result: Any) -> list[Any]:
     return [jax.tree.map(lambda x, j=j: x[j], result) for j in range(len(result.objective))]
 
 
-def _linear_values(X: np.ndarray, task: np.ndarray | None, coef: Any, intercept: Any) -> Any:
-    """For `coef` (..., T, d): each row's value in its task, or with no `task` in every task."""
-    if task is None:
-        values = X @ coef.reshape(-1, X.shape[1]).T + intercept.ravel()
-        return values[:, 0] if values.shape[1] == 1 else values
-    return ((coef[..., task, :] * X).sum(axis=-1) + intercept[..., task]).T
-
-
 def _typical_task(fit: Any) -> np.ndarray:
     """The coefficients and then the intercept that `fit_new_tasks` gives a task with no rows."""
     factors = 1.0 if fit._column_factors is None else fit._column_factors
@@ -55,6 +57,17 @@ def _typical_task(fit: Any) -> np.ndarray:
     is_pair = getattr(fit, "_scale", None) is not None
     coef = common_part(fit.coef, fit.weights, fit._scale) if is_pair else fit.coef.mean(axis=0)
     return np.append(coef, fit.intercept.mean())
+
+
+def typical_tasks(result: Any) -> tuple[np.ndarray, np.ndarray]:
+    """`coef` and `intercept` of one more task, in each of the fits."""
+    typical = np.reshape(list(map(_typical_task, _apart(result))), (*result.objective.shape, 1, -1))
+    return typical[..., :-1], typical[..., -1]
+
+
+def _in_units(units: OutputUnits, coef: np.ndarray, intercept: np.ndarray) -> tuple[Any, Any]:
+    """Outputs lie on the first axis: as the tasks, or as a fit each."""
+    return (coef.T * units.factor).T, units(intercept.T).T
 
 
 @dataclasses.dataclass(eq=False, repr=False, kw_only=True)
@@ -91,12 +104,13 @@ class _MultiTask(Estimator):
             )
         targets, weight = self._read_more_y(y, sample_weight)
         self._check_rows(len(table), len(weight))
-        rows, fits = _padding.row_cycle(len(weight)), _apart(self.result_)
+        rows, fits = padding.row_cycle(len(weight)), _apart(self.result_)
         columns = targets[rows].reshape(len(rows), -1).T
         if len(columns) != len(fits):
             raise ValueError(f"y must have {len(fits)} output(s), as in fit, not {len(columns)}.")
+        columns = (columns.T / (self._units_.factor * np.exp(self._units_.shift))).T
         coded = self._coding_(table, self._column_names())[0][rows]
-        options: Any = self._options() | {"sample_weight": _padding.with_zero_rows(weight)}
+        options: Any = self._options() | {"sample_weight": padding.with_zero_rows(weight)}
         with widest_precision(), _solving.quietly():
             given = task[rows], self.alpha_, len(labels)
             pairs = zip(fits, columns, strict=True)
@@ -107,8 +121,14 @@ class _MultiTask(Estimator):
         self.tasks_ = np.concatenate(
             [self.tasks_[kept], labels], dtype=None if is_alike else object
         )
-        self.coef_ = np.concatenate([self.coef_[..., kept, :], new.coef], axis=-2)
-        self.intercept_ = np.concatenate([self.intercept_[..., kept], new.intercept], axis=-1)
+        coef, intercept = _in_units(self._units_, new.coef, new.intercept)
+        self.coef_ = np.concatenate([self.coef_[..., kept, :], coef], axis=-2)
+        self.intercept_ = np.concatenate([self.intercept_[..., kept], intercept], axis=-1)
+        # A task is known once it has rows to spare.
+        known = np.bincount(task, weight > 0) / (1.5 * (coded.shape[1] + 1))
+        novelty = np.r_[self._predictor_.novelty[:-1][kept], np.maximum(1 - known, 0), 1]
+        changes = {"coef": self.coef_, "intercept": self.intercept_, "novelty": novelty}
+        self._predictor_ = dataclasses.replace(self._predictor_, **changes)
         return self
 
     def _task_position(self) -> int | None:
@@ -158,7 +178,7 @@ class _MultiTask(Estimator):
     def _outputs_are_tasks(self, training: Training) -> bool:
         return training.task is None and isinstance(self, Regressor) and training.y.ndim == 2
 
-    def _prepare(self, training: Training) -> None:
+    def _prepare(self, training: Training, holdout: Holdout) -> Prepared:
         (m, d), k, is_shared = (
             training.X.shape,
             training.y[0].size,
@@ -173,25 +193,34 @@ class _MultiTask(Estimator):
             entries += 4 * min(m * (T if is_shared else 1), T * d) ** 2
         self._require(8 * entries, f"{m:,} rows of {d:,} columns in {T:,} tasks")
         self._column_factors_ = self._linear_factors(training, self._is_scaled(self.scale, True))
+        return Prepared(functools.partial(self._pose, int(np.count_nonzero(holdout.weight))))
 
-    def _pose(self, training: Training) -> Posed:
-        return self._pose_on(training._replace(X=training.X * self._column_factors_))
-
-    def _for_folds(self, training: Training, posed: Posed) -> Posed:
-        """With more columns than rows, their span gives the same values and no d by d result."""
-        is_diagonal = isinstance(self.structure, str) and self.structure == "diagonal"
-        if (
-            len(training.X) >= training.X.shape[1]
-            or is_diagonal
-            or isinstance(self.structure, EigenvalueBounds)
-        ):
-            return posed
+    def _pose(self, n_distinct: int, training: Training) -> PendingFit:
         X = training.X * self._column_factors_
-        X -= X[training.weight.argmax()] * self.fit_intercept
-        return self._pose_on(training._replace(X=np.transpose(np.linalg.qr(X.T, mode="r"))))
 
-    def _pose_on(self, training: Training) -> Posed:
-        (m, d), T, rows = training.X.shape, len(self.tasks_), _padding.row_cycle(len(training.X))
+        def alphas() -> AlphaRange:
+            """From where noise and signal are alike, however many rows there are."""
+            variances = moments(X, training.weight)[1] ** 2
+            shares_features = getattr(self._fit_function(), "func", None) is fit_task_features
+            size = variances.mean() if shares_features else variances.sum()
+            found = alpha_range.for_squared_norm(training, self._loss(), self._covariates_, size)
+            return found._replace(start=found.highest / n_distinct / 10, step=3.0)
+
+        given = alphas, functools.partial(self._fitted, training)
+        problem = self._pose_on(training._replace(X=X), *given)
+        is_diagonal = isinstance(self.structure, str) and self.structure == "diagonal"
+        if len(X) >= X.shape[1] or is_diagonal or isinstance(self.structure, EigenvalueBounds):
+            return problem
+
+        def on_span() -> PendingFit:
+            """With more columns than rows, their span gives the same values in less memory."""
+            span = np.linalg.qr((X - X[training.weight.argmax()] * self.fit_intercept).T, mode="r")
+            return self._pose_on(training._replace(X=np.transpose(span)), *given)
+
+        return problem._replace(for_folds=functools.cache(on_span))
+
+    def _pose_on(self, training: Training, alphas: Any, finish: Any) -> PendingFit:
+        (m, d), T, rows = training.X.shape, len(self.tasks_), padding.row_cycle(len(training.X))
         X, y, is_shared = training.X[rows], training.y[rows], self._outputs_are_tasks(training)
         task = np.zeros(len(rows), int) if training.task is None else training.task[rows]
         columns = [y] if is_shared else y.reshape(len(y), -1).T
@@ -202,31 +231,26 @@ class _MultiTask(Estimator):
             starts = zip(
                 columns, [None] * len(columns) if init is None else _apart(init), strict=True
             )
-            given = {"gamma": alpha, "sample_weight": _padding.with_zero_rows(weight), **stopping}
+            given = {"gamma": alpha, "sample_weight": padding.with_zero_rows(weight), **stopping}
             return _together([solve(column, init=start, **given) for column, start in starts])
 
-        def scores(result: Any) -> Any:
+        def scores(result: Any, weight: np.ndarray) -> Any:
             models = result.coef, result.intercept
-            models = models if is_traced(result) else on_host(models)
-            return _linear_values(X, None if is_shared else task, *models)
+            if not is_traced(result):
+                models = on_host(models)
+                if (absent := np.bincount(task[:m], weight, T) == 0).any() and not is_shared:
+                    coef, intercept = typical_tasks(on_host(result))
+                    models[0][..., absent, :], models[1][..., absent] = coef, intercept
+            return task_values(X, None if is_shared else task, *models)
 
-        variances = moments(training.X, training.weight)[1] ** 2
-        shares_features = getattr(solve, "func", None) is fit_task_features
         work = 20 * m * d * y[0].size + 20 * T * d * min(T, d)
-        size = variances.mean() if shares_features else variances.sum()
-        return Posed(fit, scores, size=size, work=work, starts_warm=work > WORTH_A_WARM_START)
+        return PendingFit(fit, scores, alphas, finish, work, starts_warm=work > WORTH_A_WARM_START)
 
-    def _alpha_range(self, training: Training, posed: Posed) -> AlphaRange:
-        """From where noise and signal are alike, however many rows there are."""
-        alphas = super()._alpha_range(training, posed)
-        return alphas._replace(
-            start=alphas.highest / np.count_nonzero(training.weight) / 10, step=3.0
-        )
-
-    def _keep(self, training: Training, result: Any) -> Any:
+    def _fitted(self, training: Training, result: Any, units: OutputUnits) -> FittedModel:
         (m, d), source, fits = training.X.shape, self._coding_.source, _apart(result)
+        found: dict[str, Any] = {"coef_names_": distinct(self._coding_.names), "_units_": units}
         if hasattr(result, "clusters"):
-            self.clusters_ = np.reshape([fit.clusters() for fit in fits], result.intercept.shape)
+            found["clusters_"] = np.reshape([x.clusters() for x in fits], result.intercept.shape)
         factors = np.broadcast_to(self._column_factors_, d).copy()
         changes = {"_column_factors": factors if self._is_scaled(self.scale, True) else None}
         result = _together(
@@ -235,35 +259,30 @@ class _MultiTask(Estimator):
                 for x in fits
             ]
         )
-        self.coef_, self.coef_names_ = result.coef, distinct(self._coding_.names)
-        positions, is_stack = self._feature_positions(), np.ndim(self.structure) == 3
         if hasattr(result, "feature_kernel"):
-            self.feature_kernel_ = result.feature_kernel
+            found["feature_kernel_"], positions = result.feature_kernel, self._feature_positions()
             diagonal = np.diagonal(result.feature_kernel, 0, -2, -1).reshape(-1, d).mean(axis=0)
-            self.weights_ = np.bincount(source, diagonal, self.n_features_in_)[positions]
-            self.weight_names_ = distinct(np.array(self._column_names())[positions].tolist())
+            weights = np.bincount(source, diagonal, self.n_features_in_)[positions]
+            names = distinct(np.array(self._column_names())[positions].tolist())
         else:
-            self.weights_ = np.atleast_2d(result.weights).mean(axis=0)
-            names = [f"task kernel {j}" for j in range(len(self.weights_))]
-            self.weight_names_ = names if is_stack else ["common", "independent"]
+            weights = np.atleast_2d(result.weights).mean(axis=0)
+            names = [f"task kernel {j}" for j in range(len(weights))]
+            names = names if np.ndim(self.structure) == 3 else ["common", "independent"]
 
-        mean = moments(training.X, training.weight)[0]
-        self._importances_ = np.zeros(self.n_features_in_)
+        coef, intercept = _in_units(units, result.coef, result.intercept)
+        mean, variances = moments(training.X, training.weight)[0], np.zeros(self.n_features_in_)
         for j, own in self._coding_.by_column().items():
-            rows, coef = training.X[:, own] - mean[own], self.coef_[..., own]
-            part = _linear_values(rows, training.task, coef, 0 * result.intercept)
-            self._importances_[j] = np.sum(training.weight @ part**2)
-        return result
-
-    def _values(self, X: np.ndarray, task: np.ndarray | None) -> np.ndarray:
-        coef, intercept = self.coef_, self.intercept_
-        if task is not None and task.max() == len(self.tasks_):
-            typical = np.reshape(
-                list(map(_typical_task, _apart(self.result_))), (*coef.shape[:-2], 1, -1)
-            )
-            coef = np.concatenate([coef, typical[..., :-1]], axis=-2)
-            intercept = np.concatenate([intercept, typical[..., -1]], axis=-1)
-        return _linear_values(X, task, coef, intercept)
+            rows = training.X[:, own] - mean[own]
+            part = task_values(rows, training.task, coef[..., own], 0 * intercept)
+            variances[j] = np.sum(training.weight @ part**2)
+        typical = _in_units(
+            OutputUnits() if training.task is None else units, *typical_tasks(result)
+        )
+        novelty = np.r_[np.zeros(len(self.tasks_)), 1]
+        found |= {"coef_": coef, "weights_": weights, "weight_names_": names}
+        return FittedModel(
+            TaskPredictor(coef, intercept, variances, typical, novelty), result, found
+        )
 
 
 @dataclasses.dataclass(eq=False, repr=False, kw_only=True)

@@ -1,15 +1,18 @@
 """Stacks of precomputed kernels, which have the kernels on their last axis: (rows, m, n)."""
 
+import dataclasses
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 import numpy as np
 from sklearn.utils import check_array
 
+from ltk_jax._base import padding
 from ltk_jax._mkl.arguments import as_kernels
-from ltk_jax.estimators import _padding
+from ltk_jax._selection.training import Training
+from ltk_jax.estimators._problem import Kernels
 from ltk_jax.estimators._views import times
-from ltk_jax.operators._protocol import KernelOperator
 from ltk_jax.operators._psd import is_psd
 
 
@@ -29,7 +32,7 @@ def read_stack(X: Any, fitted: tuple[int, int] | None, owner: Any) -> np.ndarray
 
 def require_kernels(stack: np.ndarray, weight: np.ndarray) -> None:
     """Check each matrix in full, on the rows of some weight."""
-    rows = np.resize(np.flatnonzero(weight), _padding.round_size(len(stack)))
+    rows = np.resize(np.flatnonzero(weight), padding.round_size(len(stack)))
     for j in range(stack.shape[2]):
         if not is_psd(stack[:, :, j][np.ix_(rows, rows)]):
             raise ValueError(
@@ -47,12 +50,26 @@ def on_rows(stack: np.ndarray, rows: np.ndarray) -> jax.Array:
     return jax.device_put(grams)
 
 
-def operator(stack: np.ndarray, rows: np.ndarray) -> KernelOperator:
-    """The `grams` of a fit on those rows, which does not check them again."""
-    return times(as_kernels(on_rows(stack, rows)), np.ones(stack.shape[2]))
+@dataclasses.dataclass(frozen=True)
+class StackExpansion:
+    """`weights` are (n,), or (k, n) where each target has its own. Each kernel is a view."""
+
+    weights: np.ndarray
+    support: np.ndarray
+    coef: np.ndarray
+
+    def parts(self, X: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+        for j in np.flatnonzero(np.atleast_2d(self.weights).any(axis=0)).tolist():
+            yield j, self.weights[..., j] * (X[:, self.support, j] @ self.coef)
 
 
-def mean_variance(stack: np.ndarray, weight: np.ndarray) -> float:
-    """In feature space, over the kernels."""
-    share = weight / weight.sum()
-    return float(np.mean(stack.diagonal() @ share - share @ np.tensordot(share, stack, 1)))
+def kernels(training: Training) -> Kernels:
+    """The fit does not check them again."""
+    stack, share = training.X, training.weight / training.weight.sum()
+    grams = as_kernels(on_rows(stack, padding.row_cycle(len(stack))))
+    return Kernels(
+        times(grams, np.ones(stack.shape[2])),
+        None,
+        lambda result, support, coef: StackExpansion(result._kernel_weights, support, coef),
+        size=float(np.mean(stack.diagonal() @ share - share @ np.tensordot(share, stack, 1))),
+    )

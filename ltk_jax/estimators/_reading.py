@@ -6,12 +6,12 @@ from typing import Any, ClassVar
 import numpy as np
 from sklearn.base import BaseEstimator
 
+from ltk_jax._selection.training import Rows, Training
 from ltk_jax._tables.coding import Coding
+from ltk_jax._tables.covariates import CovariateColumns
 from ltk_jax._tables.names import Names, by_name, in_order, own_names
 from ltk_jax._tables.table import Table
 from ltk_jax.estimators import _memory
-from ltk_jax.estimators._covariates import CovariateColumns
-from ltk_jax.estimators._training import Rows, Training
 from ltk_jax.kernels._rows import resolve_columns
 
 
@@ -21,7 +21,7 @@ class TableReader(BaseEstimator, abc.ABC):
     memory_budget: Any
     fit_intercept: bool
     n_features_in_: int
-    _covariates_ = CovariateColumns()
+    _covariates_: CovariateColumns
     # Whether a sparse matrix stays sparse.
     _keeps_sparse: ClassVar[bool] = False
     # Whether a column with missing numbers gets a second coded column that says where they are.
@@ -84,12 +84,16 @@ class TableReader(BaseEstimator, abc.ABC):
         entries = table.data.nnz if table.is_sparse else m * width
         self._require(4 * 8 * entries, f"{m:,} rows and {width:,} coded columns")
         coded, filled = self._coding_(table, names, weight > 0)
-        if apart := self._unpenalised_columns():
-            if len(apart) == len(positions):
-                raise ValueError("unpenalized lists every column, which leaves nothing to learn.")
-            chosen = np.flatnonzero(np.isin(self._coding_.source, list(apart)))
-            self._covariates_ = CovariateColumns.of(chosen, coded, weight, self.fit_intercept)
+        if len(apart := self._unpenalised_columns()) == len(positions):
+            raise ValueError("unpenalized lists every column, which leaves nothing to learn.")
+        chosen = np.flatnonzero(np.isin(self._coding_.source, list(apart)))
+        self._covariates_ = CovariateColumns.of(chosen, coded, weight, self._flag("fit_intercept"))
         return Rows(coded, task, filled)
+
+    def _flag(self, name: str) -> bool:
+        if not isinstance(value := getattr(self, name), bool | np.bool_):
+            raise ValueError(f"{name} must be True or False, not {value!r}.")
+        return bool(value)
 
     def _given_names(self) -> Names | None:
         return self._own_names_

@@ -2,20 +2,27 @@
 
 import dataclasses
 import numbers
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import numpy as np
 from scipy.special import log_expit, softmax
 from sklearn.base import ClassifierMixin, RegressorMixin
+from sklearn.metrics import accuracy_score
 from sklearn.utils.metaestimators import available_if
-from sklearn.utils.validation import check_is_fitted
+from sklearn.utils.validation import check_is_fitted, column_or_1d
 
-from ltk_jax._base.columns import reciprocal
+from ltk_jax._base.columns import moments
 from ltk_jax._base.inputs import raise_first
+from ltk_jax._selection.calibration import calibrate
+from ltk_jax._selection.held_out import HeldOut
+from ltk_jax._selection.holdout import Holdout
+from ltk_jax._selection.repeats import Repeats
+from ltk_jax._selection.response import Response
+from ltk_jax._selection.training import Rows, Training
 from ltk_jax._tables import targets as _targets
-from ltk_jax.estimators import _calibration
 from ltk_jax.estimators._base import Estimator, widest_precision
-from ltk_jax.estimators._training import Training
+from ltk_jax.estimators._problem import OutputUnits
 from ltk_jax.losses import Hinge, Logistic, Loss, Poisson, Square, SquaredHinge
 
 # Every fit holds at least this many arrays that are shaped like y.
@@ -30,7 +37,7 @@ def _has_loss(estimator: Estimator, name: str) -> bool:
 
 
 def _has_probabilities(estimator: Estimator) -> bool:
-    if hasattr(estimator, "_link_") or _has_loss(estimator, "logistic"):
+    if getattr(estimator, "_uncertainty_", None) or _has_loss(estimator, "logistic"):
         return True
     if _has_loss(estimator, "square") and not hasattr(estimator, "result_"):
         return True
@@ -55,11 +62,9 @@ class Classifier(ClassifierMixin, Estimator):
         return self._scores(X)
 
     def predict(self, X: Any) -> np.ndarray:
-        """The label of each row, (m,): that of the largest score, and the largest probability."""
-        scores = self._scores(X)
-        if hasattr(self, "_link_"):  # Scores that differ by rounding may tie as probabilities.
-            scores = _calibration.probabilities(scores, self._link_)
-        return self.classes_[scores.argmax(axis=1) if scores.ndim == 2 else (scores > 0) * 1]
+        """The label of each row, (m,): that of the largest probability, or else score."""
+        positions = self._positions(X)
+        return self.classes_[positions]
 
     @available_if(_has_probabilities)
     def predict_proba(self, X: Any) -> np.ndarray:
@@ -68,15 +73,35 @@ class Classifier(ClassifierMixin, Estimator):
         They are calibrated on held-out values. The logistic loss with a given alpha has its own:
         each class's probability against the rest, scaled to sum to 1.
         """
-        return self._probabilities(self._scores(X))
+        check_is_fitted(self)
+        return self._probabilities(self._read_X(X))
 
-    def _responses(self, X: np.ndarray, task: np.ndarray | None) -> np.ndarray:
-        scores = super()._responses(X, task)
-        return self._probabilities(scores) if hasattr(self, "predict_proba") else scores
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The share of the rows that get their label, which is matched as in the fit."""
+        found = self._positions(X)
+        labels, index = _targets.read_labels(column_or_1d(y), "y")
+        truth = _targets.find_labels(labels, self.classes_, "y")[index]
+        return float(accuracy_score(truth, found, sample_weight=sample_weight))
 
-    def _probabilities(self, scores: np.ndarray) -> np.ndarray:
-        if hasattr(self, "_link_"):
-            return _calibration.probabilities(scores, self._link_)
+    def _positions(self, X: Any) -> np.ndarray:
+        check_is_fitted(self)
+        if self._uncertainty_:
+            return self._probabilities(self._read_X(X), True).argmax(axis=1)
+        scores = self._scores(X)
+        return scores.argmax(axis=1) if scores.ndim == 2 else (scores > 0) * 1
+
+    def _responses(self, rows: Rows) -> np.ndarray:
+        """What a plot of an effect shows."""
+        if hasattr(self, "predict_proba"):
+            return self._probabilities(rows, True)
+        with widest_precision():
+            return self._predictor_(rows)
+
+    def _probabilities(self, rows: Rows, order_only: bool = False) -> np.ndarray:
+        with widest_precision():
+            if self._uncertainty_:
+                return self._uncertainty_.probabilities(self._predictor_, rows, order_only)
+            scores = self._predictor_(rows)
         scores = scores if scores.ndim == 2 else np.stack([-scores, scores], axis=1)
         return softmax(log_expit(scores), axis=1)
 
@@ -109,15 +134,15 @@ class Classifier(ClassifierMixin, Estimator):
         signs = np.where(index[:, None] == np.arange(len(self.classes_)), 1.0, -1.0)
         return signs[:, 1] if len(self.classes_) == 2 else signs
 
-    def _strata(self, training: Training) -> np.ndarray:
-        index = training.y.argmax(axis=1) if training.y.ndim == 2 else (training.y > 0) * 1
-        return super()._strata(training) * len(self.classes_) + index
+    def _in_standard_units(self, training: Training) -> tuple[Training, OutputUnits]:
+        return training, OutputUnits()
 
-    def _needs_calibration(self) -> bool:
-        return _has_loss(self, "square") or (_has_loss(self, "logistic") and self.alpha is None)
-
-    def _calibrate(self, held_out: Training, scores: np.ndarray) -> None:
-        self._link_ = _calibration.fit_link(scores, held_out.y, held_out.weight)
+    def _calibrate(
+        self, training: Training, repeats: Repeats, held_out: Callable[[Holdout], HeldOut]
+    ) -> None:
+        if _has_loss(self, "square") or (_has_loss(self, "logistic") and self.alpha is None):
+            given = training, repeats, held_out, self._keep_variance(training, repeats)
+            self._uncertainty_ = calibrate(self._predictor_, None, *given)
 
 
 class Regressor(RegressorMixin, Estimator):
@@ -130,45 +155,42 @@ class Regressor(RegressorMixin, Estimator):
 
         With `return_std`, also the deviation of a new observation from it, in the same shape.
         """
-        if not return_std:
-            return self._mean(self._scores(X))
-        mean, spread, residuals = self._with_spread(X)
-        variance = np.average(residuals**2, axis=0, weights=self._residual_weights_)
-        return mean, spread * np.sqrt(variance)
+        check_is_fitted(self)
+        return self._spread(X, None) if return_std else self._responses(self._read_X(X))
 
     def predict_interval(self, X: Any, level: float = 0.9) -> tuple[np.ndarray, np.ndarray]:
         """(lower, upper), between which a new observation falls with probability `level`.
 
-        The widths come from held-out residuals, and hold on average over rows like those of the
-        fit. Each bound is shaped like `predict`.
+        The widths come from held-out residuals. They follow the noise, and grow far from the
+        training rows, with a missing value and on a new task. Each bound is shaped like `predict`.
         """
         if not isinstance(level, numbers.Real) or not 0 < float(level) < 1:
             raise ValueError(f"level must lie between 0 and 1, such as 0.9, not {level!r}.")
-        mean, spread, residuals = self._with_spread(X)
-        reach = spread * _calibration.half_width(residuals, self._residual_weights_, float(level))
+        mean, reach = self._spread(X, float(level))
         return np.maximum(mean - reach, 0 if self._loss().log_link else -np.inf), mean + reach
 
-    def _mean(self, scores: np.ndarray) -> np.ndarray:
-        return np.exp(scores) if self._loss().log_link else scores
-
-    def _responses(self, X: np.ndarray, task: np.ndarray | None) -> np.ndarray:
-        return self._mean(super()._responses(X, task))
-
-    def _with_spread(self, X: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The predictions, their relative spread, and held-out residuals in units of their own."""
-        check_is_fitted(self)
-        if not hasattr(self, "_residuals_"):
-            raise ValueError("This model, saved by an earlier release, has no residuals. Refit it.")
+    def _responses(self, rows: Rows) -> np.ndarray:
         with widest_precision():
-            rows, task, _ = self._read_X(X)
-            mean, (new, old) = self._responses(rows, task), self._spreads(rows, task)
-        if self._loss().log_link:
-            return mean, np.sqrt(mean), self._residuals_
-        return mean, (new * np.ones(mean.shape).T).T, (self._residuals_.T / old).T
+            return self._response_(self._predictor_(rows))
 
-    def _spreads(self, X: np.ndarray, task: np.ndarray | None) -> tuple[Any, Any]:
-        """What errors are proportional to: at the rows X, and at those of the residuals."""
-        return 1.0, 1.0
+    def _spread(self, X: Any, level: float | None) -> tuple[np.ndarray, np.ndarray]:
+        check_is_fitted(self)
+        if self._uncertainty_ is None:
+            raise ValueError("This model holds no held-out residuals. Fit it again.")
+        with widest_precision():
+            rows = self._read_X(X)
+            return self._uncertainty_.spread(self._predictor_, self._response_, rows, level)
+
+    def _in_standard_units(self, training: Training) -> tuple[Training, OutputUnits]:
+        """Each output is stretched to the widest one's spread, or for counts its mean."""
+        is_count, has_intercept = self._loss().log_link, self._flag("fit_intercept")
+        if training.y.ndim == 1 or (is_count and not has_intercept):
+            return training, OutputUnits()
+        mean, sizes = moments(training.y, training.weight)
+        sizes = mean if is_count else sizes if has_intercept else np.hypot(mean, sizes)
+        unit = np.where(sizes > 0, sizes / (sizes.max() or 1), 1)
+        units = OutputUnits(shift=np.log(unit)) if is_count else OutputUnits(unit)
+        return training._replace(y=training.y / unit), units
 
     def _read_y(self, y: Any, sample_weight: Any) -> tuple[np.ndarray, np.ndarray]:
         y = _targets.read_responses(y)
@@ -179,13 +201,14 @@ class Regressor(RegressorMixin, Estimator):
     def _read_more_y(self, y: Any, sample_weight: Any) -> tuple[np.ndarray, np.ndarray]:
         return self._read_y(y, sample_weight)
 
-    def _needs_calibration(self) -> bool:
-        return True
-
-    def _calibrate(self, held_out: Training, scores: np.ndarray) -> None:
-        mean, self._residual_weights_ = self._mean(scores), held_out.weight
-        factors = reciprocal(np.sqrt(mean)) if self._loss().log_link else 1  # Pearson's
-        self._residuals_ = (held_out.y - mean) * factors
+    def _calibrate(
+        self, training: Training, repeats: Repeats, held_out: Callable[[Holdout], HeldOut]
+    ) -> None:
+        loss, variance = self._loss(), self._keep_variance(training, repeats)
+        scores = self._predictor_(training.rows) if loss.log_link and self.alpha is None else None
+        self._response_ = Response.of(loss, training.y, training.weight, scores)
+        given = training, repeats, held_out, variance, self._has_square_loss()
+        self._uncertainty_ = calibrate(self._predictor_, self._response_, *given)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

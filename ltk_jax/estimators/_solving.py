@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,10 +15,15 @@ from ltk_jax._base.inputs import is_traced, warn
 from ltk_jax._base.progress import progress_bar
 from ltk_jax._duality import result as results
 from ltk_jax._duality.bound import Status
+from ltk_jax._selection.training import Posed
+from ltk_jax.estimators._problem import PendingFit
+from ltk_jax.losses import Loss
 
 # A compiled call cannot be interrupted, so one is given a few seconds' floating-point operations.
 _WORK_OF_A_CALL = 1e11
 _FEWEST_ITERATIONS = 4
+# The factors by which a chosen alpha may be raised, to bring a certificate within reach.
+_RAISES = 4.0 ** np.arange(10)
 
 
 class EstimatorConvergenceWarning(results.ConvergenceWarning, exceptions.ConvergenceWarning):
@@ -94,3 +100,44 @@ def warn_if_short(result: Any, name: str) -> None:
             f"{_most(result.gap):.2g}. {advice}",
             EstimatorConvergenceWarning,
         )
+
+
+@dataclasses.dataclass(frozen=True)
+class Solver:
+    """An estimator's name, and its options for a fit."""
+
+    name: str
+    loss: Loss
+    tol: Any
+    max_iter: Any
+    progress: bool
+
+    def __call__(
+        self, problem: PendingFit, alpha: Any, weight: np.ndarray, init: Any = None
+    ) -> Any:
+        warn_if_short(result := self._quietly(problem, alpha, weight, self.tol, init), self.name)
+        return result
+
+    def _quietly(self, problem: PendingFit, alpha: Any, weight: Any, tol: Any, init: Any) -> Any:
+        fit = functools.partial(problem.fit, alpha, weight, tol=tol)
+        init = init if problem.starts_warm else None
+        return in_steps(fit, init, problem.work, self.max_iter, self.progress)
+
+    def within_precision(self, problem: PendingFit, alpha: float, weight: Any) -> tuple[float, Any]:
+        """Data with no noise ask for an alpha so small that rounding leaves no certificate.
+
+        So a chosen alpha is raised until the default `tol` is within reach. Returns it and the fit.
+        """
+        for raised in alpha * _RAISES[: None if self.tol is None else 1]:
+            result = self._quietly(problem, raised, weight, self.tol, None)
+            if not np.any(np.asarray(result.status) == Status.STALLED):
+                warn_if_short(result, self.name)
+                return float(raised), result
+        return alpha, self(problem, alpha, weight)
+
+    def posed(self, problem: PendingFit) -> Posed:
+        """For held-out values, whose fits may stop short without a warning."""
+        problem = problem.for_folds() if problem.for_folds else problem
+        fit = functools.partial(self._quietly, problem)
+        given = problem.alphas, problem.as_ridge, problem.is_smooth
+        return Posed(fit, problem.scores, self.loss, *given)

@@ -1,25 +1,29 @@
 """The linear estimators with a structured sparsity penalty."""
 
 import dataclasses
+import functools
 from typing import Any, ClassVar
 
 import jax
 import numpy as np
 from scipy.sparse import diags_array, issparse
 
+from ltk_jax._base import padding
 from ltk_jax._base.columns import dense, moments
 from ltk_jax._base.inputs import is_traced
+from ltk_jax._selection import alpha_range
+from ltk_jax._selection.held_out import tied
+from ltk_jax._selection.holdout import Holdout
+from ltk_jax._selection.training import AlphaRange, AsRidge, Training
 from ltk_jax._sparse.fit import fit_sparse
 from ltk_jax._sparse.matrices import as_sparse
 from ltk_jax.constraints import Constraint, Groups, Orthant, OverlappingGroups
 from ltk_jax.constraints._base import as_constraint
-from ltk_jax.estimators import _left_out, _padding
-from ltk_jax.estimators._alpha import AlphaRange
 from ltk_jax.estimators._base import Estimator, distinct
-from ltk_jax.estimators._covariates import level
 from ltk_jax.estimators._groups import NamedGroups, over_coded
+from ltk_jax.estimators._linear_predictors import LinearPredictor
+from ltk_jax.estimators._problem import FittedModel, OutputUnits, PendingFit, Prepared, level
 from ltk_jax.estimators._roles import Classifier, Regressor
-from ltk_jax.estimators._training import Posed, Training
 
 # A fit holds about this many copies of X, and of the products of its shorter side.
 _COPIES = 6
@@ -38,8 +42,6 @@ class _Sparse(Estimator):
 
     _keeps_sparse: ClassVar[bool] = True
     _default_max_iter: ClassVar[int] = 200
-    # The closed form jumps whenever a column enters, and its least value would be such a jump.
-    _validates_in_closed_form: ClassVar[bool] = False
     # By this, scikit-learn's `SelectFromModel` knows to keep every coefficient that is not zero.
     penalty: ClassVar[str] = "l1"
 
@@ -64,7 +66,7 @@ class _Sparse(Estimator):
             return Groups(constraint.labels[source], self.constraint.inner, constraint.norm)
         return Groups(source, self.constraint)
 
-    def _prepare(self, training: Training) -> None:
+    def _prepare(self, training: Training, holdout: Holdout) -> Prepared:
         (m, d), k, X = training.X.shape, training.y[0].size, training.X
         sides = min(m, d) * (1 if self._has_square_loss() else k)
         entries = 2 * X.nnz + 8 * (m + d) * k if issparse(X) else m * d + sides * min(m, d)
@@ -77,10 +79,11 @@ class _Sparse(Estimator):
         # A set that is no cone has bounds in the coefficients' own units.
         is_cone = self._constraint()._is_cone(len(self._penalised_source()))
         self._column_factors_ = self._linear_factors(training, self._is_scaled(self.scale, is_cone))
+        return Prepared(self._pose)
 
-    def _pose(self, training: Training) -> Posed:
+    def _pose(self, training: Training) -> PendingFit:
         options, constraint = self._options(), self._constraint()
-        (m, d), rows = training.X.shape, _padding.row_cycle(len(training.y))
+        (m, d), rows = training.X.shape, padding.row_cycle(len(training.y))
         X, y, kept = training.X[rows], training.y[rows], self._covariates_.others(d)
         Z, factors = self._covariates_(X), self._column_factors_[kept]
         options |= {"squared": self._flag("squared"), "covariates": Z, "ridge": self.ridge}
@@ -90,57 +93,64 @@ class _Sparse(Estimator):
         else:
             X = X[:, kept]
             X *= factors
-            X = _padding.with_zero_columns(X) if isinstance(constraint, Orthant) else X
+            X = padding.with_zero_columns(X) if isinstance(constraint, Orthant) else X
         table = as_sparse(X) if is_sparse else jax.device_put(X)
 
         def fit(alpha: Any, weight: np.ndarray, **stopping: Any) -> Any:
-            weight = _padding.with_zero_rows(weight)
+            weight = padding.with_zero_rows(weight)
             return fit_sparse(
                 table, y, alpha, constraint, sample_weight=weight, **options | stopping
             )
 
-        def scores(result: Any) -> Any:
+        def scores(result: Any, _: Any) -> Any:
             if is_traced(result):
                 return result.predict(table, covariates=Z)
             return X @ np.asarray(result.coef) + level(result, Z)
 
-        def left_out(result: Any, alpha: float, weight: np.ndarray) -> np.ndarray:
+        def as_ridge(result: Any, alpha: float, weight: np.ndarray) -> AsRidge:
             weights = np.asarray(constraint._spread(result.weights, X.shape[1]))
             used, intercept = np.flatnonzero(weights), options["fit_intercept"]
-            columns, coef = dense(X[:, used])[:m], result.coef[used]
-            columns = columns - (shift := columns[weight.argmax()] * intercept)
-            features = (columns * np.sqrt(weights[used])).T.copy()
-            ridge = _left_out.feature_ridge(features, weight, alpha / (2 - options["squared"]))
-            groups = _left_out.tied(weights[used]).astype(bool)
-            parts = np.reshape([columns[:, g] @ coef[g] for g in groups], (-1, *y[:m].shape))
-            rest = level(result, self._covariates_(training.X)) + shift @ coef
-            basis = self._covariates_.basis(training.X, weight, intercept)
-            return _left_out.left_out(ridge, y[:m], parts, rest, weight, basis)
+            columns, coef = dense(X[:, used]), result.coef[used]
+            columns = columns - columns[weight.argmax()] * intercept
+            features = np.zeros((padding.power_of_two(len(used)), len(y)))
+            features[: len(used)] = (columns * np.sqrt(weights[used])).T
+            kernel = features if len(features) < len(y) else features.T @ features
+            parts = np.array([columns[:, g] @ coef[g] for g in tied(weights[used]).astype(bool)])
+            basis = self._covariates_.basis(training.X, weight)[rows]
+            return AsRidge(kernel, alpha / (2 - options["squared"]), basis, parts)
 
         is_closed = self._has_square_loss() and min(m, d) * y[0].size <= _MOST_FREE_COLUMNS
         is_closed &= self.groups is None and not isinstance(constraint, OverlappingGroups)
         is_closed &= np.all(self.ridge == 0) and (not is_sparse or m <= _MOST_FREE_COLUMNS)
-        variance = np.mean((moments(training.X, training.weight)[1][kept] * factors) ** 2)
         steps = 100 if self._has_square_loss() else 300 if is_sparse else min(m, d)
-        work = X.size * y[0].size * steps
-        return Posed(
-            fit, scores, left_out=left_out if is_closed else None, size=variance, work=work
+        return PendingFit(
+            fit,
+            scores,
+            functools.partial(self._alphas, training),
+            functools.partial(self._fitted, training),
+            X.size * y[0].size * steps,
+            as_ridge if is_closed else None,
+            is_smooth=False,  # It jumps whenever a column enters.
         )
 
-    def _alpha_range(self, training: Training, posed: Posed) -> AlphaRange:
+    def _alphas(self, training: Training) -> AlphaRange:
         """From about where the Lasso's coefficients vanish."""
+        X, weight, given = training.X, training.weight, (training, self._loss(), self._covariates_)
+        kept = self._covariates_.others(X.shape[1])
         if self.squared:
-            return super()._alpha_range(training, posed)
-        X, weight, y = training.X, training.weight, self._unexplained(training)
+            sizes = moments(X, weight)[1] * self._column_factors_
+            return alpha_range.for_squared_norm(*given, np.mean(sizes[kept] ** 2))
+        y = alpha_range.unexplained(*given)
         intercept = self._flag("fit_intercept")
         mean = moments(y, weight)[0] * intercept
-        slopes = weight[:, None] * (y - mean) * 2 * self._steepness(training)
+        slopes = weight[:, None] * (y - mean) * 2 * alpha_range.steepness(*given)
         products = (X if issparse(X) else X - X[weight.argmax()] * intercept).T @ slopes
         sizes = np.linalg.norm(products, axis=1) * self._column_factors_
-        top = np.max(sizes[self._covariates_.others(len(sizes))]) or 1.0
+        top = np.max(sizes[kept]) or 1.0
         return AlphaRange(top / 8, top * 1e-5, top * 20, step=1.7, patience=3, growth=0.5)
 
-    def _keep(self, training: Training, result: Any) -> Any:
+    def _fitted(self, training: Training, result: Any, units: OutputUnits) -> FittedModel:
+        result = units.of_result(result)
         (m, width), source = training.X.shape, self._penalised_source()
         kept, d = self._covariates_.others(width), len(source)
         coef, weights = (result.coef[:d].T * self._column_factors_[kept]).T, result.weights
@@ -150,18 +160,19 @@ class _Sparse(Estimator):
         if result.covariate_coef is not None:
             whole[self._covariates_.positions] = result.covariate_coef
             changes["_covariate_centre"] = np.zeros(width - d), result.intercept
-        whole[kept], self.coef_names_ = coef, distinct(self._coding_.names)
-        self.coef_, self._importances_ = (
-            whole.T,
-            self._variances(training, whole.reshape(width, -1)),
-        )
-        if self.groups is not None:
-            self.weights_, self.weight_names_ = weights, distinct(self._groups_.names)
-        else:
+        whole[kept], names = coef, self._column_names()
+        if self.groups is None:
             each = np.array(self._constraint()._spread(weights, d))
-            self.weights_ = np.bincount(source, each, self.n_features_in_)
-            self.weight_names_ = distinct(self._column_names())
-        return dataclasses.replace(result, _centred=None, **changes)
+            weights = np.bincount(source, each, self.n_features_in_)
+        else:
+            names = self._groups_.names
+        attributes = {"coef_": whole.T, "coef_names_": distinct(self._coding_.names)}
+        attributes |= {"weights_": weights, "weight_names_": distinct(names)}
+        variances = self._variances(training, whole.reshape(width, -1))
+        predictor = LinearPredictor(whole.T, result.intercept[()], variances)
+        return FittedModel(
+            predictor, dataclasses.replace(result, _centred=None, **changes), attributes
+        )
 
     def _variances(self, training: Training, coef: np.ndarray) -> np.ndarray:
         """That of each column's part of the model's values."""
@@ -173,9 +184,6 @@ class _Sparse(Estimator):
             part = X[:, source == j] @ coef[source == j]
             variances[j] = np.sum(moments(part, training.weight)[1] ** 2)
         return variances
-
-    def _values(self, X: np.ndarray, task: np.ndarray | None) -> np.ndarray:
-        return X @ self.coef_.T + self.intercept_
 
 
 @dataclasses.dataclass(eq=False, repr=False, kw_only=True)

@@ -13,12 +13,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ltk_jax._base import padding
 from ltk_jax._base.arrays import divide, root
 from ltk_jax._base.columns import moments, reciprocal
 from ltk_jax._base.compiling import compiled
 from ltk_jax._base.inputs import is_traced
 from ltk_jax._base.pytrees import pytree
-from ltk_jax.estimators import _left_out, _padding
+from ltk_jax._selection.held_out import tied
 from ltk_jax.kernels import Bank, _bank
 from ltk_jax.kernels._kinds import Kind
 from ltk_jax.kernels._measures import Measure, compiled_for_pairs
@@ -51,7 +52,7 @@ class ScaledViews:
         columns = list(self.columns[view])
         factors = np.broadcast_to(self.column_factors, X.shape[1])[columns] * self.factors[view]
         block = (X[:, columns] - self.origin[columns]) * factors
-        return _padding.with_zero_columns(block) if len(self.columns) == 1 else block
+        return padding.with_zero_columns(block) if len(self.columns) == 1 else block
 
     def side_by_side(self, X: np.ndarray) -> tuple[np.ndarray, dict[str, range]]:
         """One table of all the views, and the columns that each has in it."""
@@ -123,27 +124,24 @@ def _combined(kernels: KernelOperator, weights: Any, coef: Any) -> tuple[jax.Arr
     return learned.matrix, kernels.apply(coef, weights != 0)
 
 
-def ridge_and_parts(kernels: Any, result: Any, weight: np.ndarray, noise: float) -> tuple[Any, Any]:
-    """What `left_out` takes: the learned kernel's ridge, and each part of f that has a weight."""
-    weights, coef = result._kernel_weights, result.coef.reshape(len(weight), -1)
+def kernel_and_parts(kernels: Any, result: Any) -> tuple[Any, Any]:
+    """As in `AsRidge`: the learned kernel, and each part of f that has a weight."""
+    weights, coef = result._kernel_weights, result.coef.reshape(len(result.coef), -1)
     used = np.flatnonzero(weights)
+    images: Any
     if isinstance(kernels, LowRankKernels):
-        features = np.asarray(kernels.features)[used]
-        images = features.mT @ (features @ coef)
-        features *= np.sqrt(weights[used])[:, None, None]
-        ridge = _left_out.feature_ridge(features.reshape(-1, len(weight)), weight, noise)
+        features = np.asarray(kernels.features)
+        images = np.reshape([features[j].T @ (features[j] @ coef) for j in used], (-1, *coef.shape))
+        kernel = (features * np.sqrt(weights)[:, None, None]).reshape(-1, len(coef))
+        kernel = kernel if len(kernel) < len(coef) else kernel.T @ kernel
     elif isinstance(kernels.members, StoredKernels):  # Here NumPy spares a program.
         grams, factors = map(np.asarray, jax.tree.leaves(kernels))
         images = np.reshape([factors[j] * (grams[j] @ coef) for j in used], (-1, *coef.shape))
-        ridge = _left_out.kernel_ridge(np.tensordot(weights * factors, grams, 1), weight, noise)
+        kernel = np.tensordot(weights * factors, grams, 1)
     else:
-        gram, images = _combined(kernels, weights, coef)
-        ridge, images = (
-            _left_out.kernel_ridge(np.array(gram), weight, noise),
-            np.asarray(images)[used],
-        )
-    parts = np.tensordot(_left_out.tied(weights[used]) * weights[used], images, 1)
-    return ridge, parts.reshape(-1, *result.coef.shape)
+        kernel, images = _combined(kernels, weights, coef)
+        images = np.asarray(images)[used]
+    return kernel, np.tensordot(tied(weights[used]) * weights[used], images, 1)
 
 
 def count_kernels(kinds: Sequence[Kind]) -> int:

@@ -9,6 +9,7 @@ from sklearn.inspection import PartialDependenceDisplay
 from sklearn.utils import Bunch
 
 from ltk_jax._base.columns import dense
+from ltk_jax._selection.training import Rows
 from ltk_jax._tables.categories import Categories
 from ltk_jax._tables.values import DURATION
 from ltk_jax.plot._common import LITERAL, Axes, axes, largest_as_bars, legend, name_ticks, result_of
@@ -68,7 +69,7 @@ def effect(model: Any, X: Any, column: Any, *, target: Any = None, ax: Axes | No
     def mean_at(value: Any) -> float:
         changed = dense(rows[sample])
         changed[:, own] = value
-        values = model._responses(changed, None if task is None else task[sample])
+        values = model._responses(Rows(changed, None if task is None else task[sample]))
         if is_classifier(model) and values.ndim == 1:
             values = np.stack([-values, values], axis=1)
         place = _class_position(model, target) if is_classifier(model) else target or 0

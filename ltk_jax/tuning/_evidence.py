@@ -21,10 +21,11 @@ from ltk_jax._base.inputs import (
 from ltk_jax._duality.arguments import stopping_faults, stopping_rule
 from ltk_jax._duality.units import Standard, standard_form, without_fill
 from ltk_jax._evidence import search
-from ltk_jax._evidence.criterion import log_evidence
 from ltk_jax._evidence.kernel import BAD_X, ChosenKernel
 from ltk_jax._evidence.parameters import ColumnSet, ViewColumns
 from ltk_jax._mkl.arguments import as_single_kernel
+from ltk_jax._ridge.system import Ridge
+from ltk_jax._selection.holdout import Holdout, read_groups
 from ltk_jax.kernels._rows import column_names, resolve_views
 from ltk_jax.losses import Square
 from ltk_jax.operators._psd import is_psd
@@ -62,7 +63,8 @@ def log_marginal_likelihood(
 def _checked_evidence(gram: jax.Array, standard: Standard) -> tuple[jax.Array, Faults]:
     (risk, gamma, units, faults), counted = standard, standard.risk.weight > 0
     kept = jnp.where(counted & counted.T, gram, 0)
-    value = log_evidence(kept, risk.y, risk.weight, gamma, risk.fit_intercept)
+    basis = jnp.ones((len(gram), int(risk.fit_intercept)), gram.dtype)
+    value = Ridge.of(kept, risk.weight, gamma, basis).log_evidence(risk.y)
     value -= (jnp.sum(counted) - risk.fit_intercept) * risk.y.shape[1] * jnp.log(units.y)
     faults = faults | {
         "gram contains NaN or infinity. Look for missing values.": not_finite(gram),
@@ -78,6 +80,7 @@ def choose_kernel(
     *,
     views: Any = "all",
     sample_weight: Any = None,
+    groups: Any = None,
     fit_intercept: bool = True,
     tol: Any = search.TOL,
     max_iter: Any = search.MAX_ITER,
@@ -93,6 +96,8 @@ def choose_kernel(
         y: The targets, (m,) or (m, k). For classes, a column of -1 and +1 for each.
         views: As in `make_bank`.
         sample_weight, fit_intercept: As in the fit that is to follow.
+        groups: A label for each row, known outside any trace. The criterion is then the error of
+            predicting each group from the others, in place of the likelihood.
         tol: The search ends once its steps promise less than this gain in the log likelihood.
         max_iter: The most evaluations, of one factorisation each.
 
@@ -118,9 +123,14 @@ def choose_kernel(
     raise_first(faults := faults | stopping_faults(tol, max_iter))
 
     sets = [ColumnSet(x, x, len(x)) for x in resolve_views(views, d, column_names(X))[1]]
-    sample = np.sort(np.random.default_rng(0).permutation(m)[: search.MOST_ROWS])
-    data = [x[sample] if m > search.MOST_ROWS else x for x in (table, y, weight)]
-    options = {"fit_intercept": bool(fit_intercept), "tol": tol, "max_iter": max_iter}
+    ones, labels = np.ones(m, dtype), read_groups(groups, m)
+    ranks = np.random.default_rng(0).permutation(m)
+    holdout = Holdout(ones, ones, np.zeros(m, int), ranks, labels).split_by(None, ones)
+    sample = holdout.sample(search.MOST_ROWS)
+    data = search.Blocks(table, y, weight, np.ones((m, int(bool(fit_intercept))), dtype))
+    if labels is not None:
+        data = data._replace(importance=weight * holdout.count(sample) / len(sample), groups=labels)
+    data, options = jax.tree.map(lambda x: x[sample], data), {"tol": tol, "max_iter": max_iter}
     kernel = search.search(data, [ViewColumns([x], [x]) for x in sets], deviation=1.0, **options)
     return _in_callers_units(kernel, origin, mean, factors, unit, faults, (rows, standard))
 

@@ -136,6 +136,7 @@ def tune_estimator(
     y: Any,
     *,
     sample_weight: Any = None,
+    groups: Any = None,
     cv: Any = 3,
     error: Error | None = None,
     **options: Any,
@@ -147,7 +148,7 @@ def tune_estimator(
 
     Args:
         estimator: One of `ltk_jax.estimators`, which gives the starting point and is left as it is.
-        X, y, sample_weight: As in its `fit`.
+        X, y, sample_weight, groups: As in its `fit`.
         cv, error: As in `cross_validate`. The error must have a gradient, as the losses do.
         **options: The options of `tune`.
 
@@ -163,23 +164,24 @@ def tune_estimator(
             f"estimator must be one of ltk_jax.estimators, such as MKLRegressor(), not "
             f"{estimator!r}. For a fit function, use tune."
         )
-    job = EstimatorJob(estimator, (X, y), {"sample_weight": sample_weight})
+    job = EstimatorJob(estimator, (X, y), {"sample_weight": sample_weight, "groups": groups})
     folds = job.folds(cv)
 
     def mean_error(params: dict[str, Any]) -> jax.Array:
+        others = {name: value for name, value in params.items() if name != "alpha"}
         errors = [
             job.mean_error(scores, held_out, error)
-            for (model, training), (_, held_out) in zip(prepared, folds, strict=True)
-            for scores in scores_along(model._with(**params), training, [params["alpha"]])
+            for given, (_, held_out) in zip(prepared, folds, strict=True)
+            for scores in scores_along(given, [params["alpha"]], **others)
         ]
         return jnp.mean(jnp.stack(errors))
 
     with job.precision():
         prepared = [job.prepared(fold) for fold in folds]
+        model, training, repeats, first = prepared[0]
         if (alpha := estimator._given_alpha()) is None:
-            model, training = prepared[0]
-            alpha = model._choose_alpha(training, model._pose(training))[0]
-        tuned = tune(mean_error, {"alpha": alpha, **job.estimator._tunable()}, **options)
+            alpha = model._select(training, repeats.holdout, first, first.pose(training))[0]
+        tuned = tune(mean_error, {"alpha": alpha, **(first.tunable or {})}, **options)
         params = jax.tree.map(
             lambda leaf: np.array(leaf) if leaf.ndim else float(leaf), tuned.params
         )

@@ -15,6 +15,7 @@ from ltk_jax._base.compiling import is_eager
 from ltk_jax._base.inputs import as_float, cast
 from ltk_jax._duality.continuation import Continuation
 from ltk_jax._duality.risk import make_risk
+from ltk_jax._selection.holdout import Holdout, read_groups
 from ltk_jax._sparse.fit import fit_sparse
 from ltk_jax._sparse.matrices import as_sparse, is_sparse
 from ltk_jax._sparse.path import fits_along
@@ -22,7 +23,7 @@ from ltk_jax.losses import Loss, Square
 
 Error = Callable[[Any, Any], Any]
 # For each row, its weight in the fit and its weight in the validation error.
-Fold = tuple[np.ndarray, np.ndarray]
+Weights = tuple[np.ndarray, np.ndarray]
 
 
 class Job(abc.ABC):
@@ -33,6 +34,7 @@ class Job(abc.ABC):
     loss: Loss
     # What each fold should have its share of: the tasks, or else the classes.
     strata: np.ndarray | None
+    groups: Any
 
     def precision(self) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext()
@@ -42,25 +44,18 @@ class Job(abc.ABC):
         """The fit to all the rows at each gamma, each started from the one before."""
 
     @abc.abstractmethod
-    def scores(self, gammas: Sequence[float], fold: Fold) -> Iterator[jax.Array]:
+    def scores(self, gammas: Sequence[float], fold: Weights) -> Iterator[jax.Array]:
         """The values at every row of such fits on one fold."""
 
-    def folds(self, cv: Any) -> list[Fold]:
-        from sklearn.model_selection import KFold, StratifiedKFold, check_cv
-
-        m, strata = len(self.y), self.strata
-        if isinstance(cv, int | np.integer):
-            stratify = strata is not None and np.unique(strata, return_counts=True)[1].max() >= cv
-            cv = (StratifiedKFold if stratify else KFold)(int(cv), shuffle=True, random_state=0)
-        folds = [
-            tuple(
-                self.weight * np.bincount(np.arange(m)[list(rows)], minlength=m) for rows in split
-            )
-            for split in check_cv(cv).split(np.zeros((m, 1)), self.y if strata is None else strata)
-        ]
-        if not folds or not all(part.any() for fold in folds for part in fold):
+    def folds(self, cv: Any) -> list[Weights]:
+        m, strata, weight = len(self.y), self.strata, self.weight
+        labels = np.unique(np.zeros(m) if strata is None else strata, return_inverse=True)[1]
+        labels *= labels.max() + 1 < m  # Rows that are each a stratum could not be held out.
+        ranks = np.random.default_rng(0).permutation(m)
+        holdout = Holdout(weight, weight, labels, ranks, read_groups(self.groups, m))
+        if not (folds := holdout.split_by(cv, self.y if strata is None else strata).folds()):
             raise ValueError("cv must give folds whose two parts each have rows of some weight.")
-        return [(fitted, held_out) for fitted, held_out in folds]
+        return [(weight * x.fitted, weight * np.bincount(x.rows, minlength=m)) for x in folds]
 
     def mean_error(self, scores: jax.Array, held_out: np.ndarray, error: Error | None) -> jax.Array:
         errors = jnp.asarray((error or self.loss)(self.y.astype(scores.dtype), scores))
@@ -83,6 +78,7 @@ class FunctionJob(Job):
     """Any function with the arguments `y`, `gamma`, `sample_weight` and `init`."""
 
     def __init__(self, fit: Any, data: tuple[Any, ...], options: dict[str, Any]) -> None:
+        self.groups = options.pop("groups", None)
         parameters = inspect.signature(fit).parameters if callable(fit) else {}
         if not {"y", "gamma", "sample_weight", "init"} <= set(parameters):
             raise ValueError(
@@ -132,7 +128,7 @@ class FunctionJob(Job):
     def fits(self, gammas: Sequence[float]) -> Iterator[Any]:
         return self._fits(gammas)
 
-    def scores(self, gammas: Sequence[float], fold: Fold) -> Iterator[jax.Array]:
+    def scores(self, gammas: Sequence[float], fold: Weights) -> Iterator[jax.Array]:
         inputs = [self.given[name] for name in self.inputs]
         more = {x: self.settings[x] for x in ["covariates"] if self.settings.get(x) is not None}
         fits = self._fits(gammas, sample_weight=fold[0])
@@ -147,14 +143,15 @@ class EstimatorJob(Job):
 
         from ltk_jax._tables.targets import read_sample_weight
 
-        if len(data) != 2 or not set(options) <= {"sample_weight"}:
+        if len(data) != 2 or not set(options) <= {"sample_weight", "groups"}:
             raise ValueError(
-                "An estimator takes X, y and at most sample_weight. Set its other options on it."
+                "An estimator takes X, y and at most sample_weight and groups. Set its other "
+                "options on it."
             )
         # With a number for alpha, it reads the data as it will in each of the fits.
         self.estimator, self.data = clone(estimator).set_params(alpha=1.0, progress=False), data
         self.progress = estimator.progress
-        self.sample_weight = options.get("sample_weight")
+        self.sample_weight, self.groups = options.get("sample_weight"), options.get("groups")
         self.training = self.estimator._read_training(*data, self.sample_weight)
         # Errors are weighted by these alone: `class_weight` belongs to the fit.
         self.weight = read_sample_weight(self.sample_weight, len(self.training.y))
@@ -167,40 +164,53 @@ class EstimatorJob(Job):
         return widest_precision()
 
     def fits(self, gammas: Sequence[float]) -> Iterator[Any]:
-        estimator, training = self.prepared()
-        posed = estimator._pose(training)
-        for alpha, result in zip(gammas, _along(estimator, posed, gammas, training), strict=True):
-            fitted = estimator._with(alpha=alpha)._finish(training, posed, result, alpha)
-            yield fitted._with(progress=self.progress)
+        from ltk_jax.estimators._problem import OutputUnits
 
-    def prepared(self, fold: Fold | None = None) -> tuple[Any, Any]:
-        """An estimator and its rows. Codes, scales and kernels come from the rows to fit alone."""
+        estimator, training, repeats, prepared = self.prepared()
+        given = (
+            training,
+            training,
+            OutputUnits(),
+            repeats,
+            prepared,
+            (problem := prepared.pose(training)),
+        )
+        for alpha, result in zip(gammas, _along(estimator, problem, gammas, training), strict=True):
+            yield (
+                estimator._with(alpha=alpha)
+                ._finish(*given, result, alpha)
+                ._with(progress=self.progress)
+            )
+
+    def prepared(self, fold: Weights | None = None) -> tuple[Any, ...]:
+        """An estimator, its rows, their `Repeats`, and what it prepares from the rows to fit."""
         estimator, training = self.estimator._with(), self.training
         if fold is not None:
-            estimator = estimator._unfitted()
+            estimator = estimator._unfitted()._with(cv=None)
             training = estimator._read_training(*self.data, fold[0], scored=fold[1] > 0)
-        estimator._prepare(training)
-        return estimator, training
+        repeats = estimator._repeats(training, self.groups)
+        return estimator, training, repeats, estimator._prepare(training, repeats.holdout)
 
-    def scores(self, gammas: Sequence[float], fold: Fold) -> Iterator[Any]:
-        return scores_along(*self.prepared(fold), gammas)
-
-
-def _along(estimator: Any, posed: Any, alphas: Sequence[Any], training: Any) -> Iterator[Any]:
-    return Continuation().along(
-        alphas, lambda x, init: estimator._solve(posed, x, training.weight, init)
-    )
+    def scores(self, gammas: Sequence[float], fold: Weights) -> Iterator[Any]:
+        return scores_along(self.prepared(fold), gammas)
 
 
-def scores_along(estimator: Any, training: Any, alphas: Sequence[Any]) -> Iterator[Any]:
-    """A `prepared` estimator's values at every row, for each alpha."""
-    posed, m = estimator._pose(training), len(training.y)
-    return (posed.scores(fit)[:m] for fit in _along(estimator, posed, alphas, training))
+def _along(estimator: Any, problem: Any, alphas: Sequence[Any], training: Any) -> Iterator[Any]:
+    solve = estimator._solver()
+    return Continuation().along(alphas, lambda x, init: solve(problem, x, training.weight, init))
+
+
+def scores_along(given: tuple[Any, ...], alphas: Sequence[Any], **tuned: Any) -> Iterator[Any]:
+    """The values at every row, for each alpha, from what `EstimatorJob.prepared` gave."""
+    estimator, training, _, prepared = given
+    problem, m = prepared.pose(training, **tuned), len(training.y)
+    fits = _along(estimator, problem, alphas, training)
+    return (problem.scores(fit, training.weight)[:m] for fit in fits)
 
 
 def is_estimator(model: Any) -> bool:
     """Told by a method, so that a fit function does not load scikit-learn."""
-    return hasattr(model, "_pose") and not isinstance(model, type)
+    return hasattr(model, "_prepare") and not isinstance(model, type)
 
 
 def make_job(model: Any, data: tuple[Any, ...], options: dict[str, Any]) -> Job:

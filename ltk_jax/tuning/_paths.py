@@ -75,7 +75,8 @@ def path(model: Any, gammas: Any, *data: Any, progress: bool = True, **options: 
         gammas: The penalty's strengths, (g,), in any order. For an estimator they are its alphas.
         *data: The function's arguments before gamma, such as grams and y; or an estimator's X, y.
         progress: Whether to show a progress bar once the work has taken two seconds.
-        **options: The function's other arguments; for an estimator, only `sample_weight`.
+        **options: The function's other arguments; for an estimator, only `sample_weight` and
+            `groups`.
 
     >>> import ltk_jax as ltk
     >>> found = ltk.tuning.path(ltk.fit_sparse, [8, 4, 1], [[1, 0], [0, 1]], [3, 1])
@@ -94,6 +95,7 @@ def cross_validate(
     model: Any,
     gammas: Any,
     *data: Any,
+    groups: Any = None,
     cv: Any = 5,
     error: Error | None = None,
     progress: bool = True,
@@ -106,6 +108,7 @@ def cross_validate(
 
     Args:
         model, gammas, data, progress, options: As in `path`.
+        groups: A label for each row. No row is judged by a fit that held any of its group.
         cv: A number of folds, which are shuffled with a fixed seed and stratified by task, or else
             by class. Or a scikit-learn splitter, or a list of (training rows, held-out rows).
         error: `error(y, z)` gives each row's error, (m,) or (m, k), from the fit's targets and its
@@ -117,7 +120,8 @@ def cross_validate(
     >>> ltk.tuning.cross_validate(ltk.fit_sparse, [0.01, 1], X, y, cv=halves).best_gamma
     0.01
     """
-    (gammas, order), job = _strongest_first(gammas), make_job(model, data, options)
+    gammas, order = _strongest_first(gammas)
+    job = make_job(model, data, options | {"groups": groups})
     folds = job.folds(cv)
     errors = np.empty((len(folds), len(gammas)))
     with job.precision(), progress_bar(errors.size + 1, "Cross-validation", progress) as bar:

@@ -4,7 +4,7 @@ import pytest
 from sklearn.utils.estimator_checks import check_estimator
 
 from ltk_jax import estimators
-from ltk_jax.estimators import _padding
+from ltk_jax._base import padding
 
 # test_estimators.py makes the same comparison at a tolerance that suits the solvers.
 _TOO_FINE = dict.fromkeys(
@@ -17,8 +17,8 @@ _TOO_FINE = dict.fromkeys(
 @pytest.mark.parametrize("name", estimators.__all__)
 def test_check_estimator(name, monkeypatch):
     # Wider padding leaves fewer shapes to compile. test_estimators shows that it changes no answer.
-    monkeypatch.setattr(_padding, "ROW_STEP", 320)
-    monkeypatch.setattr(_padding, "COLUMN_STEP", 32)
+    monkeypatch.setattr(padding, "ROW_STEP", 320)
+    monkeypatch.setattr(padding, "COLUMN_STEP", 32)
     outcomes = check_estimator(
         getattr(estimators, name)(), expected_failed_checks=_TOO_FINE, on_fail=None, on_skip=None
     )

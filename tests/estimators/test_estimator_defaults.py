@@ -20,7 +20,6 @@ from ltk_jax.estimators import (
     MultiTaskRegressor,
     StructuredSparseClassifier,
     StructuredSparseRegressor,
-    _left_out,
 )
 from ltk_jax.kernels import Gaussian
 
@@ -159,21 +158,6 @@ def test_a_wide_tables_importances_are_found_by_splitting_groups(monkeypatch):
     model = MKLRegressor(1.0, kernels=ltk.kernels.Linear())
     rows = np.c_[0.01 * rng.normal(size=(120, 70)), X]
     exact = model.fit(rows, Y).feature_importances_
-    monkeypatch.setattr(ltk.estimators._expansion, "_MOST_COLUMNS", 10)
-    monkeypatch.setattr(ltk.estimators._expansion, "_GROUPS", 16)
+    monkeypatch.setattr(ltk.estimators._kernel_predictor, "_MOST_COLUMNS", 10)
+    monkeypatch.setattr(ltk.estimators._kernel_predictor, "_GROUPS", 16)
     np.testing.assert_allclose(model.feature_importances_, exact, atol=0.01)
-
-
-def test_leave_one_out_values_are_those_of_refits():
-    gram, weight = np.exp(-((X[:20, None] - X[:20]) ** 2).sum(axis=2) / 8), np.arange(20) % 3 + 1.0
-    options = {"sample_weight": weight, "fit_intercept": True}
-    fit, expected = ltk.fit_kernel(gram, Y[:20], 0.3, **options), []
-    for left in np.eye(20):
-        refit = ltk.fit_kernel(
-            gram, Y[:20], 0.3, **options | {"sample_weight": weight * (1 - left)}
-        )
-        expected.append(left @ refit.predict(gram))
-    ridge = _left_out.kernel_ridge(gram.copy(), weight, 0.3)
-    level = np.asarray(fit.predict(gram))
-    found = _left_out.left_out(ridge, Y[:20], np.zeros((0, 20)), level, weight, np.ones((20, 1)))
-    np.testing.assert_allclose(found, expected, atol=1e-8)

@@ -12,13 +12,13 @@ import pytest
 from sklearn.base import clone
 
 import ltk_jax as ltk
+from ltk_jax._base import padding
 from ltk_jax.estimators import (
     ContinuousKernelRegressor,
     MKLClassifier,
     MKLRegressor,
     MultiTaskRegressor,
     _memory,
-    _padding,
     _solving,
 )
 from ltk_jax.estimators._memory import budget_in_bytes
@@ -156,9 +156,9 @@ def test_the_default_budget_sees_a_busy_accelerator_and_its_host(in_use, host, b
 
 
 def test_the_shapes_grow_as_the_logarithm_of_the_rows():
-    sizes = {_padding.round_size(m) for m in range(1, 2049)}
+    sizes = {padding.round_size(m) for m in range(1, 2049)}
     assert len(sizes) <= 14
-    assert all(m <= _padding.round_size(m) <= 1.07 * m for m in range(2049, 10**5, 97))
+    assert all(m <= padding.round_size(m) <= 1.07 * m for m in range(2049, 10**5, 97))
 
 
 @pytest.mark.parametrize(

@@ -54,5 +54,6 @@ def test_folds_on_the_span_of_wide_rows_choose_the_same_alpha(monkeypatch):
     rows = rng.normal(size=(40, 3)) @ rng.normal(size=(3, 90)) + 0.1 * rng.normal(size=(40, 90))
     y = rows[:, :2] + rng.normal(size=(40, 2))
     quick = MultiTaskRegressor().fit(rows, y)
-    monkeypatch.setattr(MultiTaskRegressor, "_for_folds", lambda self, training, posed: posed)
+    pose = MultiTaskRegressor._pose
+    monkeypatch.setattr(MultiTaskRegressor, "_pose", lambda *x: pose(*x)._replace(for_folds=None))
     assert quick.alpha_ == pytest.approx(MultiTaskRegressor().fit(rows, y).alpha_)

@@ -17,6 +17,7 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.svm import SVC
 
 import ltk_jax as ltk
+from ltk_jax._base import padding
 from ltk_jax.constraints import Groups, Wedge
 from ltk_jax.estimators import (
     ContinuousKernelClassifier,
@@ -27,7 +28,6 @@ from ltk_jax.estimators import (
     MultiTaskRegressor,
     StructuredSparseClassifier,
     StructuredSparseRegressor,
-    _padding,
 )
 from ltk_jax.kernels import Gaussian, Laplacian, Linear, Polynomial
 
@@ -226,15 +226,15 @@ def test_a_weight_counts_as_repeats_and_padding_changes_nothing(cls, monkeypatch
     weighted = cls().fit(X, Y, sample_weight=counts).predict(X_NEW)
     close(cls().fit(X.repeat(counts, axis=0), Y.repeat(counts)).predict(X_NEW), weighted)
     if cls is not ContinuousKernelRegressor:  # It is slow to compile, and pads in the same way.
-        monkeypatch.setattr(_padding, "ROW_STEP", 1)
-        monkeypatch.setattr(_padding, "COLUMN_STEP", 1)
+        monkeypatch.setattr(padding, "ROW_STEP", 1)
+        monkeypatch.setattr(padding, "COLUMN_STEP", 1)
         close(cls().fit(X, Y, sample_weight=counts).predict(X_NEW), weighted)
 
 
 def test_prediction_in_batches(monkeypatch):
     model, rows = MKLRegressor().fit(X, Y), rng.normal(size=(150, 4))
     whole = model.predict(rows)
-    monkeypatch.setattr(_padding, "_BATCH_ROWS", 64)
+    monkeypatch.setattr(padding, "_BATCH_ROWS", 64)
     close(model.predict(rows), whole, 1e-12)
 
 

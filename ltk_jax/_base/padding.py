@@ -26,6 +26,11 @@ def round_width(n_columns: int) -> int:
     return _rounded(n_columns, COLUMN_STEP)
 
 
+def power_of_two(count: int) -> int:
+    """For small counts that change from fit to fit."""
+    return max(4, 1 << (count - 1).bit_length())
+
+
 def row_cycle(n_rows: int) -> np.ndarray:
     """Every row's index, and then the first ones again, up to a round number."""
     return np.arange(round_size(n_rows)) % n_rows

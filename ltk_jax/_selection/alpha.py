@@ -1,0 +1,67 @@
+"""Choosing alpha: a walk along a path of fits, for as long as the held-out error falls."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ltk_jax._duality.continuation import Continuation
+from ltk_jax._selection import held_out
+from ltk_jax._selection.held_out import HeldOut
+from ltk_jax._selection.holdout import Holdout
+from ltk_jax._selection.training import AlphaRange, Posed
+from ltk_jax.losses import Loss, Square
+
+# A smaller alpha must lower the error by this share to be preferred.
+_GAIN = 1e-3
+# Folds beyond those that hold out this many values would add little.
+_ENOUGH_VALUES = 4000
+
+
+def mean_loss(loss: Loss, y: np.ndarray, scores: np.ndarray, weight: np.ndarray) -> float:
+    losses = (y - scores) ** 2 if isinstance(loss, Square) else loss(y, scores)
+    return float(weight @ np.reshape(np.asarray(losses), (len(y), -1)).sum(1) / weight.sum())
+
+
+def walk(trial: Callable[[float, Any], tuple[float, Any]], alphas: AlphaRange) -> tuple[float, Any]:
+    """The alpha of least error, and its outcome. The walk goes down from the start, and then up.
+
+    `trial(alpha, a neighbour's outcome or None)` gives the error and an outcome.
+    """
+    least, first = trial(alphas.start, None)
+    best, kept = 0, first
+    for direction in (-1, 1):
+        place, outcome, error, last_gain = 0, first, least, best
+        while (place - last_gain) * direction < alphas.patience:
+            place, earlier = place + direction, error
+            if not alphas.lowest <= (alpha := alphas.start * alphas.step**place) <= alphas.highest:
+                break
+            error, outcome = trial(alpha, outcome)
+            if error < least * (1 - _GAIN if direction < 0 else 1):
+                best, last_gain, kept, least = place, place, outcome, error
+            elif direction < 0 and np.isclose(error, earlier, rtol=1e-5, atol=0) and not best:
+                last_gain = place  # The model is still zero.
+    return alphas.start * alphas.step**best, kept
+
+
+def choose_alpha(
+    posed: Posed, holdout: Holdout, y: np.ndarray, report: Callable[[], Any]
+) -> tuple[float, HeldOut | None]:
+    """The alpha of least held-out loss, and the held-out values there."""
+    alphas = posed.alphas()
+    if not (folds := holdout.folds(held_out.enough_rows(_ENOUGH_VALUES, posed, y))):
+        return alphas.start, None
+
+    def trial(alpha: float, neighbour: Any) -> tuple[float, Any]:
+        paths = neighbour and neighbour[1]
+        if posed.is_smooth and held_out.has_closed_form(posed, holdout):
+            paths = held_out.extended(paths or Continuation(), posed, alpha, holdout.weight)
+            found = held_out.in_closed_form(posed, holdout, y, paths.result, alpha)
+        else:
+            found, paths = held_out.by_folds(posed, holdout, folds, alpha, alphas.growth, paths)
+        report()
+        error = mean_loss(posed.loss, y[found.rows], found.scores, holdout.importance[found.rows])
+        return error, (found, paths)
+
+    alpha, (found, _) = walk(trial, alphas)
+    return float(alpha), found
