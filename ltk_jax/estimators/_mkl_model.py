@@ -42,7 +42,8 @@ from ltk_jax.kernels._rows import Views, resolve_views
 from ltk_jax.operators import LowRankKernels
 from ltk_jax.operators._protocol import KernelOperator
 
-_WIDE = 1.0
+# With this many columns for each row, the kernel is chosen again in each fold of a calibration.
+_WIDE = 0.75
 
 
 def _fixed_kernels(n_columns: int) -> tuple[Kind, ...]:
