@@ -90,7 +90,9 @@ def calibrate(
     if training.task is not None:
         by_task = dataclasses.replace(holdout, groups=training.task)
         typical = _as_if_new_tasks(predictor, training, rows)
-        found["new_task"] = _calibration(*given, by_task, typical, variance)
+        found["new_task"] = _calibration(
+            training._replace(task=None), response, by_task, typical, variance
+        )
     if training.X.ndim == 2:
         rows = rows[np.argsort(holdout.ranks[rows])[:SAMPLE_ROWS]]
         columns = predictor.columns(training.X.shape[1])

@@ -43,7 +43,7 @@ from ltk_jax.operators import LowRankKernels
 from ltk_jax.operators._protocol import KernelOperator
 
 # With this many columns for each row, the kernel is chosen again in each fold of a calibration.
-_WIDE = 0.75
+_WIDE = 0.9
 
 
 def _fixed_kernels(n_columns: int) -> tuple[Kind, ...]:
@@ -211,11 +211,14 @@ class MKLModel(KernelEstimator):
                 own = own if has_alpha and self.alpha is None and self.cv is None else alpha
                 return by_folds(posed, holdout, [fold], own)[0].scores
 
-            folds = holdout.folds()
+            # On few rows, a fit that lacks a fifth of them is much worse than the whole.
+            folds = dataclasses.replace(
+                holdout, cv=holdout.cv or (10 if len(rows) <= 128 else 5)
+            ).folds()
             return HeldOut(*map(np.concatenate, ([x.rows for x in folds], [*map(values, folds)])))
 
         chosen, alpha = choose(1)
-        is_wide = self.n_features_in_ > _WIDE * holdout.count() and holdout.folds()
+        is_wide = self.n_features_in_ > _WIDE * np.count_nonzero(holdout.weight) and holdout.folds()
         return Prepared(
             lambda rows: self._pose(rows, chosen.kernels(rows)),
             SAMPLE_ROWS,
