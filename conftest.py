@@ -1,5 +1,6 @@
 """Settings shared by the tests and by the examples in docstrings."""
 
+import gc
 import os
 from importlib.metadata import version
 
@@ -13,7 +14,12 @@ import hypothesis
 import jax
 import pytest
 
+from ltk_jax._base import programs
+
 jax.config.update("jax_enable_x64", True)
+gc.set_threshold(50_000)  # Tracing makes many objects, and few cycles.
+_KEPT = programs.MOST_EQUATIONS
+programs.MOST_EQUATIONS *= 2
 
 hypothesis.settings.register_profile(
     "quick", max_examples=25, deadline=None, derandomize=True, database=None
@@ -21,8 +27,16 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("quick")
 
 
+@pytest.fixture(autouse=True)
+def _room_for_programs():
+    """Programs are dropped between tests, and not in one that counts compilations."""
+    programs.release_beyond(_KEPT)
+
+
 @pytest.fixture(autouse=True, scope="module")
 def _release_compiled_programs():
     """Each program maps many pages, and a process may only map so many."""
     yield
+    programs.release_beyond(0)
     jax.clear_caches()
+    gc.collect()

@@ -29,11 +29,7 @@ def _equations(jaxpr: Any) -> int:
 
 
 class Programs:
-    """One function under `jax.jit`, with or without the compiler's `options`.
-
-    Once all functions' programs exceed the bound, the function that was called longest ago loses
-    its own. Only a call that traces does any counting.
-    """
+    """One function under `jax.jit`, with `options` or without. Only a call that traces counts."""
 
     def __init__(
         self, function: Callable[..., Any], static_names: tuple[str, ...], options: dict[str, Any]
@@ -58,14 +54,17 @@ class Programs:
         result = jitted(*args, **kwargs)
         self._last_call = next(_clock)
         if self._n_traces != n_traces and not jax.config.jax_disable_jit:  # type: ignore[attr-defined]
-            self._admit(_equations(jitted.trace(*args, **kwargs).jaxpr))
+            size = max(_equations(jitted.trace(*args, **kwargs).jaxpr), _LEAST_EQUATIONS)
+            self._size += min(size, MOST_EQUATIONS // _LEAST_PROGRAMS)
+            release_beyond(MOST_EQUATIONS)
         return result
 
-    def _admit(self, size: int) -> None:
-        with _lock:
-            self._size += min(max(size, _LEAST_EQUATIONS), MOST_EQUATIONS // _LEAST_PROGRAMS)
-            total = sum(programs._size for programs in _everyones)
-            for programs in sorted(_everyones, key=lambda programs: programs._last_call):
-                if total > MOST_EQUATIONS and programs._size:
-                    total -= programs._size
-                    programs._release()
+
+def release_beyond(equations: int) -> None:
+    """Drop the programs of the functions that were called longest ago, until the rest fit."""
+    with _lock:
+        total = sum(programs._size for programs in _everyones)
+        for programs in sorted(_everyones, key=lambda programs: programs._last_call):
+            if total > equations and programs._size:
+                total -= programs._size
+                programs._release()
