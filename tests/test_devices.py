@@ -200,6 +200,20 @@ def test_it_is_batched_and_differentiated_in_shard_map(name):
         assert [x.shape for x in slopes] == [X.shape, Y.shape]
 
 
+@slow
+@pytest.mark.parametrize("name", ["fit_continuous", "fit_task_features"])
+def test_grad_around_vmap_gives_each_members_derivative(name):
+    X, Y = device_jobs.X[:24, :4], np.sign(device_jobs.X[:24, 4:6]).T
+
+    def read(y, X):
+        return device_jobs.summary(FITS[name](X, y))
+
+    found = jax.jit(jax.grad(lambda X: jax.vmap(read, (0, None))(Y, X).sum()))(X)
+    of_one = jax.jit(jax.grad(read, 1))
+    expected = sum(of_one(y, X) for y in Y)
+    np.testing.assert_allclose(found, expected, atol=1e-4 * np.abs(expected).max(), equal_nan=False)
+
+
 BESIDE_FITS = {
     "predict": lambda X, y: ltk.fit_sparse(X, X[:, 0], 1.0).predict(X * y[:, None]),
     "predict, continuous": lambda X, y: FITS["fit_continuous"](X, y).predict(X),
