@@ -39,6 +39,7 @@ def _judged(holdout: Holdout, found: HeldOut, size: float) -> tuple[np.ndarray, 
 def _calibration(
     training: Training,
     response: Response | None,
+    is_square_loss: bool,
     holdout: Holdout,
     found: HeldOut,
     variance: np.ndarray,
@@ -47,7 +48,8 @@ def _calibration(
     """`variance` is the model's at the held-out rows, and NaN where it is not known."""
     if response is None:
         rows, scores, weight = _judged(holdout, found, _LINK_ROWS)
-        return Link.fit(scores, training.y[rows], weight, 2 * np.nanmax(variance), has_offsets)
+        options = 2 * np.nanmax(variance), has_offsets, is_square_loss
+        return Link.fit(scores, training.y[rows], weight, *options)
     known = ~np.isnan(variance[found.rows])
     size = np.clip(_RESIDUALS // training.y[0].size, _FEWEST_ROWS, SAMPLE_ROWS)
     rows, scores, weight = _judged(holdout, HeldOut(found.rows[known], found.scores[known]), size)
@@ -71,18 +73,18 @@ def calibrate(
     repeats: Repeats,
     held_out: Callable[[Holdout], HeldOut],
     variance: np.ndarray,
-    is_square_loss: bool = False,
+    is_square_loss: bool = True,
 ) -> Uncertainty:
     """For a regressor with that `response`, or with none for a classifier.
 
     `variance` is the model's at each row when it is held out, as for a new row.
     """
     holdout, found = repeats.for_new_rows, dict[str, Any]()
-    given = training, response
+    given = training, response, is_square_loss
     usual = _calibration(
         *given, holdout, values := held_out(holdout), variance, bool(repeats.clusters)
     )
-    if is_square_loss and training.y[0].size <= _MOST_WATCHED_OUTPUTS:
+    if response and is_square_loss and training.y[0].size <= _MOST_WATCHED_OUTPUTS:
         _warn_of_wild_targets(training, predictor, values)
     if within := repeats.within:
         found["within"] = _calibration(*given, within, held_out(within), np.zeros(len(variance)))
@@ -91,7 +93,7 @@ def calibrate(
         by_task = dataclasses.replace(holdout, groups=training.task)
         typical = _as_if_new_tasks(predictor, training, rows)
         found["new_task"] = _calibration(
-            training._replace(task=None), response, by_task, typical, variance
+            training._replace(task=None), response, is_square_loss, by_task, typical, variance
         )
     if training.X.ndim == 2:
         rows = rows[np.argsort(holdout.ranks[rows])[:SAMPLE_ROWS]]

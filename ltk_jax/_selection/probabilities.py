@@ -7,7 +7,7 @@ import numpy as np
 from scipy import optimize, special
 
 # The log-odds are piecewise linear in the scores, with knots at 0 and at these quantiles.
-_LEVELS = np.array([0.15, 0.38, 0.62, 0.85])
+_LEVELS = np.array([0.03, 0.25, 0.5, 0.75, 0.97])
 # The scales of priors: on the pieces' common log slope, on each one's departure, and on an offset.
 _COMMON_DEVIATION, _PIECE_DEVIATION, _OFFSET_DEVIATION = 2.0, 0.5, 2.0
 
@@ -54,6 +54,7 @@ class Link:
         weight: np.ndarray,
         usual_variance: float,
         has_offsets: bool,
+        is_square_loss: bool,
     ) -> Self:
         """With the least log loss. The weights sum to the number of rows that they are worth."""
         size = np.sqrt(np.mean(scores**2)) or 1.0
@@ -64,13 +65,18 @@ class Link:
         inner = np.quantile(scores.ravel(), _LEVELS, weights=balanced, method="inverted_cdf")
         knots = np.r_[-np.inf, np.sort(np.r_[0, inner / size]), np.inf]
         pieces, n = _pieces(scores / size, knots), len(knots) - 1
+        # A least-squares score estimates 2 p - 1, so its log-odds steepen towards a rare class's.
+        expected, rarest = np.full(n, 2.0), np.min(weight @ truth) / weight.sum()
+        if is_square_loss:
+            middles = size * np.r_[knots[1], (knots[1:-2] + knots[2:-1]) / 2, knots[-2]]
+            expected /= np.maximum(1 - middles**2, max(4 * rarest * (1 - rarest), 1e-6))
         # As in Platt's method, one imagined mistake keeps separable classes from being certain.
         doubt = 1 / (weight.sum() + 2)
         truth = (1 - doubt) * truth + doubt / truth.shape[1]
 
         def objective(x: np.ndarray) -> tuple[float, np.ndarray]:
             common, own, offsets = x[0], x[1 : n + 1], x[n + 1 :]
-            slopes = 2 * np.exp(common + own)
+            slopes = expected * np.exp(common + own)
             log_p = special.log_softmax(pieces @ slopes + offsets, axis=1)
             errors = weight[:, None] * (np.exp(log_p) - truth)
             pulls = slopes * np.tensordot(errors, pieces, 2)
@@ -87,7 +93,7 @@ class Link:
         bounds = [(-10, 10)] * (n + 1) + [(-20 * has_offsets, 20 * has_offsets)] * truth.shape[1]
         start = np.zeros(len(bounds))
         x = optimize.minimize(objective, start, jac=True, bounds=bounds, tol=1e-12).x
-        slopes = 2 * np.exp(x[0] + x[1 : n + 1])
+        slopes = expected * np.exp(x[0] + x[1 : n + 1])
         # The scores' noise, in log-odds: for a calibrated model, one over the loss's curvature.
         p = special.softmax(pieces @ slopes + x[n + 1 :], axis=1)
         noise = 1 / np.average(np.max(p * (1 - p), axis=1), weights=weight)

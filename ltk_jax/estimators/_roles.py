@@ -142,7 +142,7 @@ class Classifier(ClassifierMixin, Estimator):
     ) -> None:
         if _has_loss(self, "square") or (_has_loss(self, "logistic") and self.alpha is None):
             given = training, repeats, held_out, self._keep_variance(training, repeats)
-            self._uncertainty_ = calibrate(self._predictor_, None, *given)
+            self._uncertainty_ = calibrate(self._predictor_, None, *given, self._has_square_loss())
 
 
 class Regressor(RegressorMixin, Estimator):
