@@ -13,6 +13,7 @@ from ltk_jax._io.saving import load, save
 from ltk_jax._mkl.fit import fit_kernel, fit_mkl, fit_structured_mkl
 from ltk_jax._mkl.per_target.fit import fit_mkl_per_target
 from ltk_jax._mkl.per_target.results import PerTargetResult
+from ltk_jax._mkl.posterior import GaussianPosterior, posterior
 from ltk_jax._mkl.results import KernelResult, MKLResult
 from ltk_jax._multitask.fit import fit_task_clusters, fit_task_features, fit_task_mixture
 from ltk_jax._multitask.nonlinear import fit_kernel_task_features
@@ -33,6 +34,7 @@ from ltk_jax.operators._psd import is_psd
 __all__ = [
     "ContinuousResult",
     "ConvergenceWarning",
+    "GaussianPosterior",
     "KernelResult",
     "KernelTaskFeaturesResult",
     "MKLResult",
@@ -66,6 +68,7 @@ __all__ = [
     "max_gamma",
     "operators",
     "penalty",
+    "posterior",
     "save",
     "search_kernel",
     "tasks",

@@ -167,6 +167,7 @@ SCHEMAS: dict[str, Schema] = {
     ),
     "PerTargetResult": Schema("PerTargetResult", *_RESULT, "weights gamma shares"),
     "SparseResult": Schema("SparseResult", *_RESULT, "weights", Field("centred", "_centred")),
+    "GaussianPosterior": Schema("GaussianPosterior", "mean variance covariance noise"),
     "SearchResult": Schema("SearchResult", "params value upper_bound"),
     "ContinuousResult": Schema(
         "ContinuousResult",
@@ -362,7 +363,7 @@ SCHEMAS: dict[str, Schema] = {
     "Link": Schema("_selection.probabilities.Link", "knots slopes offsets noise usual_variance"),
     "Residuals": Schema(
         "_selection.intervals.Residuals",
-        "values weight is_count usual_variance curves log_scales degrees_of_freedom",
+        "values weight is_count usual_variance curves log_scales degrees_of_freedom unexplained",
     ),
     "NoiseCurve": Schema("_selection.noise.NoiseCurve", "which knots coef level task_sizes"),
     "Imputations": Schema("_selection.missing.Imputations", "columns draws"),

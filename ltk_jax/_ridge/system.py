@@ -109,8 +109,8 @@ class Ridge:
     ) -> tuple[jax.Array, jax.Array]:
         """Each row's residual in a fit that lacks it, or all of its group; and a variance there.
 
-        The variance is that of f + B a, over s^2, (m,). For a group G the residuals are those of
-        the whole fit times S^-1 (P_GG)^-1 S.
+        The variance is that of f + B a at a fixed kernel, over s^2, (m,). For a group G the
+        residuals are those of the whole fit times S^-1 (P_GG)^-1 S.
 
         If the kernel was learned from these rows, `parts` (n, m, k) are the parts of f whose
         weights were free. To first order a free weight lets the fit follow its part with no
@@ -124,15 +124,15 @@ class Ridge:
             slack = self.form.inverse_diagonal() - jnp.sum(shares * self.images, axis=1)
             # A row that has a column of B to itself says nothing of errors.
             slack = jnp.where(slack > 1e3 * eps * self.form.inverse_diagonal(), slack, 1)
-            slack = jnp.maximum(slack - jnp.sum(followed * images, axis=1), _LEAST_SHARE * slack)
-            found, spread = whitened / slack[:, None], 1 / slack
+            left = jnp.maximum(slack - jnp.sum(followed * images, axis=1), _LEAST_SHARE * slack)
+            found, spread = whitened / left[:, None], 1 / slack
         else:
             inverse, counted = self.form.inverse(), self.weight > 0
-            blocks = inverse - shares @ self.images.T - (1 - _LEAST_SHARE) * followed @ images.T
-            blocks = jnp.where((groups == groups[:, None]) & counted & counted.T, blocks, 0)
-            floor = jnp.where(counted[:, 0], 1e3 * eps * jnp.diagonal(inverse), 1)
-            factor = Cholesky.of(blocks + jnp.diag(floor))
-            found, spread = factor.solve(whitened), factor.inverse_diagonal()
+            floor = jnp.diag(jnp.where(counted[:, 0], 1e3 * eps * jnp.diagonal(inverse), 1))
+            together = (groups == groups[:, None]) & counted & counted.T
+            slack = jnp.where(together, inverse - shares @ self.images.T, 0) + floor
+            left = slack - (1 - _LEAST_SHARE) * jnp.where(together, followed @ images.T, 0)
+            found, spread = Cholesky.of(left).solve(whitened), Cholesky.of(slack).inverse_diagonal()
         return divide(found, self.scale), divide(spread - 1, self.weight[:, 0])
 
     def _followed(self, parts: Any) -> tuple[jax.Array, jax.Array]:

@@ -19,10 +19,14 @@ SAMPLE_ROWS = 2048
 
 
 class HeldOut(NamedTuple):
-    """Some training rows, and the values of models that did not see them."""
+    """Some training rows, and the values of models that did not see them.
+
+    A closed form also gives `Ridge.held_out`'s variance at every training row.
+    """
 
     rows: np.ndarray
     scores: np.ndarray
+    variance: np.ndarray | None = None
 
 
 def jitter(dtype: Any) -> float:
@@ -67,8 +71,10 @@ def in_closed_form(
     assert posed.as_ridge is not None
     rows, result = np.flatnonzero(holdout.weight), jax.tree.map(np.asarray, result)
     residuals = y - np.asarray(posed.scores(result, holdout.weight))[: len(y)]
-    found = by_leverages(posed.as_ridge(result, alpha, holdout.weight), holdout, residuals)[0]
-    return HeldOut(rows, (y - found)[rows])
+    found, variance = by_leverages(
+        posed.as_ridge(result, alpha, holdout.weight), holdout, residuals
+    )
+    return HeldOut(rows, (y - found)[rows], variance)
 
 
 def extended(path: Continuation, posed: Posed, alpha: float, weight: np.ndarray) -> Continuation:

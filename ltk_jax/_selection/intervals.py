@@ -1,11 +1,13 @@
 """From a regressor's held-out residuals to conformal intervals that follow the row."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
 from scipy import stats
 
+from ltk_jax._base.columns import reciprocal
 from ltk_jax._selection.holdout import effective_count
 from ltk_jax._selection.noise import NoiseCurve
 from ltk_jax._selection.training import Rows
@@ -49,6 +51,7 @@ class Residuals:
         curves: The noise of each output, or of them all. None for one that is even.
         log_scales: Where the noise varies, its logarithm at those rows, (n, k) or (n, 1).
         degrees_of_freedom: What few groups leave of them.
+        unexplained: The relative variance of y itself, in the mean over the outputs.
     """
 
     values: np.ndarray
@@ -58,6 +61,7 @@ class Residuals:
     curves: tuple[NoiseCurve | None, ...] = (None,)
     log_scales: np.ndarray | None = None
     degrees_of_freedom: float = np.inf
+    unexplained: float = 0.0
 
     @classmethod
     def fit(
@@ -82,7 +86,21 @@ class Residuals:
         values /= np.exp(np.transpose(logs))
         varying = log_scales + np.transpose(logs) if is_count or any(curves) else None
         dof = _degrees_of_freedom(values[:, 0], groups)
-        return cls(values, weight, is_count, even.usual_variance, curves, varying, dof)
+        level = np.average(y, 0, weight)
+        spreads = (y - level) ** 2 / (np.maximum(level, 1e-30) if is_count else 1), values**2
+        total, noise = (np.average(x, 0, weight) for x in spreads)
+        unexplained = float(np.mean(total * reciprocal(noise)))
+        return cls(values, weight, is_count, even.usual_variance, curves, varying, dof, unexplained)
+
+    def stretched(self, variance: np.ndarray, prior: Callable[[], float]) -> np.ndarray:
+        """So that far from all rows the model is at least as unsure as a constant would be.
+
+        An alpha that predicts well among the rows says little of the variance beyond them.
+        """
+        excess = np.maximum(variance - self.usual_variance, 0)
+        if not excess.any() or (reach := prior() - self.usual_variance) <= 0:
+            return variance
+        return variance + np.minimum(excess / reach, 1) * max(self.unexplained - 1 - prior(), 0)
 
     def _scales(self, rows: Rows, mean: np.ndarray, variance: Any) -> tuple[Any, np.ndarray]:
         """What errors are in proportion to, and the logarithm of the noise's part in that."""

@@ -22,6 +22,9 @@ class Predictor(Protocol):
     def variance(self, rows: Rows) -> np.ndarray:
         """That of f + b, over the noise's, (m,)."""
 
+    def prior_variance(self) -> float:
+        """What that would be with no training row near."""
+
     def columns(self, width: int) -> np.ndarray:
         """The positions of the coded columns that it reads."""
 
@@ -84,7 +87,7 @@ class Uncertainty:
         flat = mean.reshape(len(mean), -1)
         squares = np.zeros(flat.shape)
         for residuals, at, share, variance in self._calibrations(model, rows, True):
-            given = rows.take(at), flat[at], variance
+            given = rows.take(at), flat[at], residuals.stretched(variance, model.prior_variance)
             own = residuals.std(*given) if level is None else residuals.half_width(*given, level)
             squares[at] += share * own**2
         if draws:

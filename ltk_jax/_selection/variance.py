@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from ltk_jax._base import padding
-from ltk_jax._base.columns import moments, reciprocal
+from ltk_jax._base.columns import dense, moments, reciprocal
 from ltk_jax._base.compiling import compiled
 from ltk_jax._ridge.forms import Cholesky
 from ltk_jax._ridge.system import Ridge
@@ -36,6 +36,10 @@ class LinearVariance:
             return (X - self.mean) ** 2 @ self.factors
         shift = self.mean * self.factors
         return np.maximum(X.power(2) @ self.factors - 2 * X @ shift + self.mean @ shift, 0)
+
+    def covariance(self, X: Any) -> np.ndarray:
+        centred = dense(X[:, self.columns]) - self.mean
+        return centred * self.factors @ centred.T
 
 
 @compiled()
@@ -71,21 +75,38 @@ class ProcessVariance:
             ridge = _factored(gram, padding.with_zero_rows(self.weight * fold.fitted), gamma, basis)
             every = _covariance(ridge, gram, gram.diagonal(), basis)
             found[fold.rows] = np.asarray(every)[fold.rows]
-        return np.maximum(found, 0) * self.weight.mean()
+        return self.relative(found)
 
-    def __call__(self, kernel: Any, design: Any, X: np.ndarray) -> np.ndarray:
+    def relative(self, variance: np.ndarray) -> np.ndarray:
+        """From a variance over s^2 to one over a typical row's noise."""
+        return np.maximum(variance, 0) * self.weight.mean()
+
+    def prior(self, kernel: Any) -> float:
+        """That at a typical row, were there no training rows near it."""
+        diagonal = np.asarray(kernel.diagonal(padding.one_batch(self.rows)))
+        return float(self.relative(diagonal.mean() / self.gamma))
+
+    def _factor(self, kernel: Any, design: Any) -> tuple[Ridge, Any]:
+        """The system, which is kept; and what gives a batch's kernel with its rows."""
         if "_ridge" not in vars(self):
             gram, gamma, basis, _ = self._system(kernel, design)
             weight = padding.with_zero_rows(self.weight)
             vars(self)["_ridge"] = _factored(gram, weight, gamma, basis)
-        cross = kernel.to(self.rows[padding.row_cycle(len(self.rows))])
+        return vars(self)["_ridge"], kernel.to(self.rows[padding.row_cycle(len(self.rows))])
+
+    def __call__(self, kernel: Any, design: Any, X: np.ndarray) -> np.ndarray:
+        ridge, cross = self._factor(kernel, design)
 
         def of_batch(rows: np.ndarray) -> Any:
-            return _covariance(
-                vars(self)["_ridge"], cross(rows), kernel.diagonal(rows), design(rows)
-            )
+            return _covariance(ridge, cross(rows), kernel.diagonal(rows), design(rows))
 
-        return np.maximum(padding.in_batches(of_batch, X), 0) * self.weight.mean()
+        return self.relative(padding.in_batches(of_batch, X))
+
+    def covariance(self, kernel: Any, design: Any, X: np.ndarray) -> np.ndarray:
+        (ridge, cross), rows = self._factor(kernel, design), X[padding.row_cycle(len(X))]
+        grams = (padding.in_batches(x, rows) for x in (cross, kernel.to(rows)))
+        found = np.asarray(_covariance(ridge, *grams, design(rows)))[: len(X), : len(X)]
+        return (found + found.T) / 2 * self.weight.mean()
 
     def __getstate__(self) -> dict[str, Any]:
         """Without the factor, which is kept only between calls."""

@@ -18,9 +18,11 @@ from ltk_jax._base.columns import moments
 from ltk_jax._duality.bound import Status
 from ltk_jax._selection import alpha_range
 from ltk_jax._selection.alpha import choose_alpha
+from ltk_jax._selection.calibration import calibrate
 from ltk_jax._selection.held_out import HeldOut, held_out_values
 from ltk_jax._selection.holdout import Holdout, read_groups
 from ltk_jax._selection.repeats import Repeats, find_repeats, look_again
+from ltk_jax._selection.response import Response
 from ltk_jax._selection.training import Training
 from ltk_jax._selection.uncertainty import Uncertainty
 from ltk_jax.estimators import _memory, _solving
@@ -167,13 +169,13 @@ class Estimator(TableReader):
 
         def held_out(holdout: Holdout) -> HeldOut:
             if prepared.held_out:
-                rows, scores = prepared.held_out(holdout, alpha)
+                values = prepared.held_out(holdout, alpha)
             elif found and holdout is repeats.holdout:
-                rows, scores = found
+                values = found
             else:
                 posed = self._solver().posed(problem)
-                rows, scores = held_out_values(posed, holdout, training.y, result, alpha)
-            return HeldOut(rows, units(scores))
+                values = held_out_values(posed, holdout, training.y, result, alpha)
+            return values._replace(scores=units(values.scores))
 
         self._calibrate(given, look_again(repeats, training, prepared.rates), held_out)
         return self
@@ -192,13 +194,21 @@ class Estimator(TableReader):
         self.certified_ = bool(result.certified.all())
         self.n_iter_ = max(1, int(result.n_iter.max()))  # A closed form counts as one.
 
-    def _keep_variance(self, training: Training, repeats: Repeats) -> np.ndarray:
-        """Give the predictor its variance, and return that at each row when it is held out."""
+    def _keep_uncertainty(
+        self,
+        training: Training,
+        repeats: Repeats,
+        held_out: Callable[[Holdout], HeldOut],
+        response: Response | None,
+    ) -> None:
+        """With a regressor's `response`. The predictor gets its variance too."""
         gamma = self.alpha_ / alpha_range.steepness(training, self._loss(), self._covariates_)
         gamma /= 1 if getattr(self, "squared", True) else 2
-        given = training, repeats.for_new_rows, gamma
-        self._predictor_, variance = self._predictor_.with_variance(*given)
-        return variance
+        found = held_out(holdout := repeats.for_new_rows)
+        model, variance = self._predictor_.with_variance(training, holdout, gamma, found.variance)
+        given = training, repeats, lambda x: found if x is holdout else held_out(x), variance
+        self._predictor_ = model
+        self._uncertainty_ = calibrate(model, response, *given, self._has_square_loss())
 
     def _unfitted(self) -> Self:
         other = copy.copy(self)

@@ -75,15 +75,37 @@ class KernelPredictor:
         X = self.stack.read(rows.X) if self.stack else rows.X
         return self.process(self.stack or self.f, self.covariates.design, X)
 
-    def with_variance(self, training: Training, holdout: Holdout, gamma: float) -> tuple[Self, Any]:
-        """And the variance at the rows of its sample, when they are held out; elsewhere NaN."""
+    def covariance(self, rows: Rows) -> np.ndarray:
+        if rows.X.ndim == 3:
+            raise ValueError(
+                "A covariance needs the new rows' kernel with each other, which a precomputed "
+                "stack lacks. Pass that to ltk_jax.posterior, with learned_kernel and alpha_."
+            )
+        if self.process is None:
+            return np.zeros((len(rows.X),) * 2)
+        return self.process.covariance(self.f, self.covariates.design, rows.X)
+
+    def prior_variance(self) -> float:
+        return self.process.prior(self.stack or self.f) if self.process else np.inf
+
+    def with_variance(
+        self, training: Training, holdout: Holdout, gamma: float, known: Any = None
+    ) -> tuple[Self, Any]:
+        """And the variance at the rows of its sample, when they are held out; elsewhere NaN.
+
+        A closed form for the held-out values has `known` that, given all the rows.
+        """
         is_stack, found = training.X.ndim == 3, np.full(len(training.y), np.nan)
         rows = np.sort(holdout.sample(SAMPLE_ROWS // (1 + is_stack)))  # A stack's Gram is kept.
         stack, X = None, training.X[rows[: 0 if is_stack else None]]
         if is_stack:
             stack, X = StackSample.of(training.X, rows, np.atleast_2d(self.f.weights).mean(axis=0))
         process = ProcessVariance(X, holdout.weight[rows], gamma)
-        found[rows] = process.held_out(stack or self.f, self.covariates.design, holdout.take(rows))
+        if known is not None and len(rows) == np.count_nonzero(holdout.weight):
+            found[rows] = process.relative(known[rows])
+        else:
+            given = stack or self.f, self.covariates.design, holdout.take(rows)
+            found[rows] = process.held_out(*given)
         return dataclasses.replace(self, process=process, stack=stack), found
 
     def importances(self, coding: Any) -> np.ndarray | None:

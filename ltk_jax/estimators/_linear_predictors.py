@@ -39,7 +39,16 @@ class LinearPredictor:
     def variance(self, rows: Rows) -> np.ndarray:
         return self.leverage(rows.X) if self.leverage else np.zeros(rows.X.shape[0])
 
-    def with_variance(self, training: Training, holdout: Holdout, gamma: float) -> tuple[Self, Any]:
+    def covariance(self, rows: Rows) -> np.ndarray:
+        if self.leverage is None:
+            return np.zeros((rows.X.shape[0],) * 2)
+        together = True if rows.task is None else rows.task == rows.task[:, None]
+        return self.leverage.covariance(rows.X) * together
+
+    def prior_variance(self) -> float:
+        return np.inf
+
+    def with_variance(self, training: Training, holdout: Holdout, *_: Any) -> tuple[Self, Any]:
         leverage = LinearVariance.of(training.X, holdout.weight, self.columns(training.X.shape[1]))
         return dataclasses.replace(self, leverage=leverage), leverage(training.X)
 

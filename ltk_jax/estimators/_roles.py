@@ -9,12 +9,12 @@ import numpy as np
 from scipy.special import log_expit, softmax
 from sklearn.base import ClassifierMixin, RegressorMixin
 from sklearn.metrics import accuracy_score
+from sklearn.utils import check_random_state
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted, column_or_1d
 
 from ltk_jax._base.columns import moments
 from ltk_jax._base.inputs import raise_first
-from ltk_jax._selection.calibration import calibrate
 from ltk_jax._selection.held_out import HeldOut
 from ltk_jax._selection.holdout import Holdout
 from ltk_jax._selection.repeats import Repeats
@@ -141,8 +141,7 @@ class Classifier(ClassifierMixin, Estimator):
         self, training: Training, repeats: Repeats, held_out: Callable[[Holdout], HeldOut]
     ) -> None:
         if _has_loss(self, "square") or (_has_loss(self, "logistic") and self.alpha is None):
-            given = training, repeats, held_out, self._keep_variance(training, repeats)
-            self._uncertainty_ = calibrate(self._predictor_, None, *given, self._has_square_loss())
+            self._keep_uncertainty(training, repeats, held_out, None)
 
 
 class Regressor(RegressorMixin, Estimator):
@@ -150,13 +149,35 @@ class Regressor(RegressorMixin, Estimator):
 
     _losses: ClassVar[dict[str, Loss]] = {"square": Square(), "poisson": Poisson()}
 
-    def predict(self, X: Any, return_std: bool = False) -> Any:
+    def predict(self, X: Any, return_std: bool = False, return_cov: bool = False) -> Any:
         """f + b at each row: (m,), or (m, k) for several outputs. The Poisson loss gives exp of it.
 
-        With `return_std`, also the deviation of a new observation from it, in the same shape.
+        With `return_std`, also the deviation of a new observation from it, in the same shape. With
+        `return_cov`, also the covariance of new observations, (m, m) or (m, m, k). Its diagonal is
+        the square of that deviation, and its correlations are a Gaussian process's.
         """
         check_is_fitted(self)
-        return self._spread(X, None) if return_std else self._responses(self._read_X(X))
+        if return_std and return_cov:
+            raise ValueError("Ask for return_std or return_cov, not both.")
+        rows = self._read_X(X)
+        if not return_cov:
+            return self._spread(rows, None) if return_std else self._responses(rows)
+        mean, std = self._spread(rows, None)
+        m = len(mean)
+        self._require(8 * (6 + mean[0].size) * m**2, f"the covariance of {m:,} rows")
+        with widest_precision():
+            relative = self._predictor_.covariance(rows) + np.eye(m)
+        sizes = std.reshape(m, -1) / np.sqrt(relative.diagonal())[:, None]
+        covariance = relative[..., None] * sizes * sizes[:, None]
+        return mean, covariance.reshape(m, *mean.shape)
+
+    def sample_y(self, X: Any, n_samples: int = 1, random_state: Any = 0) -> np.ndarray:
+        """Normal draws of new observations, as by `return_cov`: (m, n_samples) or (m, k, n)."""
+        mean, covariance = self.predict(X, return_cov=True)
+        draw, m = check_random_state(random_state).multivariate_normal, len(mean)
+        pairs = zip(mean.reshape(m, -1).T, covariance.reshape(m, m, -1).T, strict=True)
+        draws = np.stack([draw(*pair, n_samples, check_valid="ignore").T for pair in pairs], axis=1)
+        return draws.reshape(*mean.shape, n_samples).clip(0 if self._loss().log_link else -np.inf)
 
     def predict_interval(self, X: Any, level: float = 0.9) -> tuple[np.ndarray, np.ndarray]:
         """(lower, upper), between which a new observation falls with probability `level`.
@@ -166,19 +187,18 @@ class Regressor(RegressorMixin, Estimator):
         """
         if not isinstance(level, numbers.Real) or not 0 < float(level) < 1:
             raise ValueError(f"level must lie between 0 and 1, such as 0.9, not {level!r}.")
-        mean, reach = self._spread(X, float(level))
+        check_is_fitted(self)
+        mean, reach = self._spread(self._read_X(X), float(level))
         return np.maximum(mean - reach, 0 if self._loss().log_link else -np.inf), mean + reach
 
     def _responses(self, rows: Rows) -> np.ndarray:
         with widest_precision():
             return self._response_(self._predictor_(rows))
 
-    def _spread(self, X: Any, level: float | None) -> tuple[np.ndarray, np.ndarray]:
-        check_is_fitted(self)
+    def _spread(self, rows: Rows, level: float | None) -> tuple[np.ndarray, np.ndarray]:
         if self._uncertainty_ is None:
             raise ValueError("This model holds no held-out residuals. Fit it again.")
         with widest_precision():
-            rows = self._read_X(X)
             return self._uncertainty_.spread(self._predictor_, self._response_, rows, level)
 
     def _in_standard_units(self, training: Training) -> tuple[Training, OutputUnits]:
@@ -204,11 +224,10 @@ class Regressor(RegressorMixin, Estimator):
     def _calibrate(
         self, training: Training, repeats: Repeats, held_out: Callable[[Holdout], HeldOut]
     ) -> None:
-        loss, variance = self._loss(), self._keep_variance(training, repeats)
+        loss = self._loss()
         scores = self._predictor_(training.rows) if loss.log_link and self.alpha is None else None
         self._response_ = Response.of(loss, training.y, training.weight, scores)
-        given = training, repeats, held_out, variance, self._has_square_loss()
-        self._uncertainty_ = calibrate(self._predictor_, self._response_, *given)
+        self._keep_uncertainty(training, repeats, held_out, self._response_)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
