@@ -50,6 +50,7 @@ nav:
       - talk.md
   - Scale and speed:
       - large-problems.md
+      - many-rows.md
       - devices.md
       - benchmarks.md
       - speed.md

@@ -12,9 +12,9 @@ LAYERS = """
     _base
     _numerics _tables
     losses kernels constraints _ridge
-    _duality penalty
+    _duality penalty _leaves
     operators
-    tasks
+    tasks _learning
     _mkl _evidence _selection
     _sparse _continuous _multitask
     dual datasets estimators

@@ -13,7 +13,7 @@ from ltk_jax._mkl.problem import MKLProblem
 from ltk_jax._mkl.weight_set import Ball, WeightSet
 from ltk_jax.constraints._base import Constraint, as_constraint
 from ltk_jax.losses import Loss
-from ltk_jax.operators import LowRankKernels
+from ltk_jax.operators import BlockedKernel, LowRankKernels
 from ltk_jax.operators._protocol import KernelOperator
 from ltk_jax.operators._standard import StandardKernels
 from ltk_jax.operators._stored import StoredKernels
@@ -47,7 +47,9 @@ def as_kernels(grams: Any, name: str = "grams") -> KernelOperator:
 
 
 def as_single_kernel(gram: Any) -> KernelOperator:
-    """The operator for one matrix (m, m)."""
+    """The operator for one matrix (m, m), or the blocked kernel that `gram` already is."""
+    if isinstance(gram, BlockedKernel):
+        return gram
     gram = as_float(gram, "gram")
     if gram.ndim != 2 or gram.shape[0] != gram.shape[1] or gram.size == 0:
         raise ValueError(

@@ -34,7 +34,8 @@ def fit_kernel(
     The square loss gives kernel ridge regression, and the hinge an SVM with C = 1 / (2 gamma).
 
     Args:
-        gram: K, symmetric and positive semidefinite, (m, m).
+        gram: K, symmetric and positive semidefinite, (m, m); or for many rows,
+            `ltk_jax.operators.blocked(kernel, X)`.
         y, gamma, loss, sample_weight, fit_intercept, covariates: As in `fit_mkl`.
         tol, max_iter, init: Likewise.
 

@@ -145,7 +145,7 @@ class _WeightNewton:
             shape = jax.eval_shape(
                 lambda: problem.combine(x).whitener(risk.weight, worst).decomposition
             )
-            decomposition = jnp.zeros_like(shape)
+            decomposition = jax.tree.map(jnp.zeros_like, shape)
         return _NewtonState(
             weights=x,
             interior=x,

@@ -16,6 +16,7 @@ import jax.numpy as jnp
 
 from ltk_jax._base.arrays import divide, root
 from ltk_jax._base.pytrees import pytree
+from ltk_jax._ridge.blocks import BlockForm, BlockMatrix
 from ltk_jax._ridge.forms import Cholesky, Form, Woodbury, shifted
 
 # The first order fails where the free parts would take nearly all that a row has left.
@@ -48,11 +49,13 @@ class Ridge:
 
     @classmethod
     def of(cls, kernel: Any, weight: Any, gamma: Any, basis: Any, jitter: Any = 0) -> Self:
-        """`kernel` is K (m, m), or with fewer rows the features F (r, m) of K = F'F."""
+        """`kernel` is K (m, m), a `BlockMatrix`, or the features F (r, m) of K = F'F with r < m."""
         weight = weight.reshape(-1, 1)
         scale = root(weight / gamma)
         form: Form
-        if len(kernel) < len(weight):
+        if isinstance(kernel, BlockMatrix):
+            form = BlockForm.of(kernel, scale, jitter)
+        elif len(kernel) < len(weight):
             form = Woodbury.of(kernel * scale.T, jitter)
         else:
             form = Cholesky.of(shifted(kernel, scale[:, 0], jitter))
