@@ -1,0 +1,1 @@
+"""A kernel with warps and mixings, learned on small blocks of rows from a table of any size."""

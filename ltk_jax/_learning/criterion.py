@@ -1,0 +1,28 @@
+"""What a step lowers on one block, and its slope in the block's covariance matrix."""
+
+import jax
+import jax.numpy as jnp
+
+from ltk_jax._ridge.blocks import inverse_factor
+
+
+def slope(
+    covariance: jax.Array, y: jax.Array, weight: jax.Array, groups: jax.Array | None
+) -> jax.Array:
+    """That of log(sum_i w_i r_i^2) / 2, for the residuals r of fits that lack a row or its group.
+
+    Written out, it takes half the products that differentiating the factor would.
+    """
+    half = inverse_factor(covariance)
+    inverse, weight = half.T @ half, weight[:, None]
+    coef = inverse @ y
+    if groups is None:
+        residuals = coef / (diagonal := jnp.diagonal(inverse)[:, None])
+        pulls = weight * residuals / diagonal
+        found = inverse * jnp.sum(pulls * residuals, axis=1)
+    else:
+        half = inverse_factor(jnp.where(together := groups == groups[:, None], inverse, 0))
+        residuals = half.T @ (half @ coef)
+        pulls = half.T @ (half @ (weight * residuals))
+        found = inverse @ jnp.where(together, pulls @ residuals.T, 0)
+    return (found @ inverse - (inverse @ pulls) @ coef.T) / jnp.sum(weight * residuals**2)

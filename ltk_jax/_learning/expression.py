@@ -1,0 +1,77 @@
+"""The kernel of one view, from the numbers that are learned.
+
+With u the warped numbers beside the indicators, it is the sum of
+
+    a Matern 5/2 kernel on a linear mixing of u, with a length scale for each source
+    a Matern 1/2 kernel on u, with length scales of its own
+    a linear kernel on u, which gives each category an effect
+    a piecewise-linear curve in each number.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from ltk_jax._base.arrays import namespace
+from ltk_jax._learning.columns import ViewLayout
+from ltk_jax._learning.warp import LeadingWarp
+from ltk_jax.kernels import Kernel, Linear, Matern, Projected, Ramps, Scaled, Sum
+
+_MOST_COMPONENTS = 64
+_ROWS_PER_ENTRY = 10
+_FOR_CATEGORIES = 4  # further components, in which categories can come close to each other
+
+
+def starting_point(
+    view: ViewLayout, m: int, rng: np.random.Generator
+) -> dict[str, tuple[Any, Any]]:
+    """Each parameter's first value, and the precision of its prior about zero.
+
+    All but the mixing are logarithms.
+    """
+    n, d = view.n_sources, len(view.numbers)
+    components = min(d + _FOR_CATEGORIES * bool(view.indicators), _MOST_COMPONENTS)
+    # Each row shows few of the categories, so they are held tighter where the m rows are too few.
+    crowding = max(1, _ROWS_PER_ENTRY * len(view.indicators) * components / m)
+    tightness = np.r_[np.ones(d), np.full(len(view.indicators), crowding)][:, None]
+    return {
+        "variances": (np.array([0.0, -2, -2, -2]), 0),
+        "rates": (np.array([-0.5, 0]), 0),
+        "scales": (np.zeros((2, n)), 0.5),
+        "effects": (np.zeros(n), 1),
+        "warp": (np.zeros(view.rises.shape), 1),
+        "mixing": (0.03 * rng.normal(size=(d + len(view.indicators), components)), 3 * tightness),
+    }
+
+
+def _mixed(kernel: Kernel, mixing: Any, scales: Any, d: int) -> Kernel:
+    """`kernel` on columns and components. The d numbers join components, if there are enough."""
+    width, count = mixing.shape
+    joined = d if d <= count else 0
+    own = np.eye(width, count, dtype=scales.dtype) * (np.arange(count) < joined)
+    rest = namespace(scales).concatenate([scales[joined:], np.ones(count, scales.dtype)])
+    inner = kernel.on(range(joined, width + count), rest)
+    return Projected(inner, mixing + own * scales[:, None], append=True)
+
+
+def expression(view: ViewLayout, moves: dict[str, Any], share: float) -> Kernel:
+    """`share` is the view's first share of the variance."""
+    xp, d = namespace(moves), len(view.numbers)
+    owners = np.r_[:d, d + np.array(view.owners, int)]
+    # Two categories are equally far apart, whether one indicator codes them or two.
+    is_alone = (np.bincount(owners)[owners] == 1) & (owners >= d)
+    sizes = np.sqrt((1 + is_alone) / view.n_sources).astype(moves["rates"].dtype)
+    variances, rates = share * xp.exp(moves["variances"]), xp.exp(moves["rates"])
+    smooth, rough = xp.exp(moves["scales"])[:, owners] * sizes
+    effects = variances[3] ** 0.5 * xp.exp(moves["effects"])[owners] * sizes
+    mixing, every = 0.3 * sizes[:, None] * moves["mixing"], range(len(owners))
+    terms = (
+        Scaled(_mixed(Matern(rates[:1], 2.5), mixing, smooth, d), variances[0]),
+        Scaled(Matern(rates[1:], 0.5).on(every, rough), variances[1]),
+        Linear().on(every, xp.concatenate([variances[2] ** 0.5 * sizes[:d], effects[d:]])),
+    )
+    if not d:
+        return Sum(terms).on(view.indicators)
+    warped = LeadingWarp(Sum(terms), view.knots, view.rises * xp.exp(moves["warp"]), view.means)
+    curves = Ramps(Linear().on(view.ramps), view.knots, 0.3 * effects[:d, None], view.means)
+    return Sum((warped.on(view.numbers + view.indicators), curves.on(view.numbers)))
