@@ -8,7 +8,7 @@ import numpy as np
 
 from ltk_jax._base.inputs import warn
 from ltk_jax._selection.held_out import SAMPLE_ROWS, HeldOut
-from ltk_jax._selection.holdout import Holdout
+from ltk_jax._selection.holdout import Holdout, design_effect, effective_count
 from ltk_jax._selection.intervals import Residuals
 from ltk_jax._selection.missing import Imputations
 from ltk_jax._selection.probabilities import Link
@@ -25,7 +25,7 @@ _MOST_WATCHED_OUTPUTS = 16
 
 
 def _judged(holdout: Holdout, found: HeldOut, size: float) -> tuple[np.ndarray, np.ndarray, Any]:
-    """A sample of the held-out rows, their scores, and weights that sum to their worth."""
+    """A sample of the held-out rows, their scores, and weights that sum to their Kish count."""
     places, weight = np.zeros(len(holdout.weight), int), np.zeros(len(holdout.weight))
     places[found.rows] = np.arange(len(found.rows))
     weight[found.rows] = holdout.importance[found.rows]
@@ -33,7 +33,11 @@ def _judged(holdout: Holdout, found: HeldOut, size: float) -> tuple[np.ndarray, 
         holdout = dataclasses.replace(holdout, importance=holdout.weight)
         weight[found.rows] = holdout.weight[found.rows]
     rows = dataclasses.replace(holdout, weight=weight).sample(size)
-    return rows, found.scores[places[rows]], weight[rows] / weight[rows].sum() * holdout.count(rows)
+    return (
+        rows,
+        found.scores[places[rows]],
+        weight[rows] / weight[rows].sum() * effective_count(weight[rows]),
+    )
 
 
 def _calibration(
@@ -48,6 +52,10 @@ def _calibration(
     """`variance` is the model's at the held-out rows, and NaN where it is not known."""
     if response is None:
         rows, scores, weight = _judged(holdout, found, _LINK_ROWS)
+        errors = (training.y[rows] - np.clip(scores, -1, 1)).reshape(len(rows), -1)[:, -1]
+        weight /= design_effect(
+            errors, weight, None if holdout.groups is None else holdout.groups[rows]
+        )
         options = 2 * np.nanmax(variance), has_offsets, is_square_loss
         return Link.fit(scores, training.y[rows], weight, *options)
     known = ~np.isnan(variance[found.rows])

@@ -29,6 +29,14 @@ def effective_count(weight: Any) -> Any:
     return weight.sum() ** 2 / (weight**2).sum()
 
 
+def design_effect(values: np.ndarray, weight: np.ndarray, groups: np.ndarray | None) -> float:
+    """The factor by which their groups raise the variance of the values' weighted mean."""
+    terms = weight * (values - np.average(values, weights=weight))
+    if groups is None or not terms.any():
+        return 1.0
+    return max(1.0, np.sum(np.bincount(groups, terms) ** 2) / (terms @ terms))
+
+
 def read_groups(groups: Any, n_rows: int) -> np.ndarray | None:
     """Each row's group as a whole number from 0, from labels of any type."""
     if groups is None:

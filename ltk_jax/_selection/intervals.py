@@ -8,12 +8,13 @@ import numpy as np
 from scipy import stats
 
 from ltk_jax._base.columns import reciprocal
-from ltk_jax._selection.holdout import effective_count
+from ltk_jax._selection.holdout import design_effect, effective_count
 from ltk_jax._selection.noise import NoiseCurve
 from ltk_jax._selection.training import Rows
 
 # Beyond this many outputs, they share one curve of the noise.
 _MOST_CURVES = 8
+_FREEDOM_OF_A_COLUMN = 3
 
 
 def _quantile(sizes: np.ndarray, weight: np.ndarray, level: float) -> float:
@@ -74,16 +75,19 @@ class Residuals:
         groups: np.ndarray | None,
         is_count: bool,
     ) -> Self:
-        """`mean` and y are (n, k). The weights sum to the number of rows that they are worth."""
+        """`mean` and y are (n, k). The weights sum to their Kish count."""
         even = cls(y, weight, is_count, float(variance.max()))
         scales, log_scales = even._scales(rows, mean, variance)
         values = ((y - mean) / scales).astype(y.dtype)
         sizes = np.abs(values)
         if y.shape[1] > _MOST_CURVES:
             sizes = np.mean(sizes / np.maximum(sizes.mean(axis=0), 1e-30), axis=1, keepdims=True)
+        weight = weight / design_effect(sizes[:, 0], weight, groups)
         pairs = zip(mean.T, sizes.T, strict=False)
         curves, logs = zip(*(NoiseCurve.fit(rows, *pair, weight) for pair in pairs), strict=True)
-        values /= np.exp(np.transpose(logs))
+        # Each column of a curve has been fitted to these very residuals.
+        spent = np.array([len(curve.which) if curve else 0 for curve in curves])
+        values *= np.exp(_FREEDOM_OF_A_COLUMN * spent / weight.sum() - np.transpose(logs))
         varying = log_scales + np.transpose(logs) if is_count or any(curves) else None
         dof = _degrees_of_freedom(values[:, 0], groups)
         level = np.average(y, 0, weight)

@@ -102,7 +102,7 @@ class NoiseCurve:
         of rows that they are worth.
         """
         logs, share = np.zeros(len(sizes)), weight / weight.sum()
-        if len(sizes) < 3 * _FEWEST_ROWS or not sizes.any():
+        if weight.sum() < 3 * _FEWEST_ROWS or not sizes.any():
             return None, logs
         sizes = np.maximum(sizes / (share @ sizes), 1e-4)
         task = np.zeros(len(sizes), int) if rows.task is None else rows.task

@@ -1,33 +1,26 @@
 """Rows that belong together although nobody said so: copies, and clusters such as patients.
 
 A held-out row would be predicted by its twin, which says nothing of a new one. So copies are pooled
-into one row before anything is chosen. Other clusters leave the fit as it is, since new rows may
-well come from them, and get two calibrations: one for rows within a cluster, and one for the rest.
+into one row before anything is chosen. Other clusters get two calibrations, since new rows may well
+come from them: one for rows within a cluster, and one for the rest.
 """
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse
-from scipy.sparse.csgraph import connected_components
-from sklearn.metrics import euclidean_distances
 from sklearn.neighbors import NearestNeighbors
 
 from ltk_jax._base.columns import dense, moments, reciprocal
+from ltk_jax._selection import clustering
 from ltk_jax._selection.holdout import Holdout, random_ranks
 from ltk_jax._selection.training import Training
 
 # A row that stands this often has been seen, and not merely copied; or this often, if it varies.
 _OFTEN, _OFTEN_IF_VARYING = 5, 10
-# A column with at most this many values is discrete. There must be more clusters than this.
-_FEW_VALUES, _FEWEST_CLUSTERS = 20, 12
-# A gap: no neighbour between a distance and this multiple of it; and the share of rows that must
-# have one there. On a line, independent rows reach 0.39, 0.11 and 0.012, and elsewhere less.
-_GAPS = {1.5: 0.55, 4.0: 0.22, 30.0: 0.04}
-_PROBES, _MOST_COLUMNS, _MOST_CLUSTERED_ROWS = 256, 256, 16384
-# Standardised rows this near differ only by rounding.
-_ROUNDING = 1e-6
+_MOST_COLUMNS, _MOST_DISTINCT_ROWS = 256, 16384
 
 
 def _as_table(X: Any) -> Any:
@@ -48,9 +41,12 @@ class Clusters:
     def _read(self, X: Any) -> np.ndarray:
         return (dense(_as_table(X)[:, self.columns]) - self.origin) * self.factors
 
+    @functools.cached_property
+    def _index(self) -> NearestNeighbors:
+        return NearestNeighbors(n_neighbors=1).fit(self.points)
+
     def contain(self, X: Any) -> np.ndarray:
-        nearest = NearestNeighbors(n_neighbors=1).fit(self.points)
-        return nearest.kneighbors(self._read(X))[0][:, 0] <= self.radius
+        return self._index.kneighbors(self._read(X))[0][:, 0] <= self.radius
 
 
 class Repeats(NamedTuple):
@@ -101,60 +97,6 @@ def _pooled(holdout: Holdout, rows: np.ndarray, first: np.ndarray, is_copy: np.n
     return dataclasses.replace(holdout, weight=weight, importance=importance)
 
 
-def _count_values(table: np.ndarray) -> np.ndarray:
-    return 1 + np.count_nonzero(np.diff(np.sort(table, axis=0), axis=0), axis=0)
-
-
-def _agreement(y: np.ndarray, rows: np.ndarray, twins: np.ndarray, others: np.ndarray) -> float:
-    """The z-score by which twins are more alike in y than the nearest others; 0 if by little."""
-    near, far = (np.sum((y[rows] - y[x]) ** 2, axis=1) for x in (twins, others))
-    if not near.sum() < 0.7 * far.sum():
-        return 0.0
-    gains = np.sqrt(far) - np.sqrt(near)
-    return float(gains.sum() / np.linalg.norm(gains)) * (1 if near.any() else 2)
-
-
-def _radius(points: np.ndarray, y: np.ndarray) -> float | None:
-    """The width of a gap that separates clusters of rows with a like y, if there is one."""
-    probes = np.arange(min(len(points), _PROBES))
-    distances = np.maximum(euclidean_distances(points[probes], points), _ROUNDING / 100)
-    distances[probes, probes] = np.inf
-    near = np.argpartition(distances, k := len(points) // _FEWEST_CLUSTERS, axis=1)[:, : k + 1]
-    near = np.take_along_axis(near, np.take_along_axis(distances, near, 1).argsort(axis=1), 1)
-    distances = np.take_along_axis(distances, near, 1)
-    tried = np.maximum(np.quantile(distances[:, 0], np.linspace(0.04, 1, 25)), _ROUNDING)
-    tried = np.unique(tried[:, None] * [1, 1.3, 1.7, 2.5])
-    ends = np.outer([1, *_GAPS], tried)
-    inside, *reached = np.stack([np.searchsorted(x, ends, "right") for x in distances], axis=-1)
-    has_gap = (np.array(reached) == inside) & (inside > 0) & (inside <= k)
-    margins = has_gap.mean(axis=2) - np.array([*_GAPS.values()])[:, None]
-    gap, place = np.unravel_index(margins.argmax(), margins.shape)
-    if margins[gap, place] <= 2 / len(probes) ** 0.5 * [*_GAPS.values()][gap] ** 0.5:
-        return None
-    rows = probes[has_gap[gap, place]]
-    agreement = _agreement(y, rows, near[rows, 0], near[rows, inside[place, rows]])
-    return float(tried[place] * [*_GAPS][gap] ** 0.5) if agreement > 3 else None
-
-
-def _key_column(table: np.ndarray, y: np.ndarray) -> int | None:
-    """A column of many values whose ties have a like y, as a patient's age at entry has."""
-    counts, best, key = _count_values(table), 4.0, None
-    for j in np.flatnonzero((counts > _FEW_VALUES) & (counts < 0.9 * len(table))).tolist():
-        order = np.argsort(table[:, j], kind="stable")
-        starts = np.flatnonzero(np.diff(table[order, j], prepend=-np.inf))
-        tied, ends = starts[:-1][np.diff(starts) > 1], starts[1:][np.diff(starts) > 1]
-        if (agreement := _agreement(y, order[tied], order[tied + 1], order[ends])) > best:
-            best, key = agreement, j
-    return key
-
-
-def _linked(points: np.ndarray, radius: float) -> np.ndarray:
-    """Labels that join the rows within `radius` of each other."""
-    distinct, index = np.unique(points, axis=0, return_inverse=True)
-    graph = NearestNeighbors(radius=radius).fit(distinct).radius_neighbors_graph()
-    return _by_first(connected_components(graph, directed=False)[1][index.ravel()])
-
-
 def _described(training: Training, rows: np.ndarray) -> tuple[Clusters, np.ndarray]:
     """What standardises some columns, and those rows so standardised."""
     X = _as_table(training.X)
@@ -163,36 +105,43 @@ def _described(training: Training, rows: np.ndarray) -> tuple[Clusters, np.ndarr
         columns = np.argsort(-np.diff(X.tocsc().indptr), kind="stable")[:_MOST_COLUMNS]
     elif training.X.ndim == 2:
         columns = columns[:: -(-len(columns) // _MOST_COLUMNS)]
+    if len(rows) * len(columns) > clustering.MOST_ENTRIES:
+        is_continuous = clustering.is_continuous(dense(X[rows[:1024]][:, columns]))
+        columns = columns[np.argsort(~is_continuous, kind="stable")][
+            : max(1, min(is_continuous.sum(), 16))
+        ]
     table = dense(X[:, columns])[rows]
     origin, deviations = moments(table, np.ones(len(rows)))
     deviations = np.full(len(columns), deviations.max()) if training.X.ndim == 3 else deviations
     points = (table - origin) * (factors := reciprocal(deviations))
-    return Clusters(columns, origin, factors, points, _ROUNDING), points
+    return Clusters(columns, origin, factors, points, clustering.ROUNDING), points
 
 
 def _find_clusters(
-    training: Training, rows: np.ndarray, y: np.ndarray, rates: np.ndarray | None
-) -> tuple[Clusters, np.ndarray] | None:
-    """The clusters of those rows and their labels. A kernel's `rates` give a distance to try."""
-    if not 2 * _FEWEST_CLUSTERS <= len(rows) <= _MOST_CLUSTERED_ROWS:
-        return None
+    training: Training, rows: np.ndarray, y: np.ndarray, rates: np.ndarray | None = None
+) -> tuple[Clusters, np.ndarray, bool] | None:
+    """The clusters of those rows, their labels, and whether a column's ties mark them.
+
+    A kernel's `rates` give a distance to try in place of the plain one.
+    """
     plain, table = _described(training, rows)
     stretch = np.ones(table.shape[1]) if rates is None else np.sqrt(rates[plain.columns])
-    if (radius := _radius(table * stretch, y)) is None:
-        if rates is not None or training.X.ndim == 3 or (key := _key_column(table, y)) is None:
-            return None
-        stretch, radius = np.arange(table.shape[1]) == key, _ROUNDING
-    used = np.flatnonzero(stretch)
-    points = (table * stretch)[:, used]
-    if np.bincount(labels := _linked(points, radius)).max() > len(rows) / 2:
+    found = clustering.by_gaps(table * stretch, y)
+    key = clustering.by_ties(table, y) if rates is None and training.X.ndim == 2 else None
+    if key and (found is None or key[1].max() < found[0].max()):
+        stretch, found = np.arange(table.shape[1]) == key[0], (key[1], clustering.ROUNDING)
+    elif found is None:
         return None
+    labels, radius = found
+    used, labels = np.flatnonzero(stretch), _by_first(labels)
+    points = (table[:, used] * stretch[used])[np.bincount(labels)[labels] > 1]
     given = plain.columns[used], plain.origin[used], (plain.factors * stretch)[used]
-    return Clusters(*given, np.unique(points, axis=0), radius), labels
+    return Clusters(*given, np.unique(points, axis=0), radius), labels, stretch.dtype == bool
 
 
 def _are_copies(table: np.ndarray, labels: np.ndarray) -> bool:
     """Whether most continuous columns hardly vary within the clusters."""
-    table, is_twin = table[:, _count_values(table) > _FEW_VALUES], labels != np.arange(len(labels))
+    table, is_twin = table[:, clustering.is_continuous(table)], labels != np.arange(len(labels))
     changes = np.mean((table - table[labels])[is_twin] ** 2, axis=0)
     return 2 * np.sum(changes < 0.03 * table.var(axis=0)) > table.shape[1]
 
@@ -226,26 +175,36 @@ def find_repeats(training: Training, classifies: bool, groups: Any, cv: Any) -> 
     is_pure, is_often = _is_pure(first, y[rows]), np.bincount(first)[first] >= _OFTEN
     holdout = unpooled = ordered(_pooled(holdout, rows, first, is_pure & ~is_often))
     distinct = np.unique(first)
-    if np.any(is_pure & is_often) and len(distinct) <= _MOST_CLUSTERED_ROWS:
+    if np.any(is_pure & is_often) and len(distinct) <= _MOST_DISTINCT_ROWS:
         clusters, table = _described(training, rows[distinct])
         # Among few values a row recurs by itself, and new rows will be among those seen.
-        if np.any(_count_values(table) > _FEW_VALUES):
+        if np.any(clustering.is_continuous(table)):
             plain = dataclasses.replace(holdout, weight=weight, importance=weight)
             holdout = ordered(_pooled(plain, rows, first, is_pure))
         if not holdout.has_own_folds and np.mean(is_often) > 0.1:
             return _with_clusters(holdout, unpooled, rows, first, clusters)
 
-    rows, y = holdout.sample(np.inf), y * reciprocal(moments(y, weight)[1])
-    if (found := _find_clusters(training, rows, y[rows], None)) is None:
-        return Repeats(holdout)
-    clusters, labels = found
-    if _are_copies(_described(training, rows)[1], labels):
+    y = y * reciprocal(moments(y, weight)[1])
+    rows = holdout.sample(np.inf)
+    if (found := _find_clusters(training, rows, y[rows])) and _are_copies(
+        _described(training, rows)[1], labels := found[1]
+    ):
         first = _by_first(labels * (strata.max() + 1) + strata[rows])
         is_copy = _is_pure(labels, y[rows], 0.02) & (np.bincount(first)[first] < _OFTEN_IF_VARYING)
         holdout = _pooled(holdout, rows, first, is_copy).split_by(cv, strata)
-    if holdout.has_own_folds:
+        found = _find_clusters(training, rows := holdout.sample(np.inf), y[rows])
+    if found is None or holdout.has_own_folds:
         return Repeats(holdout)
-    return _with_clusters(holdout, holdout, rows, labels, clusters)
+    clusters, labels, is_by_ties = found
+    repeats = _with_clusters(holdout, holdout, rows, labels, clusters)
+    # Where y is a property of each small cluster, those in the fit need no prediction.
+    is_own = np.mean((y[rows] - y[rows][labels]) ** 2) < 0.2
+    is_small = len(rows) < _OFTEN_IF_VARYING * len(np.unique(labels))
+    return (
+        repeats._replace(holdout=repeats.for_new_rows)
+        if is_by_ties and is_own and is_small
+        else repeats
+    )
 
 
 def look_again(repeats: Repeats, training: Training, rates: np.ndarray | None) -> Repeats:

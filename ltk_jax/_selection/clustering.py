@@ -1,0 +1,97 @@
+"""Finding clusters of rows whose y is alike: by a gap around them, or by a column's ties.
+
+Rows come standardised and in a random order. Both searches look at a few rows first, so a table
+without clusters costs time in proportion to its size.
+"""
+
+import numpy as np
+import scipy.sparse
+from scipy.sparse.csgraph import connected_components
+from sklearn.neighbors import NearestNeighbors
+
+# Standardised rows this near differ only by rounding.
+ROUNDING = 1e-6
+# A column with at most this many values is discrete. A cluster has at most this share of the rows.
+_FEW_VALUES, _LARGEST_SHARE = 20, 1 / 12
+_PROBES, _MOST_NEIGHBOURS, _TIED_ROWS = 160, 64, 4096
+# Gaps are looked for up to this many rows, and entries.
+_MOST_ROWS, MOST_ENTRIES = 2**17, 2**23
+# The size of a gap, and the share of the rows that must have one. At random it is Exp(1).
+_GAPS = {7.0: 0.25, 20.0: 0.04}
+
+
+def is_continuous(table: np.ndarray) -> np.ndarray:
+    changes = np.diff(np.sort(table[:_TIED_ROWS], axis=0), axis=0)
+    return np.count_nonzero(changes, axis=0) >= _FEW_VALUES
+
+
+def _agreement(y: np.ndarray, rows: np.ndarray, twins: np.ndarray, others: np.ndarray) -> float:
+    """The z-score by which twins are more alike in y than the nearest others; 0 if by little."""
+    near, far = (np.sum((y[rows] - y[x]) ** 2, axis=1) for x in (twins, others))
+    if not near.sum() < 0.7 * far.sum():
+        return 0.0
+    gains = np.sqrt(far) - np.sqrt(near)
+    return float(gains.sum() / np.linalg.norm(gains)) * (1 if near.any() else 2)
+
+
+def _nearest_to_probes(points: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """For the first rows, the distances and positions of their neighbours, nearest first."""
+    squares = np.sum(points**2, axis=1) - 2 * (probes := points[:_PROBES]) @ points.T
+    np.fill_diagonal(squares, np.inf)
+    near = np.argpartition(squares, count - 1, axis=1)[:, :count]
+    near = np.take_along_axis(near, np.take_along_axis(squares, near, 1).argsort(axis=1), 1)
+    squares = np.take_along_axis(squares, near, 1) + np.sum(probes**2, axis=1, keepdims=True)
+    return np.sqrt(np.maximum(squares, ROUNDING**2)), near
+
+
+def _gaps(distances: np.ndarray, dimension: float) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's largest gap, and how many neighbours lie within it.
+
+    Among independent rows in D dimensions, k D log(d_(k+1) / d_k) is standard exponential.
+    """
+    gaps = dimension * np.arange(1, distances.shape[1]) * np.diff(np.log(distances))
+    gaps *= distances[:, 1:] > 1.2 * distances[:, :-1]
+    return gaps.max(axis=1), gaps.argmax(axis=1) + 1
+
+
+def by_gaps(points: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, float] | None:
+    """A label for each row, and the distance within which a row usually has another of its own."""
+    m, k = len(points), int(min(_MOST_NEIGHBOURS, _LARGEST_SHARE * len(points)))
+    if k < 2 or m > _MOST_ROWS or points.size > MOST_ENTRIES:
+        return None
+    distances, near = _nearest_to_probes(points, 2 * k)
+    growth = np.mean(np.log(distances[:, -1] / distances[:, k - 1]))
+    gaps, counts = _gaps(distances[:, : k + 1], dimension := np.log(2) / max(growth, 1e-3))
+    passed = [size for size, share in _GAPS.items() if np.mean(gaps > size) > share]
+    rows = np.flatnonzero(gaps > min(passed, default=np.inf))
+    if not passed or _agreement(y, rows, near[rows, 0], near[rows, counts[rows]]) < 3:
+        return None
+    k = int(np.quantile(counts[rows], 0.95, method="higher"))
+    distances, near = NearestNeighbors(n_neighbors=k + 1).fit(points).kneighbors()
+    gaps, counts = _gaps(distances := np.maximum(distances, ROUNDING), dimension)
+    # Once clusters are known to be common, a smaller gap will do.
+    rows, places = np.nonzero(np.arange(k + 1) < (counts * (gaps > passed[0] / 2))[:, None])
+    links = scipy.sparse.csr_array((np.ones(len(rows)), (rows, near[rows, places])), shape=(m, m))
+    labels = connected_components(links * links.T, directed=False)[1]
+    if not (is_linked := np.bincount(labels)[labels] > 1).any():
+        return None
+    return labels, 1.2 * float(np.quantile(distances[is_linked, 0], 0.9))
+
+
+def by_ties(table: np.ndarray, y: np.ndarray) -> tuple[int, np.ndarray] | None:
+    """A continuous column whose ties have a like y, as a patient's age at entry has; and labels."""
+    best, key = 4.0, None
+    for j in np.flatnonzero(is_continuous(table)).tolist():
+        column, rows = table[:, j], np.arange(len(table))
+        if len(table) > _TIED_ROWS:  # Those of a band of values, which keeps their ties whole.
+            rows = np.argpartition(np.abs(column - column[0]), _TIED_ROWS)[:_TIED_ROWS]
+        rows = rows[np.lexsort((rows, column[rows]))]
+        starts = np.flatnonzero(np.diff(column[rows], prepend=-np.inf))
+        tied, ends = starts[:-1][np.diff(starts) > 1], starts[1:][np.diff(starts) > 1]
+        if len(starts) < 0.9 * len(rows):
+            agreement = _agreement(y, rows[tied], rows[tied + 1], rows[ends])
+            best, key = (agreement, j) if agreement > best else (best, key)
+    if key is None:
+        return None
+    labels = np.unique(table[:, key], return_inverse=True)[1]
+    return (key, labels) if np.bincount(labels).max() <= len(table) / 2 else None
