@@ -15,7 +15,7 @@ LAYERS = """
     _duality penalty _leaves
     operators
     tasks _learning
-    _mkl _evidence _selection
+    _mkl _selection
     _sparse _continuous _multitask
     dual datasets estimators
     _io

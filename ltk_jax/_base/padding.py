@@ -7,8 +7,8 @@ import numpy as np
 
 ROW_STEP = 64
 COLUMN_STEP = 8
-# Prediction holds this many rows' kernels at a time.
-_BATCH_ROWS = 128
+# Prediction holds this many rows' kernels at a time, and the results of this many such batches.
+_BATCH_ROWS, _BATCHES_AT_ONCE = 128, 16
 
 
 def _rounded(size: int, least_step: int) -> int:
@@ -43,7 +43,9 @@ def with_zero_rows(array: np.ndarray) -> np.ndarray:
 
 def with_zero_columns(X: np.ndarray) -> np.ndarray:
     """X with the same distances and inner products, and a round number of columns."""
-    return np.pad(X, [(0, 0), (0, round_width(X.shape[1]) - X.shape[1])])
+    padded = np.zeros((len(X), round_width(X.shape[1])), X.dtype)
+    padded[:, : X.shape[1]] = X
+    return padded
 
 
 def one_batch(X: np.ndarray, start: int = 0) -> np.ndarray:
@@ -51,10 +53,17 @@ def one_batch(X: np.ndarray, start: int = 0) -> np.ndarray:
 
 
 def in_batches(function: Callable[[np.ndarray], Any], X: np.ndarray) -> np.ndarray:
-    """A function of each row by itself, called on batches of one size."""
-    for start in range(0, len(X), _BATCH_ROWS):
-        values = np.asarray(function(one_batch(X, start)))[: len(X) - start]
-        if not start:
-            whole = np.empty((len(X), *values.shape[1:]), values.dtype)
-        whole[start : start + _BATCH_ROWS] = values
+    """A function of each row by itself, called on one row or on batches of one size.
+
+    Several calls are under way at once, so that a device need not wait for the host.
+    """
+    if len(X) == 1:
+        return np.array(function(X))
+    for first in range(0, len(X), _BATCH_ROWS * _BATCHES_AT_ONCE):
+        starts = range(first, len(X), _BATCH_ROWS)[:_BATCHES_AT_ONCE]
+        results = [function(one_batch(X, start)) for start in starts]
+        if not first:
+            whole = np.empty((len(X), *results[0].shape[1:]), results[0].dtype)
+        for start, values in zip(starts, results, strict=True):
+            whole[start : start + _BATCH_ROWS] = np.asarray(values)[: len(X) - start]
     return whole

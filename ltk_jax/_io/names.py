@@ -130,7 +130,8 @@ _SCALE = (Field("scale", "scale", None), Field("column_factors_", "_column_facto
 _MKL: tuple[Any, ...] = (
     *_KERNEL_ESTIMATOR,
     "kernels views scale p constraint squared n_components approximation",
-    "view_names_ view_weights_ norms_ storage_",
+    "view_names_ view_weights_ norms_ storage_ kernel_",
+    Field("tune_kernels", "tune_kernels", False),
     *_retired("view_scaling_ kernels_ kernel_factors_ feature_map_ chosen_kernels_ feature_coef_"),
 )
 _CONTINUOUS = (
@@ -230,6 +231,7 @@ SCHEMAS: dict[str, Schema] = {
     "Matern": Schema("kernels.Matern", "omega nu"),
     "MaternMixture": Schema("kernels.MaternMixture", "omega smooth rough"),
     "Periodic": Schema("kernels.Periodic", "period omega", Field("is_duration", "_is_duration")),
+    "White": Schema("kernels.White"),
     "Custom": Schema("kernels.Custom", "f", Field("parameters", "_parameters")),
     "Sum": Schema("kernels.Sum", "kernels"),
     "Product": Schema("kernels.Product", "kernels"),
@@ -287,12 +289,14 @@ SCHEMAS: dict[str, Schema] = {
     "ChosenKernel": Schema(
         "tuning.ChosenKernel",
         "gamma weights rates log_evidence n_iter converged",
-        Field("views", "_stacks"),
-        Field("origin", "_origin"),
-        Field("mean", "_mean"),
-        Field("factors", "_factors"),
+        Field(
+            "kernel",
+            "kernel",
+            lambda saved: pkgutil.resolve_name("ltk_jax._io.old_kernels:chosen_kernel")(saved),
+        ),
+        *_retired("views origin mean factors"),
     ),
-    "ViewKernels": Schema("_evidence.kernel.ViewKernels", "view columns scales materns"),
+    "ViewKernels": Schema("_io.old_kernels.ViewKernels", "view columns scales materns"),
     # Estimators
     "MKLRegressor": Schema(
         "estimators.MKLRegressor",
@@ -317,17 +321,17 @@ SCHEMAS: dict[str, Schema] = {
     "MultiTaskRegressor": Schema("estimators.MultiTaskRegressor", *_MULTI_TASK, *_REGRESSOR),
     "MultiTaskClassifier": Schema("estimators.MultiTaskClassifier", *_MULTI_TASK, *_CLASSIFIER),
     "ViewScaling": Schema(
-        "estimators._views.ScaledViews", "names columns origin factors column_factors"
+        "_io.old_kernels.ScaledViews", "names columns origin factors column_factors"
     ),
-    "ChosenKernels": Schema("estimators._chosen.ChosenKernels", "columns kernel feature_map"),
+    "ChosenKernels": Schema("_io.old_kernels.ChosenKernels", "columns kernel feature_map"),
     "DerivedColumns": Schema(
-        "estimators._derived.DerivedColumns", "centre width ramp_source ramp_ends mean factors axes"
+        "_io.old_kernels.DerivedColumns", "centre width ramp_source ramp_ends mean factors axes"
     ),
     "CovariateColumns": Schema(
         "_tables.covariates.CovariateColumns", "positions origin factors has_intercept"
     ),
     "NamedGroups": Schema("estimators._groups.NamedGroups", "names constraint factors"),
-    "TargetKernels": Schema("estimators._per_target.TargetKernels", "views kinds owners factors"),
+    "TargetKernels": Schema("_io.old_kernels.TargetKernels", "views kinds owners factors"),
     # Fitted models
     "OutputUnits": Schema("estimators._problem.OutputUnits", "factor shift"),
     "LinearPredictor": Schema("estimators._linear_predictors.LinearPredictor", _LINEAR),
@@ -343,17 +347,12 @@ SCHEMAS: dict[str, Schema] = {
         "family params weights factors columns support_vectors coef",
     ),
     "StackExpansion": Schema("estimators._precomputed.StackExpansion", "weights support coef"),
-    "ViewExpansion": Schema(
-        "estimators._given.ViewExpansion", "views kinds weights support_vectors coef"
+    "RowExpansion": Schema(
+        "estimators._expansions.RowExpansion", "kernels views support_vectors coef weights"
     ),
-    "FeatureExpansion": Schema(
-        "estimators._given.FeatureExpansion", "views feature_map weights coef size"
-    ),
-    "ChosenExpansion": Schema(
-        "estimators._chosen.ChosenExpansion", "chosen support_vectors coef size"
-    ),
-    "TargetExpansion": Schema(
-        "estimators._per_target.TargetExpansion", "kernels weights support_vectors coef"
+    "FeatureExpansion": Schema("estimators._expansions.FeatureExpansion", "features coef size"),
+    "Features": Schema(
+        "estimators._expansions.Features", "inputs feature_map weights linear views"
     ),
     # Uncertainty
     "Response": Schema("_selection.response.Response", "log_link lower upper atoms"),

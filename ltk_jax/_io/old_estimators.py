@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from ltk_jax._io import old_kernels
 from ltk_jax._selection.holdout import Holdout
 from ltk_jax._selection.intervals import Residuals
 from ltk_jax._selection.probabilities import Link
@@ -17,13 +18,10 @@ from ltk_jax._selection.uncertainty import Uncertainty
 from ltk_jax._selection.variance import ProcessVariance
 from ltk_jax._tables.covariates import CovariateColumns
 from ltk_jax.estimators._base import widest_precision
-from ltk_jax.estimators._chosen import ChosenExpansion
 from ltk_jax.estimators._continuous import MixtureExpansion
-from ltk_jax.estimators._given import FeatureExpansion, ViewExpansion
 from ltk_jax.estimators._kernel_predictor import KernelPredictor
 from ltk_jax.estimators._linear_predictors import LinearPredictor, TaskPredictor
 from ltk_jax.estimators._multitask import typical_tasks
-from ltk_jax.estimators._per_target import TargetExpansion
 from ltk_jax.estimators._precomputed import StackExpansion
 from ltk_jax.estimators._problem import OutputUnits
 
@@ -53,18 +51,7 @@ def _expansion(saved: Saved) -> Any:
         return MixtureExpansion(*mixture, *reading, rows, coef)
     if isinstance(saved["kernels"], str):
         return StackExpansion(weights, saved["support_"], coef)
-    if "target_kernels_" in saved:
-        return TargetExpansion(saved["target_kernels_"], weights, rows, coef)
-    if "chosen_kernels_" in saved:
-        own = saved["feature_coef_"][0] if rows is None else coef
-        return ChosenExpansion(saved["chosen_kernels_"], rows, own, len(coef))
-    views, weights = saved["view_scaling_"], weights * saved["kernel_factors_"]
-    if "feature_map_" in saved:
-        given = saved["feature_map_"], weights, saved["feature_coef_"]
-        return FeatureExpansion(views, *given, len(coef))
-    return ViewExpansion(
-        views, saved["kernels_"], weights.reshape(len(views.names), -1), rows, coef
-    )
+    return old_kernels.expansion(saved)
 
 
 def predictor(saved: Saved) -> Any:

@@ -1,243 +1,130 @@
-"""The kernels that an MKL estimator chooses for itself, exact or at a low rank."""
+"""A kernel that was chosen, weights and all, as the one kernel of a fit: exact or at a low rank."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
-from typing import Any, Self
+from typing import Any
 
 import jax
 import numpy as np
 
 from ltk_jax._base import padding
-from ltk_jax._base.columns import moments, reciprocal
-from ltk_jax._base.compiling import compiled
-from ltk_jax._evidence import search
-from ltk_jax._evidence.kernel import MATERNS, ChosenKernel, Stacks, ViewKernels, by_view, total_gram
-from ltk_jax._mkl.results import MKLResult
-from ltk_jax._selection.holdout import Holdout, effective_count
+from ltk_jax._selection.default_kernel import TERMS, DefaultKernel
+from ltk_jax._selection.holdout import Holdout
 from ltk_jax._selection.training import Training
-from ltk_jax._tables.coding import Coding
-from ltk_jax._tables.covariates import CovariateColumns
-from ltk_jax.estimators._derived import RAMPS, TOTAL_RAMPS, DerivedColumns
-from ltk_jax.estimators._memory import Needs
+from ltk_jax.estimators._expansions import FeatureExpansion, Features, RowExpansion
+from ltk_jax.estimators._given import Approximation
 from ltk_jax.estimators._problem import Kernels
 from ltk_jax.estimators._solving import on_host
-from ltk_jax.estimators._views import times
-from ltk_jax.kernels._rows import Views
-from ltk_jax.operators import FeatureMap, LowRankKernels, make_feature_map
+from ltk_jax.kernels import Kernel, Matern, MaternMixture, Sum, White, _pieces
+from ltk_jax.operators import LowRankKernels
+from ltk_jax.operators._scaled import times
 from ltk_jax.operators._stored import StoredKernels
 
-LABELS = "matern(nu=1.5)", "matern(nu=0.5)", "linear", "additive"
-# The prior deviation of each column's log rate. Labels are far from normal, and so overstate it.
-_DEVIATION, _DEVIATION_FOR_CLASSES = 1.0, 0.4
 # The two linear kernels need no approximation, so the two Materns have the rank of all four.
 RANK_FACTOR = 2
-# Weights are even while the rows are worth this share of their number.
-_EVEN = 0.8
-
-_gram: Any = compiled()(total_gram)
-
-
-@compiled()
-def _stack(stacks: Stacks, X: Any) -> jax.Array:
-    return total_gram(stacks, X, X)[None]
+# Those of `MaternMixture(1)`.
+_MATERNS = Matern(1.0, nu=1.5), Matern(3**0.5, nu=0.5)
+# Of the noise, the share that a row's copies are taken to have in common.
+NUGGET = 0.99
 
 
-@compiled()
-def _images(stacks: Stacks, X: Any, Z: Any, coef: Any) -> jax.Array:
-    return by_view(lambda view: view.images(X, Z, coef), stacks)
+def has_seen_rows_often(training: Training, holdout: Holdout) -> bool:
+    """Whether most of the weight is that of rows into which many exact copies were pooled."""
+    weight = holdout.weight
+    if weight[holdout.importance < weight].sum() <= weight.sum() / 2:
+        return False
+    return len(np.unique(training.X[training.weight > 0], axis=0)) <= int(np.sum(weight > 0))
 
 
-def needs(of_table: Needs, n_views: int) -> Needs:
-    """The memory that chosen kernels take, before it is known which views they use."""
-    linear = of_table.columns + min(TOTAL_RAMPS, RAMPS * of_table.columns)
-    sizes: Any = {"columns": of_table.columns + linear, "exact_features": linear}
-    return dataclasses.replace(of_table, n=len(MATERNS) * n_views * RANK_FACTOR, **sizes)
+def _in_use(chosen: DefaultKernel) -> dict[int, Kernel]:
+    return {v: kernel for v, kernel in enumerate(chosen.kernels) if chosen.weights[v].any()}
 
 
-@dataclasses.dataclass(frozen=True)
-class ChosenKernels:
-    """The kernels of `LABELS` on each view, each times its weight. Rows are coded, (m, D).
+def _kernels(
+    chosen: DefaultKernel, operator: Any, expansion: Any, forms: Any, terms: Any
+) -> Kernels:
+    """`forms` gives each term's c'Kc from a result, by its view and its place there."""
 
-    With a `feature_map`, the Matern kernels are approximate. The linear ones are always exact.
-    """
-
-    columns: DerivedColumns
-    kernel: ChosenKernel
-    feature_map: FeatureMap | None = None
-
-    @classmethod
-    def of(
-        cls,
-        sample: Training,
-        holdout: Holdout,
-        coding: Coding,
-        views: Views,
-        classifies: bool,
-        covariates: CovariateColumns,
-        report: Callable[[], Any],
-    ) -> Self:
-        fit_intercept = covariates.has_intercept
-        columns, sets = DerivedColumns.learn(sample.X, coding, views)
-        y, typical = sample.y.reshape(len(sample.y), -1), sample.weight[sample.weight > 0].mean()
-        y = covariates.residuals(sample.X, y, sample.weight)
-        basis = covariates.basis(sample.X, sample.weight)
-        mean, sizes = moments(y, sample.weight)
-        sizes = sizes if fit_intercept else np.hypot(mean, sizes)
-        y = (y - mean * fit_intercept) * (1 if classifies else reciprocal(sizes))
-        dtype = jax.dtypes.canonicalize_dtype(np.float64)
-        data = search.Blocks(columns(sample.X), y, sample.weight / typical, basis)
-        is_even = effective_count(sample.weight) > _EVEN * np.count_nonzero(sample.weight)
-        if holdout.groups is not None or not is_even:
-            data = data._replace(
-                importance=holdout.importance * holdout.count() / holdout.importance.sum()
-            )
-        kernel = search.search(
-            jax.tree.map(lambda x: x.astype(dtype), data)._replace(groups=holdout.groups),
-            sets,
-            deviation=_DEVIATION_FOR_CLASSES if classifies else _DEVIATION,
-            round_size=padding.round_size,
-            round_width=padding.round_width,
-            report=report,
+    def named(result: Any) -> Any:
+        squares = np.zeros(chosen.weights.shape)
+        for place, form in forms(result).items():
+            squares[place] = max(form, 0)
+        weights = chosen.weights.ravel()
+        return dataclasses.replace(
+            result, weights=weights, norms=np.sqrt(weights * squares.ravel())
         )
-        kernel = on_host(kernel)
-        return cls(columns, dataclasses.replace(kernel, gamma=kernel.gamma * typical))
 
-    def kernel_to(self, Z: np.ndarray) -> Callable[[np.ndarray], Any]:
-        if self.feature_map is not None:
-            right = self.features(Z)
-            return lambda X: self.features(X).T @ right
-        stacks, right = jax.device_put((self.kernel._stacks, self.columns(Z)))
-        return lambda X: _gram(stacks, self.columns(X), right)
-
-    def images(self, X: np.ndarray, Z: np.ndarray, coef: np.ndarray) -> np.ndarray:
-        """Each exact kernel between X and Z, times `coef`: (len(X), views, 4, *outputs)."""
-        Z, flat = self.columns(Z[padding.row_cycle(len(Z))]), coef.reshape(len(Z), -1)
-        stacks, Z, flat = jax.device_put((self.kernel._stacks, Z, padding.with_zero_rows(flat)))
-
-        def of_batch(rows: np.ndarray) -> np.ndarray:
-            return np.moveaxis(np.asarray(_images(stacks, self.columns(rows), Z, flat)), 2, 0)
-
-        found = padding.in_batches(of_batch, X)
-        return found.reshape(*found.shape[:3], *coef.shape[1:])
-
-    def kernels(self, training: Training) -> Kernels:
-        """The fit's one kernel is the sum of them all."""
-        X = training.X[padding.row_cycle(len(training.X))]
-        operator: Any
-        if self.feature_map is None:
-            stack = StoredKernels(_stack(self.kernel._stacks, self.columns(X)))
-            operator = times(stack, np.ones(1))
-        else:
-            operator = LowRankKernels(jax.device_put(self.features(X)[None]))
-
-        def linear_coef(result: Any) -> Any:
-            return self.feature_map and np.array(operator.linear_coef(result))
-
-        def expansion(result: Any, support: np.ndarray, coef: np.ndarray) -> ChosenExpansion:
-            if self.feature_map is None:
-                return ChosenExpansion(self, training.X[support], coef, len(support))
-            return ChosenExpansion(self, None, linear_coef(result)[0], len(support))
-
-        def named(result: Any) -> MKLResult:
-            return self.by_kernel(result, training.X, linear_coef(result))
-
-        return Kernels(operator, lambda: list(LABELS), expansion, named)
-
-    def by_kernel(self, result: MKLResult, X: np.ndarray, linear_coef: Any) -> MKLResult:
-        """The result of a fit on `operator`, with a weight and a norm for each of the kernels."""
-        weights, coef = self.kernel.weights, np.asarray(result.coef)[: len(X)]
-        forms = np.zeros(weights.shape)
-        if self.feature_map is None:
-            flat = coef.reshape(len(X), -1)
-            forms = np.einsum("mvjk,mk->vj", self.images(X, X, flat), flat)
-        else:
-            for kernel, (_, part) in self._with_coefficients(
-                padding.one_batch(X), linear_coef[0]
-            ).items():
-                forms[kernel] = np.sum(part**2)
-        norms: Any = np.sqrt(weights * np.maximum(forms, 0)).ravel()
-        return dataclasses.replace(result, weights=weights.ravel(), norms=norms)
-
-    def _views_in_use(self) -> list[ViewKernels]:
-        views = [
-            jax.tree.map(lambda x, row=row: x[row], stack)
-            for stack in self.kernel._stacks
-            for row in range(len(stack.view))
-        ]
-        return [view for view in views if self.kernel.weights[view.view].any()]
-
-    def approximated(self, landmarks: np.ndarray, rank: int, **options: Any) -> Self:
-        """With `rank` features for each Matern kernel. The options are `make_feature_map`'s."""
-        blocks = [view.read(self.columns(landmarks))[0] for view in self._views_in_use()]
-        edges = np.cumsum([0, *(block.shape[1] for block in blocks)])
-        table, views = jax.device_put(np.hstack(blocks)), list(map(range, edges, edges[1:]))
-        feature_map = make_feature_map(table, MATERNS, rank, views=views, **options)
-        return dataclasses.replace(self, feature_map=on_host(feature_map))
-
-    def _feature_blocks(self, X: np.ndarray) -> dict[tuple[int, int], np.ndarray]:
-        """The features (r, m) of each kernel in use, by its view and its place in `LABELS`."""
-        assert self.feature_map is not None
-        table, views = self.columns(X), self._views_in_use()
-        read = [view.read(table) for view in views]
-        nonlinear = np.asarray(self.feature_map.kernels(np.hstack([x[0] for x in read])).features)
-        blocks: dict[tuple[int, int], np.ndarray] = {}
-        for view, (_, *linear), pair in zip(
-            views, read, np.split(nonlinear, len(views)), strict=True
-        ):
-            each = [*(pair * np.sqrt(view.materns)[:, None, None]), *(x.T for x in linear)]
-            blocks |= {(int(view.view), j): block for j, block in enumerate(each)}
-        return blocks
-
-    def _with_coefficients(self, X: np.ndarray, coef: np.ndarray) -> dict[Any, Any]:
-        """Each of `_feature_blocks`, with its rows of `coef`."""
-        blocks = self._feature_blocks(X)
-        parts = np.split(coef, np.cumsum([len(block) for block in blocks.values()])[:-1])
-        return dict(zip(blocks, zip(blocks.values(), parts, strict=True), strict=True))
-
-    def features(self, X: np.ndarray) -> np.ndarray:
-        """F, (R, m), whose F'F approximates the whole kernel."""
-        return padding.in_batches(lambda x: np.vstack([*self._feature_blocks(x).values()]).T, X).T
-
-    def linear_parts(self, X: np.ndarray, coef: np.ndarray) -> np.ndarray:
-        """Each kernel's part of F'coef, for a row of `coef` for each feature; as `images`."""
-
-        def of_batch(rows: np.ndarray) -> np.ndarray:
-            parts = np.zeros((len(rows), *self.kernel.weights.shape, *coef.shape[1:]))
-            for (view, j), (block, own) in self._with_coefficients(rows, coef).items():
-                parts[:, view, j] = block.T @ own
-            return parts
-
-        return padding.in_batches(of_batch, X)
-
-    def lost_variance(self, X: np.ndarray) -> float:
-        """The mean by which the approximate kernel falls short on the diagonal, at the rows X."""
-        exact = sum(view.materns.sum() for view in self._views_in_use())
-
-        def lost(rows: np.ndarray) -> Any:
-            blocks = self._feature_blocks(rows).items()
-            return exact - sum(np.sum(x**2, axis=0) for (_, j), x in blocks if j < len(MATERNS))
-
-        return max(0.0, float(padding.in_batches(lost, X).mean()))
+    owners, names = np.indices(chosen.weights.shape)[0].ravel(), [*TERMS] * len(chosen.kernels)
+    return Kernels(operator, owners, lambda: names, expansion, lambda _: terms, named)
 
 
-@dataclasses.dataclass(frozen=True)
-class ChosenExpansion:
-    """The expansion in chosen kernels. At a low rank it has no rows, and `coef` is by feature."""
+def exact(training: Training, chosen: DefaultKernel, nugget: float) -> Kernels:
+    """A `nugget` is the variance of a `White` term, which counts towards the first view in use."""
+    X, used = training.X[padding.row_cycle(len(training.X))], _in_use(chosen)
+    terms, views = [*used.values()], [*used]
+    if nugget:
+        read = sorted(set().union(*(kernel._reads(X.shape[1]) for kernel in chosen.kernels)))
+        white = (nugget * White().on(read))._cast(np.float64)._resolve(chosen.header)
+        terms, views = [*terms, white], [*views, views[0]]
+    stack = StoredKernels(jax.device_put(_pieces.gram(Sum(tuple(terms)), X)[None]))
 
-    chosen: ChosenKernels
-    support_vectors: np.ndarray | None
-    coef: np.ndarray
-    size: int
+    def expansion(_: Any, support: np.ndarray, coef: np.ndarray) -> RowExpansion:
+        return RowExpansion(tuple(terms), tuple(views), training.X[support], coef)
 
-    def to(self, Z: np.ndarray) -> Callable[[np.ndarray], Any]:
-        return self.chosen.kernel_to(Z)
+    def forms(result: Any) -> dict[Any, float]:
+        coef = np.reshape(result.coef, (len(X), *training.y.shape[1:]))
+        return {
+            (v, j): np.sum(coef * padding.in_batches(_pieces.against(term, X, coef), X))
+            for v, kernel in used.items()
+            for j, term in enumerate(kernel._terms())
+        }
 
-    def diagonal(self, X: np.ndarray) -> np.ndarray:
-        return np.diagonal(self.to(X)(X))
+    return _kernels(chosen, times(stack, np.ones(1)), expansion, forms, terms)
 
-    def parts(self, X: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
-        if self.support_vectors is None:
-            parts = self.chosen.linear_parts(X, self.coef)
-        else:
-            parts = self.chosen.images(X, self.support_vectors, self.coef)
-        return enumerate(parts.sum(axis=2).swapaxes(0, 1))
+
+def approximated(
+    chosen: DefaultKernel, training: Training, weight: np.ndarray, approximation: Approximation
+) -> Features:
+    """With landmarks among the rows of some `weight`."""
+    wider, used = approximation._replace(rank=RANK_FACTOR * approximation.rank), _in_use(chosen)
+    rows, inputs, weights, linear = training.X[wider.landmarks(weight)], [], [], []
+    for v, kernel in used.items():
+        (mixture,) = (node for node in kernel._nodes() if isinstance(node, MaternMixture))
+        weights += [mixture.smooth, mixture.rough]
+        inputs.append(_pieces.as_linear(kernel._terms()[0]))
+        linear += [(v, term) for term in kernel._terms()[len(_MATERNS) :]]
+    blocks = [_pieces.features(kernel, rows) for kernel in inputs]
+    blocks[-1] = padding.with_zero_columns(blocks[-1])
+    edges = np.cumsum([0, *(block.shape[1] for block in blocks)])
+    feature_map = wider.feature_map(np.hstack(blocks), _MATERNS, [*map(range, edges, edges[1:])])
+    views, terms = zip(*linear, strict=True)
+    views = *np.repeat([*used], len(_MATERNS)).tolist(), *views
+    return Features(Sum(tuple(inputs)), on_host(feature_map), np.array(weights), terms, views)
+
+
+def lost_variance(features: Features, X: np.ndarray) -> float:
+    """The mean by which the approximate kernel falls short on the diagonal, at the rows X."""
+
+    def kept(rows: np.ndarray) -> Any:
+        return sum(np.sum(x**2, axis=1) for x in features.blocks(rows)[: len(features.weights)])
+
+    return max(0.0, float(features.weights.sum() - padding.in_batches(kept, X).mean()))
+
+
+def low_rank(training: Training, chosen: DefaultKernel, features: Features) -> Kernels:
+    sizes = [block.shape[1] for block in features.blocks(training.X[:1])]
+    found = features(training.X[padding.row_cycle(len(training.X))]).T
+    n_linear = sum(sizes[len(features.weights) :])
+    found = np.pad(found, [(0, padding.round_width(n_linear) - n_linear), (0, 0)])
+    operator = LowRankKernels(jax.device_put(found[None]))
+
+    def coef(result: Any) -> list[np.ndarray]:
+        return np.split(np.array(operator.linear_coef(result))[0], np.cumsum(sizes))[:-1]
+
+    def expansion(result: Any, support: np.ndarray, _: np.ndarray) -> FeatureExpansion:
+        return FeatureExpansion(features, tuple(coef(result)), len(support))
+
+    def forms(result: Any) -> dict[Any, float]:
+        each = enumerate(zip(views := features.views, coef(result), strict=True))
+        return {(v, views[:j].count(v)): np.sum(x**2) for j, (v, x) in each}
+
+    return _kernels(chosen, operator, expansion, forms, [*_in_use(chosen).values()])

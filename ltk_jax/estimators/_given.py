@@ -1,28 +1,26 @@
 """The kernels that an MKL estimator was given, on each view: stored, tiled or at a low rank."""
 
-import dataclasses
-import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from ltk_jax._base import padding
+from ltk_jax._base.inputs import raise_first
+from ltk_jax._selection import given_kernel
+from ltk_jax._selection.kernel_search import Blocks
 from ltk_jax._selection.training import Training
-from ltk_jax.estimators._kernel_predictor import RowFunction
+from ltk_jax.estimators._expansions import FeatureExpansion, Features, RowExpansion
 from ltk_jax.estimators._problem import Kernels
 from ltk_jax.estimators._solving import on_host
-from ltk_jax.estimators._views import (
-    ScaledViews,
-    one_by_one,
-    stack_and_factors,
-    times,
-    unit_variance_factors,
-    weighted_gram,
-)
-from ltk_jax.kernels import make_bank
-from ltk_jax.operators import FeatureMap, make_feature_map, tiled
+from ltk_jax.estimators._views import TableView, side_by_side
+from ltk_jax.kernels import Kernel, Linear, Scaled, Sum, _pieces, make_bank
+from ltk_jax.operators import make_feature_map, tiled
+from ltk_jax.operators._scaled import stack_and_factors, times, unit_variance_factors
+
+# The kernels start with equal variances, as measured on this many rows.
+_FEW_ROWS = 128
 
 
 class Approximation(NamedTuple):
@@ -36,94 +34,53 @@ class Approximation(NamedTuple):
         """Rows of some weight, so neither padding nor held out."""
         return np.random.default_rng(self.seed).permutation(np.flatnonzero(weight))[: self.rank]
 
-    @property
-    def options(self) -> dict[str, Any]:
-        return {"method": self.method, "key": jax.random.key(self.seed)}
+    def feature_map(self, landmarks: np.ndarray, kernels: Any, views: Any) -> Any:
+        options: Any = {"method": self.method, "key": jax.random.key(self.seed), "views": views}
+        return make_feature_map(jax.device_put(landmarks), kernels, self.rank, **options)
 
 
-@dataclasses.dataclass(frozen=True)
-class ViewExpansion:
-    """The expansion in the `kinds` on each of the `views`, times `weights` (views, kinds)."""
+def tuned(views: Sequence[TableView], data: Blocks, report: Callable[[], Any]) -> list[TableView]:
+    """With the numbers under which a weighted sum of all their kernels makes y likeliest."""
+    terms, held, count = list[Kernel](), set[int](), 0
+    for view, kernel in ((x, single) for x in views for single in x.singles):
+        raise_first(kernel._faults())
+        whole = view.selecting(view.scaling(kernel))
+        gram = _pieces.gram(whole, np.resize(data.X, (_FEW_ROWS, data.X.shape[1])))
+        terms.append(Scaled(whole, np.float64(1 / (gram.diagonal().mean() - gram.mean() or 1))))
+        # A kernel's own numbers come before those of the transforms around it.
+        around = range(len(kernel._numbers()), len(whole._numbers()))
+        held |= {count + j for j in (*given_kernel.held_numbers(kernel, ()), *around)}
+        count += len(terms[-1]._numbers())
+    blocks = data._replace(X=data.X.astype(data.y.dtype)).split(None, padding.round_size)
+    choice = given_kernel.learn_numbers(blocks, Sum(tuple(terms)), held, report=report)
+    found = iter(jax.tree.map(lambda x: np.array(x, float)[0], choice.stacks[0].kernel).kernels)
 
-    views: ScaledViews
-    kinds: tuple[Any, ...]
-    weights: np.ndarray
-    support_vectors: np.ndarray
-    coef: np.ndarray
+    def learned(kernel: Kernel) -> Kernel:
+        form: Any = jax.tree.structure(kernel)
+        return jax.tree.unflatten(form, jax.tree.leaves(next(found))[: form.num_leaves])
 
-    @property
-    def size(self) -> int:
-        return len(self.coef)
-
-    def _views_to(self, Z: np.ndarray) -> Iterator[tuple[int, RowFunction]]:
-        for view in np.flatnonzero(self.weights.any(axis=1)).tolist():
-            yield view, functools.partial(self._gram, view, self.views.read(Z, view))
-
-    def _gram(self, view: int, Z: np.ndarray, X: np.ndarray) -> np.ndarray:
-        return np.asarray(
-            weighted_gram(self.kinds, self.weights[view], self.views.read(X, view), Z)
-        )
-
-    def to(self, Z: np.ndarray) -> RowFunction:
-        each = [kernel for _, kernel in self._views_to(Z)]
-        return lambda X: sum((np.asarray(x(X)) for x in each), np.zeros((len(X), len(Z))))
-
-    def diagonal(self, X: np.ndarray) -> np.ndarray:
-        return np.diagonal(self.to(X)(X))
-
-    def parts(self, X: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
-        coef = padding.with_zero_rows(self.coef)
-        for view, kernel in self._views_to(self.support_vectors[padding.row_cycle(self.size)]):
-            yield view, padding.in_batches(lambda batch: kernel(batch) @ coef, X)  # noqa: B023
-
-
-@dataclasses.dataclass(frozen=True)
-class FeatureExpansion:
-    """The expansion in approximate kernels times `weights` (n,), by its features' `coef`."""
-
-    views: ScaledViews
-    feature_map: FeatureMap
-    weights: np.ndarray
-    coef: np.ndarray
-    size: int
-
-    def _features(self, X: np.ndarray) -> np.ndarray:
-        features = np.asarray(self.feature_map.kernels(self.views.side_by_side(X)[0]).features)
-        return (np.sqrt(self.weights)[:, None, None] * features).reshape(-1, len(X))
-
-    def to(self, Z: np.ndarray) -> RowFunction:
-        right = self._features(Z)
-        return lambda X: self._features(X).T @ right
-
-    def diagonal(self, X: np.ndarray) -> np.ndarray:
-        return np.sum(self._features(X) ** 2, axis=0)
-
-    def parts(self, X: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
-        def of_batch(rows: np.ndarray) -> np.ndarray:
-            table = self.views.side_by_side(rows)[0]
-            parts = np.asarray(self.feature_map.predict_per_kernel(self.coef, table))
-            return parts.reshape(len(self.views.names), -1, *parts.shape[1:]).sum(1).swapaxes(0, 1)
-
-        return enumerate(padding.in_batches(of_batch, X).swapaxes(0, 1))
+    return [view.with_kernels([*map(learned, view.singles)]) for view in views]
 
 
 def kernels(
     training: Training,
-    views: ScaledViews,
-    kinds: Any,
+    views: Sequence[TableView],
     storage: str,
     approximation: Approximation | None,
     is_scaled: bool,
+    labels: Sequence[str] | None = None,
 ) -> Kernels:
+    """`labels` name each view's kernels, if they are not to name themselves."""
     rows, weight = padding.row_cycle(len(training.X)), padding.with_zero_rows(training.weight)
-    table, columns = views.side_by_side(training.X[rows])
+    table, columns = side_by_side(views, training.X[rows])
+    listed = {name: view.as_read() for name, view in zip(columns, views, strict=True)}
     operator: Any
     if approximation:
-        given = jax.device_put(table[approximation.landmarks(weight)]), kinds, approximation.rank
-        feature_map = make_feature_map(*given, views=columns, **approximation.options)
+        landmarks = table[approximation.landmarks(weight)]
+        feature_map = approximation.feature_map(landmarks, listed, columns)
         operator = feature_map.kernels(table)
     else:
-        operator = make_bank(jax.device_put(table), kinds, views=columns)
+        operator = make_bank(jax.device_put(table), listed, views=columns)
         operator = tiled(operator) if storage == "tiled" else operator
     if storage == "stored":
         operator, factors = stack_and_factors(operator, weight)
@@ -131,15 +88,27 @@ def kernels(
         factors = unit_variance_factors(operator, weight)
     factors = factors if is_scaled else np.ones(factors.shape, factors.dtype)
     operator = times(operator, factors)
+    owners = np.repeat(range(len(views)), [sum(x._count for x in v.kernels) for v in views])
+
+    def by_view(result: Any) -> dict[int, Kernel]:
+        weights = result._kernel_weights * np.asarray(factors)
+        used = np.unique(owners[weights != 0]).tolist()
+        return {v: on_host(views[v].weighted(weights[owners == v])) for v in used}
 
     def expansion(result: Any, support: np.ndarray, coef: np.ndarray) -> Any:
-        weights = result._kernel_weights * np.asarray(factors)
-        if approximation:
-            linear_coef = (
-                np.sqrt(np.asarray(factors)) * np.asarray(operator.linear_coef(result)).T
-            ).T
-            return FeatureExpansion(views, on_host(feature_map), weights, linear_coef, len(support))
-        singles, weights = on_host(one_by_one(kinds)), weights.reshape(len(views.names), -1)
-        return ViewExpansion(views, singles, weights, training.X[support], coef)
+        if not approximation:
+            found = by_view(result)
+            return RowExpansion(tuple(found.values()), tuple(found), training.X[support], coef)
+        inputs = Sum(
+            tuple(x.selecting(x.scaling(Linear()) if x.is_plain else Linear()) for x in views)
+        )
+        weights, roots = result._kernel_weights, np.sqrt(result._kernel_weights)
+        given = on_host(feature_map), weights * np.asarray(factors), (), tuple(owners.tolist())
+        each = zip(np.asarray(operator.linear_coef(result)), roots, strict=True)
+        own = tuple(x / (root or 1) for x, root in each)
+        return FeatureExpansion(Features(inputs, *given), own, len(support))
 
-    return Kernels(operator, lambda: [x._labels()[0] for x in one_by_one(kinds)], expansion)
+    def names() -> list[str]:
+        return [x for v in views for x in labels or (x for k in v.kernels for x in k._labels())]
+
+    return Kernels(operator, owners, names, expansion, lambda x: [*by_view(x).values()])

@@ -20,7 +20,8 @@ class MKLClassifier(MKLModel, Classifier):
         class_weight: None, "balanced", or a dict from labels to factors on their rows' weights.
         alpha, kernels, views, scale, p, constraint, squared, fit_intercept, tol, max_iter: As in
             `MKLRegressor`, which also lists the fitted attributes.
-        unpenalized, n_components, approximation, random_state, memory_budget, progress: Likewise.
+        tune_kernels, unpenalized, n_components, approximation, random_state: Likewise.
+        memory_budget, progress: Likewise.
 
     >>> from sklearn.datasets import load_iris
     >>> X, y = load_iris(return_X_y=True, as_frame=True)
@@ -40,10 +41,11 @@ class MKLRegressor(PerTargetModel):
 
     Args:
         alpha: The penalty's strength, which the functions call gamma. None chooses it.
-        kernels: The kernels to put on each view, as in `make_bank`. With "precomputed", X is a
-            stack (m, m, n) to fit and (m_test, m, n) to predict, and is used as it is. None chooses
-            the kernels, their weights and each column's scale by the marginal likelihood; but if
-            `scale`, `p`, `constraint` or `squared` is set, it is a linear one and five Gaussians.
+        kernels: A kernel or a list of them for each view, or a dict of those by view, as in
+            `make_bank`. In `.on`, a column's name stands for its coded columns. None chooses the
+            kernels, their weights and each column's length scale by the marginal likelihood. With
+            "precomputed", X is a stack (m, m, n) to fit and (m_test, m, n) to predict.
+        tune_kernels: Whether to first learn the numbers in `kernels`, as `choose_kernel` does.
         views: "all", "columns", "all+columns", a list of views, or a dict of them by name. A view
             is a list of column names or positions.
         unpenalized: Columns, by name or position, that enter linearly and with no penalty. No
@@ -52,13 +54,15 @@ class MKLRegressor(PerTargetModel):
         per_target: Whether each of k targets has its own weights and alpha, by
             `fit_mkl_per_target`. `weights_` is then (k, n), and `alpha_` and each of
             `view_weights_` are (k,). With several views and no `kernels`, each view gets a linear
-            or a Gaussian one.
+            or a Gaussian one; a single view gets a linear one and five Gaussians.
         scale: Whether to centre each view and give it a total variance of 1, and then give each
-            kernel a variance of 1 in feature space. Under kernels that are given, the columns of a
-            view keep their proportions.
+            kernel a variance of 1 in feature space. A view's columns keep their proportions, and
+            a period its units. A kernel that holds `.on` or a transform reads the columns as they
+            are. False needs `kernels`.
         p: The norm that bounds the weights. At 1 few kernels are kept; at `inf`, all.
         constraint: A set from `ltk_jax.constraints`, with a coordinate for each kernel.
         squared: False gives the penalty of `fit_structured_mkl`, which can drop every kernel.
+            With no `kernels`, these three weigh the four chosen terms of each view anew.
         loss: "square", "poisson", or one of `ltk_jax.losses` such as `Quantile(0.9)`.
         fit_intercept: Whether to fit an intercept, which is not penalised.
         tol, max_iter: As in `fit_mkl`; None takes its default.
@@ -72,6 +76,8 @@ class MKLRegressor(PerTargetModel):
         progress: Whether a step that has taken ten seconds shows a progress bar.
 
     Attributes:
+        kernel_: The fitted expression, on the coded columns by name. At a low rank, it is the
+            kernel that was approximated. There is none with `per_target` or precomputed kernels.
         weights_: The weight of each kernel, (n,), named by `weight_names_`.
         alpha_: The alpha that was used.
         view_weights_: The total weight of each view, by name.

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import numbers
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import jax
@@ -14,18 +14,19 @@ from sklearn.utils.validation import check_is_fitted
 from ltk_jax._base import padding
 from ltk_jax._base.columns import moments
 from ltk_jax._base.compiling import compiled
-from ltk_jax._evidence.search import MAX_ITER
 from ltk_jax._mkl.fit import fit_mkl, fit_structured_mkl
-from ltk_jax._selection import alpha_range
-from ltk_jax._selection.held_out import SAMPLE_ROWS, HeldOut, by_folds
+from ltk_jax._selection import alpha_range, default_kernel
+from ltk_jax._selection.default_kernel import RAMPS, TERMS, TOTAL_RAMPS, DefaultKernel
+from ltk_jax._selection.held_out import SAMPLE_ROWS, HeldOut, by_folds, tied
 from ltk_jax._selection.holdout import Fold, Holdout
 from ltk_jax._selection.training import AlphaRange, AsRidge, Rows, Training
 from ltk_jax._tables.covariates import CovariateColumns
 from ltk_jax.constraints import Orthant
-from ltk_jax.estimators import _chosen, _given, _precomputed, _solving
+from ltk_jax.constraints._base import as_constraint
+from ltk_jax.estimators import _chosen, _given, _precomputed, _solving, _views
 from ltk_jax.estimators._base import distinct, widest_precision
 from ltk_jax.estimators._kernel_model import KernelEstimator
-from ltk_jax.estimators._memory import budget_in_bytes
+from ltk_jax.estimators._memory import Needs, budget_in_bytes
 from ltk_jax.estimators._problem import (
     FittedModel,
     Kernels,
@@ -35,21 +36,16 @@ from ltk_jax.estimators._problem import (
     level,
 )
 from ltk_jax.estimators._roles import Classifier
-from ltk_jax.estimators._views import ScaledViews, count_kernels, kernel_and_parts
-from ltk_jax.kernels import Gaussian, Linear
-from ltk_jax.kernels._kinds import Kind
-from ltk_jax.kernels._rows import Views, resolve_views
+from ltk_jax.estimators._views import TableView, read_kernels, scaled_views, with_terms
+from ltk_jax.kernels import Kernel
+from ltk_jax.kernels._algebra import total
+from ltk_jax.kernels._rows import Header, Views, resolve_views
 from ltk_jax.operators import LowRankKernels
 from ltk_jax.operators._protocol import KernelOperator
+from ltk_jax.operators._scaled import kernel_and_images
 
 # With this many columns for each row, the kernel is chosen again in each fold of a calibration.
 _WIDE = 0.9
-
-
-def _fixed_kernels(n_columns: int) -> tuple[Kind, ...]:
-    """With fewer columns a row has nearer neighbours, so narrower kernels are of use."""
-    rates = np.geomspace(1 / 16, max(1, 16 / n_columns), 5)
-    return Linear(), Gaussian([float(f"{rate:.2g}") for rate in rates])
 
 
 @compiled()
@@ -65,6 +61,7 @@ class MKLModel(KernelEstimator):
     kernels: Any = None
     views: Any = "all"
     scale: bool = True
+    tune_kernels: bool = False
     p: float | None = 1.0
     constraint: Any = None
     squared: bool = True
@@ -95,12 +92,6 @@ class MKLModel(KernelEstimator):
     def _is_precomputed(self) -> bool:
         return isinstance(self.kernels, str) and self.kernels == "precomputed"
 
-    @property
-    def _chooses_kernels(self) -> bool:
-        """The other options each speak of a list of kernels, which is then `_fixed_kernels`."""
-        is_plain = self.p == 1 and self.constraint is None and self._flag("squared")
-        return self.kernels is None and is_plain and self._flag("scale")
-
     def _read_X(self, X: Any) -> Rows:
         return Rows(self._read_stack(X, False)) if self._is_precomputed else super()._read_X(X)
 
@@ -123,37 +114,41 @@ class MKLModel(KernelEstimator):
         self.n_features_in_ = stack.shape[1]
         return stack
 
-    def _kinds(self) -> tuple[Kind, ...]:
-        kernels = _fixed_kernels(self.n_features_in_) if self.kernels is None else self.kernels
-        kinds = tuple(kernels) if isinstance(kernels, Sequence) else (kernels,)
-        if not kinds or not all(isinstance(kind, Kind) for kind in kinds):
-            raise ValueError(
-                'kernels must be None, "precomputed", or a list from ltk_jax.kernels such as '
-                f"[Gaussian([0.1, 1]), Linear()], not {self.kernels!r}."
-            )
-        return kinds
-
     def _prepare(self, training: Training, holdout: Holdout) -> Prepared:
         if self._is_precomputed:
             m, _, n = training.X.shape
             self._require(self._needs(training, n, 0).exact(2 * n), f"{n:,} kernels of {m:,} rows")
             self._check_stack(training)
             return Prepared(lambda rows: self._pose(rows, _precomputed.kernels(rows)), SAMPLE_ROWS)
-        self.storage_ = self._storage(training, columns := self._coded_views())
-        approximation = None
-        if self.n_components is not None:
-            approximation = _given.Approximation(
-                self.n_components, self.approximation, self._seed()
-            )
-        if self._chooses_kernels:
-            return self._choose_kernels(training, holdout, columns, approximation)
-        views, options = self._scaled_views(training, columns), (self.storage_, approximation)
+        columns = self._coded_views()
+        if self.kernels is None:
+            return self._prepare_default(training, holdout, columns)
+        views = self._with_kernels(bare := self._views(training, columns), self.kernels)
+        pose = self._poser(training, views)
+        if self._flag("tune_kernels"):
+            data = self._search_rows(training, holdout)[0]
+            with _solving.fit_bar(None, "Tuning kernels", "step", self.progress) as bar:
+                views = _given.tuned(views, data, bar.update)
+            return Prepared(lambda rows: pose(rows, views), SAMPLE_ROWS)
 
-        def pose(rows: Training, kernels: Any = self._kinds()) -> PendingFit:  # noqa: B008
-            return self._pose(rows, _given.kernels(rows, views, kernels, *options, self.scale))
+        def pose_with(rows: Training, kernels: Any = None) -> PendingFit:
+            return pose(rows, views if kernels is None else self._with_kernels(bare, kernels))
 
-        tunable = {"kernels": [kind._cast(np.float64) for kind in self._kinds()]}
-        return Prepared(pose, SAMPLE_ROWS, tunable)
+        kernels = read_kernels(self.kernels)
+        listed = jax.tree.leaves(kernels, lambda x: isinstance(x, Kernel))
+        numbers = [number for kernel in listed for number in kernel._numbers()]
+        can_tune = all(x.role == "positive" and np.all(x.value > 0) for x in numbers)
+        return Prepared(pose_with, SAMPLE_ROWS, {"kernels": kernels} if can_tune else None)
+
+    def _poser(
+        self, training: Training, views: list[TableView], labels: Any = None
+    ) -> Callable[..., Any]:
+        """What poses a fit that weighs the kernels of views like these. It sets `storage_`."""
+        n = sum(kernel._count for view in views for kernel in view.kernels)
+        needs = self._needs(training, n, sum(len(view.columns) for view in views))
+        approximation = self._approximation(training, needs, 2 * n)
+        options = self.storage_, approximation, self._flag("scale"), labels
+        return lambda rows, views: self._pose(rows, _given.kernels(rows, views, *options))
 
     def _coded_views(self) -> Views:
         """Each view's coded columns. It also names the views."""
@@ -171,93 +166,145 @@ class MKLModel(KernelEstimator):
         self.view_names_ = distinct(name for name, x in zip(names, columns, strict=True) if x)
         return tuple(filter(None, columns))
 
-    def _scaled_views(self, training: Training, columns: Views) -> ScaledViews:
-        X, weight, names, coding = training.X, training.weight, self.view_names_, self._coding_
-        if not self._flag("scale"):
-            return ScaledViews(tuple(names), columns, np.zeros(X.shape[1]), np.ones(len(columns)))
-        scaling = coding.standardising if self.kernels is None else coding.rescaling_times
-        return ScaledViews.of(names, columns, X, weight, scaling(X, weight))
+    def _header(self) -> Header:
+        coding = self._coding_
+        times = [j for j, kind in coding.kinds.items() if getattr(kind, "is_time", False)]
+        is_time = np.isin(coding.source, times) & ~coding.is_indicator
+        return Header(len(is_time), tuple(distinct(coding.names)), tuple(is_time.tolist()))
 
-    def _choose_kernels(
-        self, training: Training, holdout: Holdout, columns: Views, approximation: Any
-    ) -> Prepared:
-        """With the square loss, alpha is the noise that was chosen and what landmarks miss."""
+    def _views(self, training: Training, columns: Views) -> list[TableView]:
+        X, weight, coding = training.X, training.weight, self._coding_
+        if not self._flag("scale"):
+            return [TableView(self._header(), own) for own in columns]
+        scaling = coding.standardising if self.kernels is None else coding.rescaling_times
+        return scaled_views(self._header(), columns, X, weight, scaling(X, weight))
+
+    def _with_kernels(self, views: list[TableView], kernels: Any) -> list[TableView]:
+        sources = np.array(distinct(self._column_names()), object)[self._coding_.source]
+        return _views.with_kernels(views, self.view_names_, read_kernels(kernels), sources)
+
+    def _search_rows(
+        self, training: Training, holdout: Holdout, fitted: Any = 1
+    ) -> tuple[Any, float]:
+        """A sample for choosing a kernel, less the rows that are not `fitted`."""
         sample = training.take(rows := holdout.sample(SAMPLE_ROWS))
         if self._loss().log_link:
             sample = sample._replace(y=np.log1p(2 * alpha_range.relative_to_mean(sample)))
-        has_alpha = self._has_square_loss() and not (
-            approximation and self.approximation == "fourier"
-        )
+        weights = {x: getattr(holdout, x) * fitted for x in ("weight", "importance")}
+        part = dataclasses.replace(holdout, **weights).take(rows)
+        given = sample._replace(weight=part.weight), part, self._covariates_
+        return default_kernel.search_rows(*given, isinstance(self, Classifier))
 
-        def choose(fitted: Any) -> tuple[_chosen.ChosenKernels, float]:
-            weights = {x: getattr(holdout, x) * fitted for x in ("weight", "importance")}
-            part = dataclasses.replace(holdout, **weights).take(rows)
-            given = self._coding_, columns, isinstance(self, Classifier), self._covariates_
-            with _solving.fit_bar(MAX_ITER, "Choosing kernels", "step", self.progress) as bar:
-                data = sample._replace(weight=part.weight)
-                chosen = _chosen.ChosenKernels.of(data, part, *given, bar.update)
-            if approximation is None:
-                return chosen, float(chosen.kernel.gamma)
-            wider = approximation._replace(rank=_chosen.RANK_FACTOR * approximation.rank)
-            landmarks = training.X[wider.landmarks(training.weight * fitted)]
-            chosen = chosen.approximated(landmarks, wider.rank, **wider.options)
-            lost = part.weight[part.weight > 0].mean() * chosen.lost_variance(sample.X)
-            return chosen, float(chosen.kernel.gamma) + lost
+    def _choose(
+        self, training: Training, holdout: Holdout, columns: Views, fitted: Any = 1
+    ) -> tuple[DefaultKernel, np.ndarray, float]:
+        """With the rows that it was chosen on, and the weight that its gamma counts as 1."""
+        data, unit = self._search_rows(training, holdout, fitted)
+        given = data, self._coding_, self._header(), columns, isinstance(self, Classifier)
+        with _solving.fit_bar(None, "Choosing kernels", "step", self.progress) as bar:
+            return (
+                default_kernel.choose_default(*given, self._loss().log_link, bar.update),
+                data.X,
+                unit,
+            )
+
+    def _prepare_terms(self, training: Training, holdout: Holdout, columns: Views) -> Prepared:
+        """The default kernel's terms, whose weights the fit learns anew under its options."""
+        try:
+            if self.constraint is not None:
+                as_constraint(self.constraint, np.float64)._check_size(len(TERMS) * len(columns))
+        except ValueError as error:
+            raise ValueError(
+                f"{error} The default kernel has {len(TERMS)} terms on each view: "
+                f"{', '.join(TERMS)}. To constrain other kernels, pass them as kernels."
+            ) from None
+        chosen = self._choose(training, holdout, columns)[0]
+        pose = self._poser(training, views := with_terms(chosen, columns), TERMS)
+        return Prepared(lambda rows: pose(rows, views), SAMPLE_ROWS, rates=chosen.rates)
+
+    def _prepare_default(self, training: Training, holdout: Holdout, columns: Views) -> Prepared:
+        """With the square loss, alpha is the noise that was chosen and what landmarks miss."""
+        if not self._flag("scale"):
+            raise ValueError(
+                "scale=False keeps kernels as they were given, and there are none: the default "
+                "kernel learns each column's scale. Drop scale=False, or pass kernels such as "
+                "[Linear(), Gaussian([0.1, 1])]."
+            )
+        width = sum(map(len, columns))
+        linear = width + min(TOTAL_RAMPS, RAMPS * width)
+        needs = self._needs(training, len(TERMS) * len(columns), width + linear)
+        needs = dataclasses.replace(needs, exact_features=linear)
+        approximation = self._approximation(training, needs, 0)
+        if self.p != 1 or self.constraint is not None or not self._flag("squared"):
+            return self._prepare_terms(training, holdout, columns)
+        is_fourier = approximation is not None and approximation.method == "fourier"
+        has_alpha = self._has_square_loss() and not is_fourier
+        sets_alpha = has_alpha and self.alpha is None and self.cv is None
+        share = _chosen.NUGGET * (sets_alpha and _chosen.has_seen_rows_often(training, holdout))
+
+        def choose(fitted: Any) -> Prepared:
+            chosen, sample, unit = self._choose(training, holdout, columns, fitted)
+            kernels: Any = functools.partial(_chosen.exact, nugget=share * chosen.gamma)
+            noise = (1 - share) * chosen.gamma
+            if approximation:
+                given = chosen, training, training.weight * fitted, approximation
+                features = _chosen.approximated(*given)
+                kernels = functools.partial(_chosen.low_rank, features=features)
+                noise = chosen.gamma + _chosen.lost_variance(features, sample)
+            return Prepared(
+                lambda rows: self._pose(rows, kernels(rows, chosen)),
+                SAMPLE_ROWS,
+                alpha=unit * noise if has_alpha else None,
+                rates=chosen.rates,
+            )
 
         def held_out(holdout: Holdout, alpha: float) -> HeldOut:
             def values(fold: Fold) -> np.ndarray:
-                again, own = choose(fold.fitted)
-                posed = self._solver().posed(self._pose(training, again.kernels(training)))
-                own = own if has_alpha and self.alpha is None and self.cv is None else alpha
+                posed = self._solver().posed((again := choose(fold.fitted)).pose(training))
+                own: Any = again.alpha if sets_alpha else alpha
                 return by_folds(posed, holdout, [fold], own)[0].scores
 
             # On few rows, a fit that lacks a fifth of them is much worse than the whole.
-            folds = dataclasses.replace(
-                holdout, cv=holdout.cv or (10 if len(rows) <= 128 else 5)
-            ).folds()
+            folds = dataclasses.replace(holdout, cv=holdout.cv or (10 if m <= 128 else 5)).folds()
             return HeldOut(*map(np.concatenate, ([x.rows for x in folds], [*map(values, folds)])))
 
-        chosen, alpha = choose(1)
-        is_wide = self.n_features_in_ > _WIDE * np.count_nonzero(holdout.weight) and holdout.folds()
-        return Prepared(
-            lambda rows: self._pose(rows, chosen.kernels(rows)),
-            SAMPLE_ROWS,
-            alpha=alpha if has_alpha else None,
-            rates=np.asarray(chosen.kernel.rates)[: training.X.shape[1]],
-            held_out=held_out if is_wide else None,
-        )
+        m = np.count_nonzero(holdout.weight)
+        is_wide = self.n_features_in_ > _WIDE * m and holdout.folds()
+        return choose(1)._replace(held_out=held_out if is_wide else None)
 
     def _check_stack(self, training: Training) -> None:
         is_whole = isinstance(self.views, str) and self.views == "all"
-        if self.n_components is not None or not is_whole:
+        if self.n_components is not None or self._flag("tune_kernels") or not is_whole:
             raise ValueError(
-                "views and n_components need columns, and precomputed kernels have none: drop them."
+                "views and n_components need columns, as does tune_kernels, and precomputed "
+                "kernels have none: drop them."
             )
         self.view_names_ = [f"kernel {j}" for j in range(training.X.shape[2])]
         self.storage_ = "stored"
         _precomputed.require_kernels(training.X, training.weight)
 
-    def _storage(self, training: Training, columns: Views) -> str:
-        """How to hold the kernels within the budget. Nothing large has been allocated yet."""
-        n, rank = len(columns) * count_kernels(self._kinds()), self.n_components
-        needs = self._needs(training, n, sum(map(len, columns)))
-        if self._chooses_kernels:
-            needs = _chosen.needs(needs, len(columns))
+    def _approximation(
+        self, training: Training, needs: Needs, stored: int
+    ) -> _given.Approximation | None:
+        """It sets `storage_`, given the matrices that storing takes. Nothing large exists yet."""
+        rank = self.n_components
         budget, what = budget_in_bytes(self.memory_budget), f"{len(training.y):,} rows"
         fitting = needs.rank_within(budget)
         cure = f"With n_components={fitting}, approximate kernels would fit. " if fitting else ""
         if rank is None:
             self._require(needs.exact(0), what, cure)
-            return "stored" if self._chooses_kernels or needs.exact(2 * n) <= budget else "tiled"
+            self.storage_ = "stored" if needs.exact(stored) <= budget else "tiled"
+            return None
         if isinstance(rank, bool) or not isinstance(rank, numbers.Integral) or int(rank) < 1:
             raise ValueError(f"n_components must be None or a positive integer, not {rank!r}.")
         if self.approximation not in ("nystroem", "fourier"):
             raise ValueError(
                 f'approximation must be "nystroem" or "fourier", not {self.approximation!r}.'
             )
-        rank = int(rank) if self.approximation == "fourier" else min(int(rank), needs.m)
-        self._require(needs.low_rank(rank), what, cure)
-        return "low-rank"
+        used = int(rank) if self.approximation == "fourier" else min(int(rank), needs.m)
+        self._require(needs.low_rank(used), what, cure)
+        self.storage_ = "low-rank"
+        return _given.Approximation(int(rank), self.approximation, self._seed())
 
     def _pose(self, training: Training, given: Kernels) -> PendingFit:
         solve: Any = functools.partial(fit_mkl, p=self.p, constraint=self.constraint)
@@ -279,17 +326,21 @@ class MKLModel(KernelEstimator):
             return _training_values(kernels, result._kernel_weights, result.coef, level(result, Z))
 
         def as_ridge(result: Any, alpha: float, weight: np.ndarray) -> AsRidge:
-            kernel, parts = kernel_and_parts(kernels, result)
+            (kernel, images), weights = kernel_and_images(kernels, result), result._kernel_weights
+            parts = np.tensordot(tied(used := weights[weights != 0]) * used, images, 1)
             basis = self._covariates_.basis(training.X, weight)
             return AsRidge(kernel, alpha / (2 - self.squared), basis[rows], parts)
 
         def finish(result: Any, units: OutputUnits) -> FittedModel:
             named = given.named(result := units.of_result(result))
             names, weights = self.view_names_, named._kernel_weights
-            by_view = weights.reshape(len(names), -1).sum(axis=1).tolist()
+            by_view = np.bincount(given.owners, weights, len(names)).tolist()
             attributes: dict[str, Any] = {"view_weights_": dict(zip(names, by_view, strict=True))}
             if given.labels:
-                names = distinct(f"{view}: {label}" for view in names for label in given.labels())
+                each = zip(given.owners, given.labels(), strict=True)
+                names = distinct(f"{names[view]}: {label}" for view, label in each)
+            if given.terms:
+                attributes["kernel_"] = total(given.terms(result))
             attributes |= {"weights_": weights, "weight_names_": list(names), "norms_": named.norms}
             return self._fitted(
                 training, named, functools.partial(given.expansion, result), attributes

@@ -1,14 +1,13 @@
 """`MKLRegressor(per_target=True)`: its kernels, and its fit in batches of targets."""
 
 import dataclasses
-import functools
 from collections.abc import Iterator
-from typing import Any, Self
+from typing import Any
 
 import jax
 import numpy as np
 
-from ltk_jax._base import padding
+from ltk_jax._base.inputs import raise_first
 from ltk_jax._mkl.per_target.candidates import CANDIDATES_PER_KERNEL
 from ltk_jax._mkl.per_target.fit import N_GAMMAS, scored_fit
 from ltk_jax._mkl.per_target.results import PerTargetResult
@@ -20,15 +19,14 @@ from ltk_jax._selection.training import Training
 from ltk_jax._tables import targets as _targets
 from ltk_jax.estimators import _precomputed, _solving
 from ltk_jax.estimators._base import distinct
-from ltk_jax.estimators._kernel_predictor import RowFunction
+from ltk_jax.estimators._expansions import RowExpansion
 from ltk_jax.estimators._memory import budget_in_bytes
 from ltk_jax.estimators._mkl_model import MKLModel
 from ltk_jax.estimators._problem import Prepared, level
 from ltk_jax.estimators._roles import Regressor
 from ltk_jax.estimators._solving import on_host
-from ltk_jax.estimators._views import ScaledViews, one_by_one, unit_variance_factors, weighted_gram
-from ltk_jax.kernels import Gaussian, Linear
-from ltk_jax.kernels._kinds import Kind
+from ltk_jax.kernels import Gaussian, Kernel, Linear, Scaled, _pieces
+from ltk_jax.operators._scaled import unit_variance_factors
 from ltk_jax.operators._stored import StoredKernels
 
 # A fit holds this many arrays that are shaped like a batch of y, and this many kernels' worth.
@@ -43,72 +41,17 @@ _MARGIN, _MARGIN_FOR_A_TARGET = 3.0, 0.25
 _TARGETS_FIRST = "weights", "gamma", "shares"
 
 
-@dataclasses.dataclass(frozen=True)
-class TargetKernels:
-    """Kernel j is `factors`[j] times `kinds`[j], on the view `owners`[j]."""
-
-    views: ScaledViews
-    kinds: tuple[Kind, ...]
-    owners: np.ndarray
-    factors: np.ndarray
-
-    @classmethod
-    def of(cls, views: ScaledViews, kinds: Any) -> Self:
-        kinds, count = on_host(one_by_one(kinds)), len(views.names)
-        owners = np.repeat(np.arange(count), len(kinds))
-        return cls(views, kinds * count, owners, np.ones(len(owners)))
-
-    def take(self, chosen: np.ndarray) -> Self:
-        kinds = tuple(self.kinds[j] for j in chosen)
-        return type(self)(self.views, kinds, self.owners[chosen], self.factors[chosen])
-
-    def kernel_to(self, j: int, Z: np.ndarray) -> RowFunction:
-        read, kind = functools.partial(self.views.read, view=self.owners[j]), self.kinds[j]
-        right, factor = jax.device_put(read(Z)), self.factors[j : j + 1]
-        if isinstance(kind, Linear):  # NumPy spares a program for each view.
-            return lambda X: factor * read(X) @ np.asarray(right).T
-        return lambda X: np.asarray(weighted_gram((kind,), factor, read(X), right))
-
-    def grams(self, X: np.ndarray) -> np.ndarray:
-        found = np.empty((len(self.kinds), len(X), len(X)))
-        for j, gram in enumerate(found):
-            gram[:] = padding.in_batches(self.kernel_to(j, X), X)
-        return found
+def _for_one_view(n_columns: int) -> list[Kernel]:
+    """With fewer columns a row has nearer neighbours, so narrower kernels are of use."""
+    rates = np.geomspace(1 / 16, max(1, 16 / n_columns), 5)
+    return [Linear(), Gaussian([float(f"{rate:.2g}") for rate in rates])]
 
 
-@dataclasses.dataclass(frozen=True)
-class TargetExpansion:
-    """The expansion of k targets, each with its own `weights` (k, n) on the `kernels`."""
-
-    kernels: TargetKernels
-    weights: np.ndarray
-    support_vectors: np.ndarray
-    coef: np.ndarray
-
-    @property
-    def size(self) -> int:
-        return len(self.coef)
-
-    def _times_coef(self, kernel: RowFunction, X: np.ndarray) -> np.ndarray:
-        return kernel(X) @ self.coef
-
-    def parts(self, X: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
-        for j in np.flatnonzero(self.weights.any(axis=0)).tolist():
-            kernel = self.kernels.kernel_to(j, self.support_vectors)
-            part = padding.in_batches(functools.partial(self._times_coef, kernel), X)
-            part *= self.weights[:, j]
-            yield int(self.kernels.owners[j]), part
-
-    def to(self, Z: np.ndarray) -> RowFunction:
-        """The mean kernel of the targets."""
-        weights = self.weights.mean(axis=0)
-        each = [
-            (weights[j], self.kernels.kernel_to(j, Z)) for j in np.flatnonzero(weights).tolist()
-        ]
-        return lambda X: sum(weight * kernel(X) for weight, kernel in each)
-
-    def diagonal(self, X: np.ndarray) -> np.ndarray:
-        return np.diagonal(self.to(X)(X))
+def _grams(kernels: list[Kernel], X: np.ndarray) -> jax.Array:
+    found = np.empty((len(kernels), len(X), len(X)))
+    for kernel, gram in zip(kernels, found, strict=True):
+        gram[:] = _pieces.gram(kernel, X)
+    return jax.device_put(found)
 
 
 def _by_target(result: PerTargetResult) -> Iterator[tuple[str, Any]]:
@@ -139,6 +82,7 @@ class PerTargetModel(MKLModel, Regressor):
         if not self.per_target:
             return super()._fit(training, groups, alpha)
         plain = {"p": 1, "constraint": None, "squared": True, "n_components": None}
+        plain["tune_kernels"] = False
         changed = [name for name, value in plain.items() if getattr(self, name) != value]
         if changed := changed + ["loss"] * (not self._has_square_loss()):
             raise ValueError(
@@ -149,7 +93,7 @@ class PerTargetModel(MKLModel, Regressor):
         rows = training._replace(y=y[:, :_FEWEST_TARGETS].astype(float))
         repeats = self._repeats(rows, groups)
         rows = rows._replace(weight=repeats.holdout.weight)
-        grams, kernels, names = self._target_grams(rows, repeats.holdout, y)
+        grams, kernels, owners, names = self._target_grams(rows, repeats.holdout, y)
         sample = repeats.for_new_rows.sample(_RESIDUAL_ROWS)
         result, residuals = self._in_batches(grams, rows, y, alpha, sample)
         _solving.warn_if_short(result, type(self).__name__)
@@ -157,7 +101,9 @@ class PerTargetModel(MKLModel, Regressor):
         def expansion(support: np.ndarray, coef: np.ndarray) -> Any:
             if kernels is None:
                 return _precomputed.StackExpansion(result.weights, support, coef)
-            return TargetExpansion(kernels, result.weights, training.X[support], coef)
+            used = np.flatnonzero(result.weights.any(axis=0))
+            given = tuple(kernels[j] for j in used), tuple(owners[used].tolist())
+            return RowExpansion(*given, training.X[support], coef, result.weights[:, used])
 
         def held_out(holdout: Holdout) -> HeldOut:
             """Groups and folds need a fit each, of which two or three hold out enough rows."""
@@ -179,7 +125,6 @@ class PerTargetModel(MKLModel, Regressor):
             scores = np.concatenate(found).reshape(-1, *training.y.shape[1:])
             return HeldOut(np.concatenate([fold.rows for fold in folds]), scores)
 
-        owners = np.arange(len(grams)) if kernels is None else kernels.owners
         attributes = {"weights_": result.weights, "weight_names_": names}
         for name, x in ("view_weights_", result.weights), ("view_shares_", result.shares):
             views = enumerate(self.view_names_)
@@ -205,46 +150,51 @@ class PerTargetModel(MKLModel, Regressor):
         return -(-k // -(-k // most))
 
     def _target_grams(self, training: Training, holdout: Holdout, y: np.ndarray) -> tuple[Any, ...]:
-        """The Grams, their kernels and names. Eigendecompositions are slow on padded rows."""
+        """The Grams, their kernels, views and names. Padding would slow eigendecompositions."""
         (m, k), self.storage_ = y.shape, "stored"
         if self._is_precomputed:
             self._batch_size(training.X.shape[2], m, k)
             self._check_stack(training)
-            return _precomputed.on_rows(training.X, np.arange(m)), None, list(self.view_names_)
-        views = self._scaled_views(training, columns := self._coded_views())
-        chooses = self.kernels is None and len(columns) > 1
-        kernels = TargetKernels.of(views, _OFFERED if chooses else self._kinds())
-        self._batch_size(len(columns) if chooses else len(kernels.kinds), m, k)
-        kernels = self._one_for_each_view(kernels, training, holdout, y) if chooses else kernels
-        grams = jax.device_put(kernels.grams(training.X))
+            grams = _precomputed.on_rows(training.X, np.arange(m))
+            return grams, None, np.arange(len(grams)), list(self.view_names_)
+        views = self._views(training, self._coded_views())
+        chooses = self.kernels is None and len(views) > 1
+        default = _OFFERED if chooses else _for_one_view(self.n_features_in_)
+        views = self._with_kernels(views, default if self.kernels is None else self.kernels)
+        listed = [(v, on_host(kernel)) for v, view in enumerate(views) for kernel in view.singles]
+        self._batch_size(len(views if chooses else listed), m, k)
+        kernels = [views[v].selecting(views[v].scaling(kernel)) for v, kernel in listed]
+        kept = self._one_for_each_view(kernels, training, holdout, y) if chooses else None
+        if kept is not None:
+            listed, kernels = [listed[j] for j in kept], [kernels[j] for j in kept]
+        for _, kernel in listed:
+            raise_first(kernel._faults())
+        grams = _grams(kernels, training.X)
         if self._flag("scale"):
             factors = unit_variance_factors(StoredKernels(grams), training.weight)
             grams, kernels = (
                 grams * factors[:, None, None],
-                dataclasses.replace(kernels, factors=np.array(factors)),
+                [*map(Scaled, kernels, np.array(factors))],
             )
-        pairs = zip(kernels.owners, kernels.kinds, strict=True)
-        return grams, kernels, distinct(f"{views.names[v]}: {x._labels()[0]}" for v, x in pairs)
+        names = distinct(f"{self.view_names_[v]}: {kernel}" for v, kernel in listed)
+        return grams, kernels, np.array([v for v, _ in listed]), names
 
     def _scored(self, grams: Any, training: Training, y: np.ndarray, alpha: Any) -> Any:
         options = training.weight, self._flag("fit_intercept"), self._covariates_(training.X)
         return scored_fit(grams, y.astype(grams.dtype, copy=False), alpha, None, *options, self.tol)
 
     def _one_for_each_view(
-        self, offered: TargetKernels, training: Training, holdout: Holdout, y: np.ndarray
+        self, offered: list[Kernel], training: Training, holdout: Holdout, y: np.ndarray
     ) -> Any:
-        """The kernel under which that view alone makes the targets likeliest."""
+        """The place of the kernel under which that view alone makes the targets likeliest."""
         rows = holdout.sample(_CHOOSING_ROWS)
         targets = np.random.default_rng(0).permutation(y.shape[1])[:_CHOOSING_TARGETS]
         sample, y = training.take(rows), y[np.ix_(rows, targets)]
-        grams = (
-            jax.device_put(offered.take(np.array([j])).grams(sample.X))
-            for j in range(len(offered.kinds))
-        )
+        grams = (_grams([kernel], sample.X) for kernel in offered)
         heights = [np.sum(np.asarray(self._scored(x, sample, y, None).log_evidence)) for x in grams]
         table = np.reshape(heights, (len(self.view_names_), -1))
         table[:, 0] += _MARGIN + _MARGIN_FOR_A_TARGET * len(targets)
-        return offered.take(table.argmax(axis=1) + table.shape[1] * np.arange(len(table)))
+        return table.argmax(axis=1) + table.shape[1] * np.arange(len(table))
 
     def _in_batches(
         self, grams: jax.Array, training: Training, y: np.ndarray, alpha: Any, rows: np.ndarray

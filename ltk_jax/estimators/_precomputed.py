@@ -12,8 +12,8 @@ from ltk_jax._base import padding
 from ltk_jax._mkl.arguments import as_kernels
 from ltk_jax._selection.training import Training
 from ltk_jax.estimators._problem import Kernels
-from ltk_jax.estimators._views import times
 from ltk_jax.operators._psd import is_psd
+from ltk_jax.operators._scaled import times
 
 
 def read_stack(X: Any, fitted: tuple[int, int] | None, owner: Any) -> np.ndarray:
@@ -69,6 +69,7 @@ def kernels(training: Training) -> Kernels:
     grams = as_kernels(on_rows(stack, padding.row_cycle(len(stack))))
     return Kernels(
         times(grams, np.ones(stack.shape[2])),
+        np.arange(stack.shape[2]),
         None,
         lambda result, support, coef: StackExpansion(result._kernel_weights, support, coef),
         size=float(np.mean(stack.diagonal() @ share - share @ np.tensordot(share, stack, 1))),

@@ -11,6 +11,7 @@ from ltk_jax._base.inputs import is_traced
 from ltk_jax._selection.held_out import HeldOut
 from ltk_jax._selection.holdout import Holdout
 from ltk_jax._selection.training import AlphaRange, AsRidge
+from ltk_jax.kernels import Kernel
 from ltk_jax.operators._protocol import KernelOperator
 
 # Where a warm start compiles a second program, iterations of less work never repay it.
@@ -92,15 +93,18 @@ class Kernels(NamedTuple):
     """An MKL estimator's kernels, on rows that are padded by `row_cycle`.
 
     Attributes:
-        labels: A name for each kernel of a view, unless each view is one kernel.
-        named: From a result to one with a weight and a norm for each of those kernels.
-        expansion: From the first result, the rows that it uses and their c, to its expansion.
+        owners, labels: The view and the name of each kernel that has a weight.
+        expansion: From a result, the rows that it uses and their c, to its expansion.
+        terms: From a result to the terms of the expression that it learned.
+        named: From a result to one with a weight and a norm for each of `owners`.
         size: The typical variance of a kernel in feature space.
     """
 
     operator: KernelOperator
+    owners: np.ndarray
     labels: Callable[[], list[str]] | None
     expansion: Callable[[Any, np.ndarray, np.ndarray], Any]
+    terms: Callable[[Any], list[Kernel]] | None = None
     named: Callable[[Any], Any] = lambda result: result
     size: float = 1.0
 

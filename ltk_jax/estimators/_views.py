@@ -1,184 +1,184 @@
-"""Views and kernels of unit variance, so that no kernel is chosen for its units alone.
-
-Every statistic is weighted, so a row of no weight, held out or padding, leaves no trace.
-"""
+"""A view of the coded table, and the kernels that an estimator was given for it."""
 
 import dataclasses
-import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from ltk_jax._base import padding
-from ltk_jax._base.arrays import divide, root
-from ltk_jax._base.columns import moments, reciprocal
-from ltk_jax._base.compiling import compiled
-from ltk_jax._base.inputs import is_traced
-from ltk_jax._base.pytrees import pytree
-from ltk_jax._selection.held_out import tied
-from ltk_jax.kernels import Bank, _bank
+from ltk_jax._base.columns import moments
+from ltk_jax._selection.default_kernel import DefaultKernel
+from ltk_jax.kernels import Kernel, Linear, OnColumns, Periodic, Scaled, Standardized
+from ltk_jax.kernels._algebra import singles, total
 from ltk_jax.kernels._kinds import Kind
-from ltk_jax.kernels._measures import Measure, compiled_for_pairs
-from ltk_jax.kernels._rows import Views
-from ltk_jax.operators import LowRankKernels
-from ltk_jax.operators._protocol import Gram, KernelOperator
-from ltk_jax.operators._stored import StoredKernels
+from ltk_jax.kernels._rows import Header, Views, resolve_columns
+from ltk_jax.kernels._transforms import Transform
+
+
+def _holds(kernel: Kernel, kinds: Any) -> bool:
+    return any(isinstance(node, kinds) for node in kernel._nodes())
+
+
+def on_coded(kernel: Kernel, coded: Header, sources: Sequence[str]) -> Kernel:
+    """Resolved among coded columns, given the name of the user's column that each comes from."""
+    if not isinstance(kernel, OnColumns):
+        if isinstance(kernel, Transform) or not kernel._children():
+            return kernel._resolve(coded)
+        return kernel._map_children(lambda child: on_coded(child, coded, sources))
+    places = {name: j for j, name in enumerate(coded.names or ())}
+    if kernel._positions is not None and all(isinstance(x, str) for x in kernel.columns):
+        # It has been fitted. A category or a mark that these rows lack is a column of zeros.
+        starts = tuple(f"{x}{sign}" for x in set(sources) for sign in ("=", ">=", " is missing"))
+        if all(x in places or x.startswith(starts) for x in kernel.columns):
+            is_known = np.array([x in places for x in kernel.columns])
+            scale = kernel.scale if is_known.all() else kernel.scale * is_known
+            found = tuple(places.get(x, 0) for x in kernel.columns)
+            return kernel._replace(scale=scale, _positions=found)
+    own = tuple(dict.fromkeys(sources))
+    labels = (*own, *(x for x in places if x not in own))
+    listed = kernel._listed()
+    listed = range(len(own))[listed] if isinstance(listed, slice) else listed
+    # Where a column's units matter, its mark of missing values is no second column.
+    takes_marks, members = not _holds(kernel.kernel, Periodic | Transform), []
+    for column in listed:
+        names = labels if isinstance(column, str) else own
+        name = names[resolve_columns(column, len(names), names, "A kernel's .on(...)")[0]]
+        every = [j for j, source in enumerate(sources) if source == name]
+        members.append([places[name]] if name in places and not (takes_marks and every) else every)
+    kernel._require_shape("scale", (len(members),))
+    found, scale = tuple(j for some in members for j in some), kernel.scale
+    scale = scale.repeat(np.array(list(map(len, members)))) if scale.ndim else scale
+    inner = coded.take(found)
+    child = on_coded(kernel.kernel, inner, [sources[j] for j in found])
+    return OnColumns(child, inner.names, scale, found)
 
 
 @dataclasses.dataclass(frozen=True)
-class ScaledViews:
-    """Each view's columns, less `origin` (d,), times `column_factors` and the view's `factors`."""
+class TableView:
+    """Some `columns` of the coded `table`, and `kernels` that are resolved among them.
 
-    names: tuple[str, ...]
-    columns: Views
-    origin: np.ndarray
-    factors: np.ndarray
-    column_factors: Any = 1.0
+    A kernel sees them less `center` and times `factors`, which leaves a period as it is. One that
+    picks its own columns or transforms them sees them as they are, as all do with no `factors`.
+    """
 
-    @classmethod
-    def of(
-        cls, names: Sequence[str], columns: Views, X: np.ndarray, weight: np.ndarray, stretch: Any
-    ) -> Self:
-        """Each view is centred, and after `stretch` the variances of its columns sum to 1."""
-        mean, deviations = moments(X, weight)
-        spreads = np.array([np.hypot.reduce((deviations * stretch)[list(v)]) for v in columns])
-        return cls(tuple(names), columns, mean, reciprocal(spreads), stretch)
+    table: Header
+    columns: tuple[int, ...]
+    center: Any = 0.0
+    factors: np.ndarray | None = None
+    kernels: tuple[Kernel, ...] = ()
 
-    def read(self, X: np.ndarray, view: int) -> np.ndarray:
-        columns = list(self.columns[view])
-        factors = np.broadcast_to(self.column_factors, X.shape[1])[columns] * self.factors[view]
-        block = (X[:, columns] - self.origin[columns]) * factors
-        return padding.with_zero_columns(block) if len(self.columns) == 1 else block
-
-    def side_by_side(self, X: np.ndarray) -> tuple[np.ndarray, dict[str, range]]:
-        """One table of all the views, and the columns that each has in it."""
-        blocks = [self.read(X, view) for view in range(len(self.columns))]
-        edges = np.cumsum([0, *(block.shape[1] for block in blocks)])
-        return np.hstack(blocks), dict(zip(self.names, map(range, edges, edges[1:]), strict=True))
-
-
-@pytree
-class ScaledKernels:
-    """The `KernelOperator` whose kernels are those of `members`, each times its factor."""
-
-    members: KernelOperator
-    factors: jax.Array
+    def with_kernels(self, kernels: Sequence[Kernel]) -> Self:
+        return dataclasses.replace(self, kernels=tuple(kernels))
 
     @property
-    def shape(self) -> tuple[int, int]:
-        return self.members.shape
+    def singles(self) -> list[Kernel]:
+        """A kernel for each entry of its lists of rates, in the order of a bank."""
+        return [single for kernel in self.kernels for single in singles(kernel)]
 
     @property
-    def dtype(self) -> Any:
-        return self.members.dtype
+    def is_plain(self) -> bool:
+        """Whether its kernels can all take the one table that `read` gives."""
+        return self.factors is None or not any(
+            _holds(x, Periodic | Transform) for x in self.kernels
+        )
 
-    def diagonals(self) -> jax.Array:
-        return self.factors[:, None] * self.members.diagonals()
+    def read(self, X: np.ndarray) -> np.ndarray:
+        block = X[:, list(self.columns)]
+        return (block - self.center) * self.factors if self._is_read_scaled else block
 
-    def combine(self, weights: jax.Array) -> Gram:
-        return self.members.combine(self.factors * weights)
+    @property
+    def _is_read_scaled(self) -> bool:
+        return self.factors is not None and self.is_plain
 
-    def apply(self, coef: jax.Array, live: jax.Array | None = None) -> jax.Array:
-        return self.factors[:, None, None] * self.members.apply(coef, live)
+    def as_read(self) -> tuple[Kernel, ...]:
+        """Its kernels on that table."""
+        return self.kernels if self.is_plain else tuple(map(self.scaling, self.kernels))
 
+    def scaling(self, kernel: Kernel) -> Kernel:
+        """A kernel on its columns as they are."""
+        if self.factors is None or _holds(kernel, Transform):
+            return kernel
+        names, every = self.table.take(self.columns).names, tuple(range(len(self.columns)))
+        scaled = OnColumns(kernel, names, self.factors, every)
+        return Standardized(scaled, self.center, np.float64(1))
 
-def _stretched(features: jax.Array, factors: jax.Array) -> jax.Array:
-    return features * root(factors)[:, None, None]
+    def selecting(self, kernel: Kernel) -> Kernel:
+        """From a kernel on its columns to one on the whole table."""
+        if self.columns == tuple(range(self.table.width)):
+            return kernel
+        return OnColumns(kernel, self.table.take(self.columns).names, np.float64(1), self.columns)
 
-
-_stretched_in_place = jax.jit(_stretched, donate_argnums=0)
-
-
-def times(kernels: KernelOperator, factors: Any) -> KernelOperator:
-    """Each kernel times its factor, with no copy. Low-rank `kernels` are used up."""
-    if isinstance(kernels, LowRankKernels):  # The fit has a quicker way for this very class.
-        # Reverse mode will read the features again.
-        stretch = _stretched if is_traced(kernels) else _stretched_in_place
-        return LowRankKernels(stretch(kernels.features, factors))
-    return ScaledKernels(kernels, factors)
-
-
-@compiled()
-def unit_variance_factors(kernels: KernelOperator, weight: Any) -> jax.Array:
-    """One over each kernel's variance in feature space, or 0 where that is only rounding."""
-    share = weight / jnp.sum(weight)
-    size = kernels.diagonals() @ share
-    variance = size - kernels.apply(share[:, None])[:, :, 0] @ share
-    return divide(1, jnp.where(variance > 100 * jnp.finfo(size.dtype).eps * size, variance, 0))
-
-
-@compiled_for_pairs
-def stack_and_factors(bank: Bank, weight: Any) -> tuple[StoredKernels, jax.Array]:
-    """A bank's kernels, and their `unit_variance_factors`, in one program."""
-    kernels = StoredKernels(_bank._stack(bank, None, None))
-    return kernels, unit_variance_factors(kernels, weight)
+    def weighted(self, weights: np.ndarray) -> Kernel:
+        """The sum of its `singles` times `weights`, on the whole table."""
+        each = zip(self.singles, weights, strict=True)
+        terms: list[Kernel] = [Scaled(kernel, weight) for kernel, weight in each if weight]
+        terms = [self.scaling(total(terms))] if self.is_plain else [*map(self.scaling, terms)]
+        return self.selecting(total(terms))
 
 
-@compiled()
-def _combined(kernels: KernelOperator, weights: Any, coef: Any) -> tuple[jax.Array, jax.Array]:
-    learned: Any = kernels.combine(weights)
-    return learned.matrix, kernels.apply(coef, weights != 0)
+def side_by_side(views: Sequence[TableView], X: np.ndarray) -> tuple[np.ndarray, dict[str, range]]:
+    """One table of all the views, and the columns that each has in it."""
+    blocks = [view.read(X) for view in views]
+    if len(views) == 1 and all(isinstance(kernel, Kind) for kernel in views[0].kernels):
+        blocks = [padding.with_zero_columns(blocks[0])]
+    edges = np.cumsum([0, *(block.shape[1] for block in blocks)])
+    return np.hstack(blocks), {str(v): range(*edges[v : v + 2]) for v in range(len(views))}
 
 
-def kernel_and_parts(kernels: Any, result: Any) -> tuple[Any, Any]:
-    """As in `AsRidge`: the learned kernel, and each part of f that has a weight."""
-    weights, coef = result._kernel_weights, result.coef.reshape(len(result.coef), -1)
-    used = np.flatnonzero(weights)
-    images: Any
-    if isinstance(kernels, LowRankKernels):
-        features = np.asarray(kernels.features)
-        images = np.reshape([features[j].T @ (features[j] @ coef) for j in used], (-1, *coef.shape))
-        kernel = (features * np.sqrt(weights)[:, None, None]).reshape(-1, len(coef))
-        kernel = kernel if len(kernel) < len(coef) else kernel.T @ kernel
-    elif isinstance(kernels.members, StoredKernels):  # Here NumPy spares a program.
-        grams, factors = map(np.asarray, jax.tree.leaves(kernels))
-        images = np.reshape([factors[j] * (grams[j] @ coef) for j in used], (-1, *coef.shape))
-        kernel = np.tensordot(weights * factors, grams, 1)
-    else:
-        kernel, images = _combined(kernels, weights, coef)
-        images = np.asarray(images)[used]
-    return kernel, np.tensordot(tied(weights[used]) * weights[used], images, 1)
+def scaled_views(
+    table: Header, columns: Views, X: Any, weight: Any, stretch: Any
+) -> list[TableView]:
+    """Each is centred, and after `stretch` the variances of its columns sum to 1."""
+    (mean, deviations), views = moments(X, weight), []
+    for own in map(list, columns):
+        factors = np.broadcast_to(stretch, len(mean))[own]
+        spread = np.hypot.reduce(deviations[own] * factors)
+        views.append(
+            TableView(table, tuple(own), mean[own], factors * (1 / spread if spread else 0))
+        )
+    return views
 
 
-def count_kernels(kinds: Sequence[Kind]) -> int:
-    """How many kernels a bank puts on each view, even while their rates are being traced."""
-    return sum(np.size(getattr(kind, "omega", getattr(kind, "degree", 1))) for kind in kinds)
+def read_kernels(kernels: Any) -> Any:
+    """The option `kernels` as a list, or a dict of lists, with arrays for numbers."""
+    if isinstance(kernels, Mapping):
+        return {name: read_kernels(own) for name, own in kernels.items()}
+    listed = kernels if isinstance(kernels, Sequence) else [kernels]
+    if not listed or not all(isinstance(kernel, Kernel) for kernel in listed):
+        raise ValueError(
+            'kernels must be None, "precomputed", or a list from ltk_jax.kernels such as '
+            f"[Gaussian([0.1, 1]), Linear()], or a dict of those by view, not {kernels!r}."
+        )
+    return [kernel._cast(jax.dtypes.canonicalize_dtype(np.float64)) for kernel in listed]
 
 
-def one_by_one(kinds: Sequence[Kind]) -> tuple[Kind, ...]:
-    """A kind for each kernel, in the order of a bank."""
+def with_kernels(
+    views: list[TableView], names: list[str], kernels: Any, sources: Any
+) -> list[TableView]:
+    """`sources` names the user's column that each coded one comes from."""
+    if isinstance(kernels, list):
+        by_name = dict.fromkeys(names, tuple(kernels))
+    elif set(by_name := {str(name): tuple(own) for name, own in kernels.items()}) != set(names):
+        raise ValueError(
+            f"kernels must have an entry for each of the views {names}, but has {list(by_name)}. "
+            "Name the views with views={name: columns}."
+        )
 
-    def split(kind: Any) -> list[Kind]:
-        for name in ("omega", "degree"):
-            if hasattr(kind, name):
-                values = np.ravel(getattr(kind, name)).tolist()
-                return [dataclasses.replace(kind, **{name: value}) for value in values]
-        return [kind]
+    def own(view: TableView, listed: tuple[Kernel, ...]) -> TableView:
+        if any(_holds(kernel, Periodic | Transform) for kernel in listed):
+            given = view.table.take(view.columns), sources[list(view.columns)].tolist()
+            listed = tuple(on_coded(kernel, *given) for kernel in listed)
+        return view.with_kernels(listed)
 
-    return tuple(single._cast(np.float64) for kind in kinds for single in split(kind))
+    return [own(view, by_name[name]) for view, name in zip(views, names, strict=True)]
 
 
-@compiled_for_pairs
-def weighted_gram(kinds: tuple[Kind, ...], weights: jax.Array, X: Any, Z: Any) -> jax.Array:
-    """sum_j weights_j K_j(X, Z), evaluating no kernel and no distance whose weight is zero."""
-
-    def add_kernel(j: int, measured: jax.Array, total: jax.Array) -> jax.Array:
-        return total + weights[j] * kinds[j]._values(measured, False)[0]
-
-    def add_measure(measure: Measure, members: list[int], total: jax.Array) -> jax.Array:
-        measured = measure.pairs(X, Z)
-        for j in members:
-            add = functools.partial(add_kernel, j, measured)
-            total = lax.cond(weights[j] != 0, add, jnp.asarray, total)
-        return total
-
-    total = jnp.zeros((len(X), len(Z)), X.dtype)
-    for measure in dict.fromkeys(kind._measure for kind in kinds):
-        members = [j for j, kind in enumerate(kinds) if kind._measure == measure]
-        add = functools.partial(add_measure, measure, members)
-        total = lax.cond(jnp.any(weights[np.array(members)] != 0), add, jnp.asarray, total)
-    return total
+def with_terms(chosen: DefaultKernel, columns: Views) -> list[TableView]:
+    """Each with a kernel for each of the chosen one's terms. Those that it lacks are zero."""
+    views, zeros = [], (Scaled(Linear(), np.float64(0)),) * chosen.weights.shape[1]
+    for own, kernel, weights in zip(columns, chosen.kernels, chosen.weights, strict=True):
+        terms = (*kernel._children()[0]._terms(), *zeros)[: len(zeros)] if weights.any() else zeros
+        views.append(TableView(chosen.header, tuple(sorted(set(own))), kernels=terms))
+    return views

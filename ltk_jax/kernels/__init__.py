@@ -12,7 +12,7 @@ from ltk_jax.kernels._families import (
 )
 from ltk_jax.kernels._grams import gaussian, laplacian, linear, matern, polynomial
 from ltk_jax.kernels._kernel import Kernel
-from ltk_jax.kernels._kinds import Gaussian, Laplacian, Linear, Matern, Periodic, Polynomial
+from ltk_jax.kernels._kinds import Gaussian, Laplacian, Linear, Matern, Periodic, Polynomial, White
 from ltk_jax.kernels._mixture import MaternMixture
 from ltk_jax.kernels._transforms import (
     ArcsinhWarp,
@@ -48,6 +48,7 @@ __all__ = [
     "Scaled",
     "Standardized",
     "Sum",
+    "White",
     "gaussian",
     "laplacian",
     "linear",

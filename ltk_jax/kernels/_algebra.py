@@ -2,17 +2,19 @@
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from ltk_jax._base.arrays import root
 from ltk_jax._base.inputs import cast_scalar
 from ltk_jax._base.pytrees import pytree
 from ltk_jax.kernels._kernel import Kernel, Waves, require_single, shown
+from ltk_jax.kernels._kinds import Linear, Polynomial
 from ltk_jax.kernels._measures import RowPairs
 from ltk_jax.kernels._transforms import AtPositions, OnColumns, Wrapper, with_positions_as_leaves
 
@@ -185,3 +187,33 @@ class Scaled(Wrapper):
 
     def _labels(self) -> list[str]:
         return [f"{shown(self.variance)} * {_bracketed(self.kernel)}"]
+
+
+def total(terms: Sequence[Kernel]) -> Kernel:
+    """The sum of any number of kernels."""
+    return Sum._of(*terms) if len(terms) > 1 else terms[0] if terms else Scaled(Linear(), 0.0)
+
+
+def singles(kernel: Any) -> list[Kernel]:
+    """After `_cast`: a kernel for each entry of its list of rates or degrees."""
+    if kernel._count == 1:
+        return [kernel]
+    if isinstance(kernel, Wrapper):
+        return [kernel._replace(kernel=single) for single in singles(kernel.kernel)]
+    if isinstance(kernel, Polynomial):
+        return [kernel._replace(degree=degree) for degree in np.ravel(kernel.degree)]
+    return [kernel._replace(omega=omega) for omega in kernel.omega[:, None]]
+
+
+def absorbing(kernel: Kernel, factor: Any) -> Kernel | None:
+    """`factor * kernel` in the form that it has, if each of its terms has a variance to take it."""
+    if isinstance(kernel, Scaled):
+        return kernel._replace(variance=factor * kernel.variance)
+    found = [absorbing(child, factor) for child in kernel._children()]
+    takers = [j for j, child in enumerate(found) if child is not None]
+    if not takers or (isinstance(kernel, Sum) and len(takers) < len(found)):
+        return None
+    changed = iter(
+        x if isinstance(kernel, Sum) or j == takers[0] else None for j, x in enumerate(found)
+    )
+    return kernel._map_children(lambda child: next(changed) or child)

@@ -214,7 +214,9 @@ def _parts(
 ) -> Iterator[_Part]:
     """The views with their kernels, as yet without `units` and `training`."""
     if isinstance(kernels, Mapping):
-        by_name = {str(name): _listed(own, dtype) for name, own in kernels.items()}
+        # Views that are given the very same list share a loop.
+        shared = {id(own): _listed(own, dtype) for own in kernels.values()}
+        by_name = {str(name): shared[id(own)] for name, own in kernels.items()}
         if set(by_name) != set(names):
             raise ValueError(
                 f"kernels must have an entry for each of the views {list(names)}, but has "

@@ -237,6 +237,20 @@ class Matern(_Stationary):
         )
 
 
+@pytree
+class White(Kind):
+    """1 where two rows are identical, and otherwise 0: a part of y that only a row's copies share.
+
+    >>> White()([[1.0], [2.0], [1.0]], [[1.0]]).tolist()
+    [[1.0], [0.0], [1.0]]
+    """
+
+    _measure = MANHATTAN_DISTANCE
+
+    def _values(self, measured: jax.Array, up_to_constant: bool) -> jax.Array:
+        return (measured == 0).astype(measured.dtype)[None]
+
+
 _SECONDS = {"days": 86400, "hours": 3600, "seconds": 1}
 
 

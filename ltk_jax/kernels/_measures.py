@@ -145,6 +145,8 @@ def squared_distances_by_product(
 
     What lies within `noise` roundings of zero is zero, and keeps its derivatives.
     """
+    if len(X) == 1 and X.ndim == 2:  # One pass over Z is then quicker.
+        return jnp.sum(_scaled(X - Z, rates) * (X - Z), axis=1)[None]
     centre = lax.stop_gradient(jnp.mean(rounded(Z), axis=0))
     X, Z = rounded(X, centre), rounded(Z, centre)
     left, right = _scaled(X, rates), _scaled(Z, rates)

@@ -5,10 +5,9 @@ from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from ltk_jax._base.arrays import divide, namespace
+from ltk_jax._base.arrays import namespace
 from ltk_jax._base.frozen import Frozen
 from ltk_jax._base.pytrees import pytree, static
 from ltk_jax.kernels._kernel import Kernel, Waves, entries, shown
@@ -85,14 +84,19 @@ class Transform(Wrapper):
         return [f"{self._name}({inner})" for inner in self.kernel._labels()]
 
 
+def _numbered(width: int) -> tuple[str, ...]:
+    """The names that pandas gives to columns that have none."""
+    return tuple(map(str, range(width)))
+
+
 def _selected(pairs: RowPairs, positions: Any, scale: jax.Array) -> RowPairs:
     """The scale waits in `pairs`, so that a period and the digits of a time are untouched by it."""
     outer = 1 if pairs.scale is None else pairs.scale[positions]
-    is_whole = isinstance(positions, np.ndarray) and np.array_equal(
-        positions, np.arange(pairs.X.shape[-1])
-    )
+    is_whole = isinstance(positions, np.ndarray) and positions.tolist() == [
+        *range(pairs.X.shape[-1])
+    ]
     select = (lambda rows: rows) if is_whole else (lambda rows: rows[..., positions])
-    return pairs.map(select, jnp.broadcast_to(outer * scale, positions.shape))
+    return pairs.map(select, outer * scale * np.ones(positions.shape, bool))
 
 
 @pytree
@@ -124,10 +128,13 @@ class OnColumns(Transform):
             columns = (columns,) if is_single else tuple(columns)
         object.__setattr__(self, "columns", columns)
 
+    def _listed(self) -> Any:
+        return slice(*self.columns.values) if isinstance(self.columns, Frozen) else self.columns
+
     def _resolve(self, header: Header) -> Self:
-        listed = slice(*self.columns.values) if isinstance(self.columns, Frozen) else self.columns
-        if header.names is None and self._positions is not None:
-            listed = self._positions
+        listed = self._listed()
+        if self._positions is not None and header.names in (None, _numbered(header.width)):
+            listed, header = self._positions, header._replace(names=None)
         positions = resolve_columns(listed, header.width, header.names, "A kernel's .on(...)")
         self._require_shape("scale", (len(positions),))
         inner, columns = header.take(positions), self.columns
@@ -186,7 +193,7 @@ class _NewColumns(Transform):
 
     @abc.abstractmethod
     def _map(self, rows: jax.Array) -> jax.Array:
-        """g for each of the rows, which may come with their remainders."""
+        """g for each of the rows, which may come with their remainders. NumPy's stay NumPy's."""
 
     @abc.abstractmethod
     def _header(self, header: Header) -> Header:
@@ -239,7 +246,7 @@ class ArcsinhWarp(Standardized):
     _name = "arcsinh_warp"
 
     def _map(self, rows: jax.Array) -> jax.Array:
-        return jnp.arcsinh(super()._map(rows))
+        return namespace(rows).arcsinh(super()._map(rows))
 
 
 @pytree
@@ -268,12 +275,15 @@ class Ramps(_NewColumns):
 
     def _ramps(self, rows: jax.Array) -> jax.Array:
         """(m, d, q)."""
-        above = jax.vmap(rounded, (None, 1), 2)(rows, self.knots[:, :-1])
-        ramps = jnp.clip(above * divide(1, jnp.diff(self.knots)), 0, 1)
+        xp, starts = namespace(rows, self.knots), self.knots[:, :-1]
+        above = rows[..., None] - starts if rows.ndim == 2 else rows[:, 0, :, None] - starts
+        above = above if rows.ndim == 2 else above + rows[:, 1, :, None]
+        widths = self.knots[:, 1:] - starts
+        ramps = (above * ((widths > 0) / xp.where(widths > 0, widths, 1))).clip(0, 1)
         return self.heights * (ramps - self.center)
 
     def _map(self, rows: jax.Array) -> jax.Array:
-        return jax.lax.collapse(self._ramps(rows), 1)
+        return self._ramps(rows).reshape(len(rows), self.knots.size - len(self.knots))
 
     def _header(self, header: Header) -> Header:
         d, shape = header.width, self._shape("knots")
@@ -332,7 +342,8 @@ class Projected(_NewColumns):
 
     def _map(self, rows: jax.Array) -> jax.Array:
         rows = rounded(rows)
-        return jnp.hstack([rows, rows @ self.matrix]) if self.append else rows @ self.matrix
+        found = rows @ self.matrix
+        return namespace(found).concatenate([rows, found], 1) if self.append else found
 
     def _header(self, header: Header) -> Header:
         d, shape = header.width, self._shape("matrix")

@@ -47,6 +47,10 @@ def weight_image(model: Any, shape: Sequence[int] | None = None, *, ax: Axes | N
     views = getattr(model, "view_names_", None) if shape is None else None
     if views is not None:
         shape = len(views), len(values) // len(views)
+        if not all(
+            x.startswith(views[j * len(views) // len(labels)]) for j, x in enumerate(labels)
+        ):
+            raise ValueError("These views have unequal numbers of kernels: use plot.weights.")
     if shape is None or len(shape) != 2 or min(shape) < 1 or len(values) % math.prod(shape):
         raise ValueError(
             f"shape must be (rows, columns), with a product that divides the {len(values)} "

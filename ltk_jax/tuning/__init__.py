@@ -1,7 +1,6 @@
 """Choosing gamma and the kernels' parameters, for the fit functions and the estimators alike."""
 
-from ltk_jax._evidence.kernel import ChosenKernel
-from ltk_jax.tuning._evidence import choose_kernel, log_marginal_likelihood
+from ltk_jax.tuning._evidence import ChosenKernel, choose_kernel, log_marginal_likelihood
 from ltk_jax.tuning._gradient import Tuned, tune, tune_estimator
 from ltk_jax.tuning._leave_one_out import leave_one_out
 from ltk_jax.tuning._paths import CrossValidation, Path, cross_validate, misclassified, path

@@ -126,9 +126,9 @@ def test_a_constant_view_gets_no_weight_and_prediction_reads_no_unused_view():
 
 
 def test_structured_mkl_spreads_group_weights_and_can_drop_everything():
-    groups = Groups([0, 0, 0, 1, 1, 1])
+    groups = Groups([0, 0, 1, 1])
     model = MKLRegressor(constraint=groups, squared=False).fit(X, Y)
-    assert np.array_equal(model.weights_, np.repeat(model.result_.weights, 3))
+    assert np.array_equal(model.weights_, np.repeat(model.result_.weights, 2))
     assert model.score(X, Y) > 0.8
     model.set_params(alpha=1e4).fit(X, Y)
     assert model.named_weights_ == {}

@@ -3,14 +3,17 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import integrate, optimize, stats
-from sklearn.gaussian_process.kernels import Matern
+from sklearn.gaussian_process import GaussianProcessRegressor
+from sklearn.gaussian_process.kernels import Matern, WhiteKernel
 
 import ltk_jax as ltk
-from ltk_jax._evidence import search
+from ltk_jax import kernels
+from ltk_jax._selection import kernel_search
 from ltk_jax.tuning import choose_kernel, log_marginal_likelihood
 
 rng = np.random.default_rng(0)
@@ -94,7 +97,7 @@ def test_bad_input_names_its_cause():
 
 @pytest.mark.slow
 def test_views_in_blocks_and_in_float32(monkeypatch):
-    monkeypatch.setattr(search, "_BLOCK", 64)
+    monkeypatch.setattr(kernel_search, "_BLOCK", 64)
     rows = rng.normal(size=(150, 3))
     y = np.sin(2 * rows[:, 0]) + 0.1 * rng.normal(size=150)
     with jax.enable_x64(False):
@@ -117,3 +120,62 @@ def test_the_search_can_be_compiled_batched_and_differentiated():
     np.testing.assert_allclose(values[1], read(0.1), rtol=1e-4)
     np.testing.assert_allclose(slopes[1], (values[2] - values[0]) / 2e-3, rtol=0.02)
     assert np.isnan([values[3], slopes[3]]).all()
+
+
+def seasons(seed, period):
+    random = np.random.default_rng(seed)
+    time = random.uniform(0, 100, (40, 1))
+    return time, 30 * np.sin(2 * np.pi * time[:, 0] / period) + time[:, 0] + random.normal(size=40)
+
+
+def test_a_given_kernel_ends_where_scikit_learns_likelihood_is_highest():
+    found = choose_kernel(
+        X, 5 * Y, kernel=1.0 * kernels.Matern(1.0).on(range(3), [1.0] * 3), fit_intercept=False
+    )
+    inner = found.kernel.kernel
+    ours = np.log([found.kernel.variance, *1 / (inner.scale * inner.kernel.omega), found.gamma])
+    peer = GaussianProcessRegressor(1.0 * Matern([1.0] * 3) + WhiteKernel(0.1)).fit(X, 5 * Y)
+    assert peer.log_marginal_likelihood(ours) > peer.log_marginal_likelihood_value_ - 1e-3
+    assert found.converged
+
+
+@pytest.mark.parametrize(("seed", "period"), [(0, 4.1), (1, 7.0), (2, 19.0)])
+def test_a_period_is_found_from_a_poor_start_unless_it_is_fixed(seed, period):
+    start = 100.0 * kernels.Periodic(9.0) + 1.0 * kernels.Linear()
+    found = choose_kernel(*seasons(seed, period), kernel=start)
+    assert found.kernel.kernels[0].kernel.period == pytest.approx(period, rel=0.005)
+    assert found.gamma == pytest.approx(1, rel=0.6)
+    if not seed:
+        held = choose_kernel(*seasons(seed, period), kernel=start, fixed=["period"])
+        assert held.kernel.kernels[0].kernel.period == 9
+
+
+def test_a_bad_kernel_names_its_cause():
+    for options, message in [
+        ({"kernel": kernels.Gaussian([1, 2])}, "takes single kernels"),
+        ({"kernel": kernels.Gaussian(-1)}, "omega must be finite and at least 0"),
+        ({"kernel": kernels.Gaussian(1), "fixed": "period"}, r"are named \['omega'\]"),
+        ({"kernel": kernels.Gaussian(1), "views": "columns"}, "drop views"),
+        ({"fixed": ["omega"]}, "pass one as kernel="),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            choose_kernel(X, Y, **options)
+
+
+@pytest.mark.slow
+def test_a_given_kernel_is_learned_under_transforms_and_from_dates_in_float32():
+    time, y = seasons(1, 7.0)
+    start = 100.0 * kernels.Periodic(9.0) + 1.0 * kernels.Linear()
+
+    def period(stretch):
+        return (
+            choose_kernel(stretch * time, y, kernel=start, tol=1e-9).kernel.kernels[0].kernel.period
+        )
+
+    values, slopes = jax.jit(jax.vmap(jax.value_and_grad(period)))(np.array([1.0, 1.5]))
+    np.testing.assert_allclose(slopes, values / np.array([1.0, 1.5]), rtol=1e-3)
+    dates = pd.DataFrame({"day": pd.Timestamp("2024-01-01") + pd.to_timedelta(time[:, 0], "m")})
+    with jax.enable_x64(False):
+        start = 1.0 * kernels.Periodic(pd.Timedelta(9, "m"))
+        found = choose_kernel(dates, (y - time[:, 0]).astype("f"), kernel=start).kernel
+    assert found.kernel.period == pytest.approx(7 * 60, rel=0.005)

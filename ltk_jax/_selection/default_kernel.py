@@ -1,0 +1,208 @@
+"""The kernel that an estimator chooses for itself. It depends on no column's units or origin.
+
+On each view it is the sum of
+
+    a `MaternMixture` on the arcsinh of each column, which keeps outliers and long tails near, and
+        on their whitened principal components, so that a small direction can matter, as in spectra
+    a linear kernel, for trends that go on beyond the data
+    a linear kernel on ramps between each column's quantiles, for a curve in that column alone.
+
+Those transforms hold no parameter, so the search runs on a table of their columns.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Self
+
+import jax
+import numpy as np
+from scipy import linalg
+
+from ltk_jax._base import padding
+from ltk_jax._base.columns import moments, reciprocal
+from ltk_jax._selection import kernel_parameters
+from ltk_jax._selection.holdout import Holdout, effective_count
+from ltk_jax._selection.kernel_parameters import ColumnSet, ViewColumns
+from ltk_jax._selection.kernel_search import Blocks, KernelSearch
+from ltk_jax._selection.training import Training
+from ltk_jax._tables.coding import Coding
+from ltk_jax._tables.covariates import CovariateColumns
+from ltk_jax.kernels import ArcsinhWarp, Kernel, Linear, Projected, Ramps, Standardized, Sum
+from ltk_jax.kernels._rows import Header, Views
+
+TERMS = "matern(nu=1.5)", "matern(nu=0.5)", "linear", "additive"
+# The prior deviation of each column's log rate. Labels are far from normal, and so overstate it.
+_DEVIATION, _DEVIATION_FOR_CLASSES = 1.0, 0.4
+# Weights are even while the rows are worth this share of their number.
+_EVEN = 0.8
+_MOST_COMPONENTS = 20
+# A component with less than this share of a view's variance may be only rounding.
+_LEAST_VARIANCE = 1e-9
+# A column has up to this many ramps, and fewer if the table would have more than the total.
+RAMPS, TOTAL_RAMPS = 8, 1024
+# A column is scaled to a range of at most this, so that a rare value is not blown up.
+_WIDEST_RANGE = 5.0
+
+
+class DefaultKernel(NamedTuple):
+    """What was chosen. The sum of the `kernels` has a variance of 1 in feature space.
+
+    Attributes:
+        kernels: One for each view, on the coded columns, whose `_terms` are the first of `TERMS`.
+        weights: Each term's share of the variance, (views, 4).
+        rates: The factor on each warped column's squared differences, (D,).
+        header: That of the coded columns.
+    """
+
+    kernels: list[Kernel]
+    weights: np.ndarray
+    gamma: float
+    rates: np.ndarray
+    header: Header
+
+
+def search_rows(
+    sample: Training, holdout: Holdout, covariates: CovariateColumns, classifies: bool
+) -> tuple[Blocks, float]:
+    """The rows as a search takes them, and the weight that it counts as 1."""
+    X, weight, has_intercept = sample.X, sample.weight, covariates.has_intercept
+    y = covariates.residuals(X, sample.y.reshape(len(X), -1), weight)
+    mean, sizes = moments(y, weight)
+    sizes = sizes if has_intercept else np.hypot(mean, sizes)
+    y = (y - mean * has_intercept) * (1 if classifies else reciprocal(sizes))
+    typical, importance = weight[weight > 0].mean(), None
+    if holdout.groups is not None or effective_count(weight) <= _EVEN * np.count_nonzero(weight):
+        importance = holdout.importance * holdout.count() / holdout.importance.sum()
+    data = Blocks(None, y, weight / typical, covariates.basis(X, weight), importance)
+    dtype = jax.dtypes.canonicalize_dtype(np.float64)
+    data = jax.tree.map(lambda x: x.astype(dtype, copy=False), data)
+    return data._replace(X=X, groups=holdout.groups), float(typical)
+
+
+def _whitening_axes(X: np.ndarray) -> np.ndarray:
+    """For centred X (m, d): the map to its leading components of variance 1, (d, q)."""
+    if X.shape[1] < 2:
+        return np.zeros((X.shape[1], 0))
+    is_wide = len(X) < X.shape[1]
+    products = X @ X.T if is_wide else X.T @ X
+    leading = max(0, len(products) - _MOST_COMPONENTS), len(products) - 1
+    values, vectors = linalg.eigh(products, subset_by_index=leading)
+    kept = values > _LEAST_VARIANCE * np.trace(products)
+    values, vectors = values[kept], vectors[:, kept]
+    return (X.T @ vectors / values if is_wide else vectors / values**0.5) * len(X) ** 0.5
+
+
+@dataclasses.dataclass(frozen=True)
+class _Transforms:
+    """What the transforms take from D coded columns.
+
+    Attributes:
+        center, width: Each column's median, and the half-width of its bulk, (D,).
+        knots, is_ramp: Its quantiles, (D, q + 1), and between which there is a ramp, (D, q).
+        warps_trend: Whether the linear kernel reads the warped columns too.
+        mean, factors: What standardises the D warped columns, D linear ones and the ramps.
+        axes: For each view, from its standardised warped columns to its components.
+    """
+
+    center: np.ndarray
+    width: np.ndarray
+    knots: np.ndarray
+    is_ramp: np.ndarray
+    warps_trend: bool
+    mean: np.ndarray
+    factors: np.ndarray
+    axes: list[np.ndarray]
+
+    @classmethod
+    def learn(
+        cls, X: np.ndarray, coding: Coding, views: Sequence[np.ndarray], warps_trend: bool
+    ) -> tuple[Self, np.ndarray, list[ViewColumns]]:
+        """With the table of transformed columns, and those that each view's kernels read."""
+        D, is_number, span = X.shape[1], ~coding.is_indicator, np.ptp(X, axis=0)
+        low, center, high = np.quantile(X, [1 / 8, 1 / 2, 7 / 8], axis=0)
+        width = np.where(high - low > 1e-6 * span, (high - low) / 2, np.where(span > 0, span, 1))
+        warped = np.arcsinh(plain := (X - center) / width)
+
+        count = min(RAMPS, 2 ** int(np.log2(TOTAL_RAMPS / max(1, is_number.sum()) + 1)))
+        knots = np.quantile(X, np.linspace(0, 1, count + 1), axis=0).T
+        is_ramp = (np.diff(knots) > 1e-6 * span[:, None]) & is_number[:, None]
+        is_ramp &= is_ramp.sum(axis=1, keepdims=True) > 1
+        source = np.nonzero(is_ramp)[0]
+        ramps = ((X[:, source] - knots[:, :-1][is_ramp]) / np.diff(knots)[is_ramp]).clip(0, 1)
+
+        table = np.hstack([warped, warped if warps_trend else plain, ramps])
+        mean, deviations = moments(table, np.ones(len(X)))
+        ranges = np.ptp(table, axis=0)
+        sizes = np.maximum(deviations, ranges / _WIDEST_RANGE)
+        sizes[: 2 * D] = np.where(np.tile(is_number, 2), sizes[: 2 * D], ranges[: 2 * D] / 2)
+        sizes[2 * D :] = np.bincount(source, deviations[2 * D :] ** 2, D)[source] ** 0.5
+        table = (table - mean) * (factors := reciprocal(sizes))
+        labels = coding.source[np.r_[:D, :D, source]]
+
+        def some(columns: np.ndarray) -> ColumnSet:
+            variance = np.sum((deviations[columns] * factors[columns]) ** 2)
+            return ColumnSet(columns.tolist(), labels[columns].tolist(), variance)
+
+        axes, sets, blocks, start = [], [], [table], len(mean)
+        for view in views:
+            varies = is_number[view] & (span[view] > 0)
+            found = _whitening_axes(table[:, view[varies]])
+            axes.append(np.zeros((len(view), count := found.shape[1])))
+            axes[-1][varies] = found
+            blocks.append(table[:, view] @ axes[-1])
+            components = ColumnSet(range(start, start := start + count), range(-count, 0), count)
+            own = 2 * D + np.flatnonzero(np.isin(source, view))
+            sets.append(ViewColumns([some(view), components], [some(D + view), some(own)]))
+        learned = cls(center, width, knots, is_ramp, warps_trend, mean, factors, axes)
+        return learned, padding.with_zero_columns(np.hstack(blocks)), sets
+
+    def expression(self, v: int, view: np.ndarray, mixture: Kernel, scales: Any) -> Kernel:
+        """View v's kernel on its own columns, from the scales of the table's, which are padded."""
+        D, d, every, axes = len(self.center), len(view), slice(None), self.axes[v]
+        center, width, factors = self.center[view], self.width[view], self.factors[view]
+        smooth = mixture.on(every, np.r_[scales[0][:d] * factors, scales[0][d : d + axes.shape[1]]])
+        if axes.size:
+            smooth = Projected(smooth, factors[:, None] * axes, append=True)
+        trend, mean = (
+            Linear().on(every, scales[1][:d] * self.factors[D + view]),
+            self.mean[D + view],
+        )
+        terms: list[Kernel] = [ArcsinhWarp(smooth, center, width)]
+        if self.warps_trend:
+            terms.append(ArcsinhWarp(Standardized(trend, mean), center, width))
+        else:
+            terms.append(Standardized(trend, center + mean * width, width))
+        if len(curved := np.flatnonzero(self.is_ramp[view].any(axis=1))):
+            is_ramp = self.is_ramp[view[curved]]
+            own = 2 * D + np.flatnonzero(np.isin(np.nonzero(self.is_ramp)[0], view))
+            heights, means = np.zeros((2, *is_ramp.shape))
+            heights[is_ramp] = scales[2][: len(own)] * self.factors[own]
+            means[is_ramp] = self.mean[own]
+            terms.append(Ramps(Linear(), self.knots[view[curved]], heights, means).on(curved))
+        return Sum(tuple(terms))
+
+
+def choose_default(
+    data: Blocks,
+    coding: Coding,
+    header: Header,
+    columns: Views,
+    classifies: bool,
+    warps_trend: bool,
+    report: Callable[[], Any],
+) -> DefaultKernel:
+    """For the coded rows `data.X`, whose views have these `columns`."""
+    views, dtype = list(map(np.unique, columns)), data.y.dtype
+    transforms, table, sets = _Transforms.learn(data.X, coding, views, warps_trend)
+    deviation = _DEVIATION_FOR_CLASSES if classifies else _DEVIATION
+    parameters = kernel_parameters.relevances(sets, deviation, dtype, padding.round_width)
+    blocks = data._replace(X=table.astype(dtype)).split(len(views), padding.round_size)
+    choice = jax.tree.map(np.array, KernelSearch(blocks, parameters).run(report=report))
+    found = kernel_parameters.by_view(choice.stacks, [stack.view for stack in choice.stacks])
+    kernels, rates = [], np.zeros(header.width)
+    for v, (view, own, factor) in enumerate(zip(views, found, choice.factors, strict=True)):
+        mixture, scales = kernel_parameters.mixture_and_scales(own, factor)
+        rates[view] += (factor > 0) * scales[0][: len(view)] ** 2
+        kernel = transforms.expression(v, view, mixture, scales).on(view)
+        kernels.append(kernel._cast(np.float64)._resolve(header))
+    return DefaultKernel(kernels, choice.weights, float(choice.gamma), rates, header)
