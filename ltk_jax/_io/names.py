@@ -363,6 +363,7 @@ SCHEMAS: dict[str, Schema] = {
     "Residuals": Schema(
         "_selection.intervals.Residuals",
         "values weight is_count usual_variance curves log_scales degrees_of_freedom unexplained",
+        "least_variance",
     ),
     "NoiseCurve": Schema("_selection.noise.NoiseCurve", "which knots coef level task_sizes"),
     "Imputations": Schema("_selection.missing.Imputations", "columns draws"),

@@ -53,6 +53,7 @@ class Residuals:
         log_scales: Where the noise varies, its logarithm at those rows, (n, k) or (n, 1).
         degrees_of_freedom: What few groups leave of them.
         unexplained: The relative variance of y itself, in the mean over the outputs.
+        least_variance: For a new group, the median at those rows: being near others is no help.
     """
 
     values: np.ndarray
@@ -63,6 +64,7 @@ class Residuals:
     log_scales: np.ndarray | None = None
     degrees_of_freedom: float = np.inf
     unexplained: float = 0.0
+    least_variance: float = 0.0
 
     @classmethod
     def fit(
@@ -76,7 +78,8 @@ class Residuals:
         is_count: bool,
     ) -> Self:
         """`mean` and y are (n, k). The weights sum to their Kish count."""
-        even = cls(y, weight, is_count, float(variance.max()))
+        least = 0.0 if groups is None else float(np.median(variance))
+        even = cls(y, weight, is_count, float(variance.max()), least_variance=least)
         scales, log_scales = even._scales(rows, mean, variance)
         values = ((y - mean) / scales).astype(y.dtype)
         sizes = np.abs(values)
@@ -94,7 +97,8 @@ class Residuals:
         spreads = (y - level) ** 2 / (np.maximum(level, 1e-30) if is_count else 1), values**2
         total, noise = (np.average(x, 0, weight) for x in spreads)
         unexplained = float(np.mean(total * reciprocal(noise)))
-        return cls(values, weight, is_count, even.usual_variance, curves, varying, dof, unexplained)
+        usual = even.usual_variance
+        return cls(values, weight, is_count, usual, curves, varying, dof, unexplained, least)
 
     def stretched(self, variance: np.ndarray, prior: Callable[[], float]) -> np.ndarray:
         """So that far from all rows the model is at least as unsure as a constant would be.
@@ -111,7 +115,8 @@ class Residuals:
         pairs = zip(self.curves, mean.T, strict=False)
         logs = np.transpose([curve(rows, x) if curve else 0 * x for curve, x in pairs])
         base = np.maximum(mean, 1e-30) if self.is_count else 1
-        usual = np.minimum(variance := variance[:, None], self.usual_variance)
+        variance = np.maximum(variance[:, None], self.least_variance)
+        usual = np.minimum(variance, self.usual_variance)
         scales = np.sqrt(base * (np.exp(2 * logs) * (1 + usual) + variance - usual))
         return scales, logs + np.log(base) / 2
 

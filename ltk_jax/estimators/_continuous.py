@@ -145,7 +145,7 @@ class _Continuous(KernelEstimator):
                 self._coding_.rescaling_times(training.X, training.weight) if is_named else 1.0
             )
         self._column_factors_ = factors
-        self.family_ = self._family(self._penalised(training.X[training.weight > 0]))
+        self.family_ = self._family(self._penalised(training.X[holdout.weight > 0]))
         self._require_memory(training, self.family_)
         return Prepared(self._pose, SAMPLE_ROWS // 2)
 
