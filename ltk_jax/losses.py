@@ -1,7 +1,7 @@
-"""The eight losses L(y, z), where z is the prediction and r = y - z.
+"""The losses L(y, z), where z is the prediction and r = y - z.
 
-Each is called as `loss(y, z)`, elementwise, and is a pytree, so its parameters can be batched
-and differentiated.
+Each but `Cox` is called as `loss(y, z)`, elementwise. All are pytrees, so their parameters can
+be batched and differentiated.
 
 >>> import ltk_jax as ltk
 >>> float(ltk.losses.Huber(1.0)(3.0, 0.0))
@@ -9,6 +9,7 @@ and differentiated.
 """
 
 import abc
+from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, Self, dataclass_transform
 
 import jax
@@ -16,10 +17,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import xlog1py, xlogy
 
-from ltk_jax._base.inputs import Faults
-from ltk_jax._base.pytrees import pytree
+from ltk_jax._base.compiling import compiled
+from ltk_jax._base.inputs import Faults, not_finite
+from ltk_jax._base.pytrees import pytree, static
+from ltk_jax._numerics.risk_sets import RiskSets
 
 __all__ = [
+    "Cox",
     "EpsilonInsensitive",
     "Hinge",
     "Huber",
@@ -28,6 +32,7 @@ __all__ = [
     "Pieces",
     "Poisson",
     "Quantile",
+    "Smooth",
     "Square",
     "SquaredHinge",
 ]
@@ -49,7 +54,7 @@ class Pieces(NamedTuple):
     upper: Any
 
 
-@dataclass_transform(frozen_default=True)
+@dataclass_transform(frozen_default=True, field_specifiers=(static,))
 class Loss(abc.ABC):
     """A convex loss whose least value is 0. Subclass it to add one, which every fit then takes.
 
@@ -330,3 +335,100 @@ class SquaredHinge(Loss):
 
     def conjugate(self, y: jax.Array, t: jax.Array) -> jax.Array:
         return t**2 / 4
+
+
+_TAKERS = "It is for fit_kernel, fit_mkl, fit_structured_mkl, fit_sparse and max_gamma only."
+
+
+class _WithoutConjugate(Loss):
+    """A smooth loss that is fitted by Newton steps, and certified by its own slope."""
+
+    @property
+    def has_kinks(self) -> bool:
+        return False
+
+    def pieces(self, y: jax.Array) -> Pieces:
+        raise ValueError(
+            f"This function needs a conjugate, and the {type(self).__name__} loss has none in "
+            f"closed form. {_TAKERS}"
+        )
+
+
+class Cox(_WithoutConjugate):
+    """Cox's negative log partial likelihood, with Breslow's rule for ties. z is the log risk.
+
+    y is (m, 2): the time, and then 1 for an event or 0 if the row was censored. The summed loss is
+
+        Q(z) = sum over events i of w_i (log sum over t_j >= t_i of w_j exp(z_j) - z_i).
+
+    A call gives each row's term, (m,), in time m log m. A constant in z changes nothing, so a fit's
+    intercept is 0. Its gap is relative to the objective less Q's least value, which with no ties
+    and no weights is 0.
+
+    >>> import ltk_jax as ltk
+    >>> y = [[1.0, 1], [2.0, 0], [3.0, 1], [4.0, 1]]
+    >>> [round(term, 2) for term in Cox()(y, [0.0] * 4).tolist()]
+    [1.39, 0.0, 0.69, 0.0]
+    >>> ltk.fit_sparse([[2], [0], [1], [0]], y, 1.0, loss=Cox()).coef.round(2).tolist()
+    [0.69]
+    """
+
+    def __call__(self, y: Any, z: Any, sample_weight: Any = None) -> jax.Array:
+        y, z = jnp.asarray(y), jnp.asarray(z) * 1.0
+        if z.ndim != 1 or y.shape != (len(z), 2):
+            raise ValueError(
+                f"The Cox loss takes y (m, 2) and z (m,), not {y.shape} and {z.shape}. {_TAKERS}"
+            )
+        weight = jnp.ones_like(z) if sample_weight is None else jnp.asarray(sample_weight, z.dtype)
+        return _partial_likelihood(y, z, weight)
+
+    @staticmethod
+    def _target_faults(y: Any, counted: Any) -> Faults:
+        """For y (m, 2), among the rows in a mask (m,)."""
+        time, event = y[:, 0] * counted, y[:, 1] * counted
+        is_time_binary, is_event_binary = (((x == 0) | (x == 1)).all() for x in (time, event))
+        return Faults(
+            {
+                "y contains NaN or infinity. Drop those rows, or fill them.": not_finite(y),
+                "y's columns seem to be swapped. The time comes first, and then the event.": (
+                    is_time_binary & ~is_event_binary
+                ),
+                "y's second column must be 1 for an event, or 0 if censored.": ~is_event_binary,
+                "y has a negative time. Measure each from the start of follow-up.": (
+                    time < 0
+                ).any(),
+                "y has no event: every row of some weight is censored. An event is marked by 1.": (
+                    (event == 0).all()
+                ),
+            }
+        )
+
+
+@compiled()
+def _partial_likelihood(y: jax.Array, z: jax.Array, weight: jax.Array) -> jax.Array:
+    return jnp.where(y[:, 1] == 1, RiskSets.of(y[:, 0] * 1.0).log_odds(z, weight), 0)
+
+
+class Smooth(_WithoutConjugate):
+    """Any smooth convex loss, from its value `f(y, z)` for one number y and one prediction z.
+
+    f is written with `jax.numpy`, is finite at z = 0 and bounded below, and closes over no traced
+    value. Each new function compiles anew. A fit's gap is relative to the objective less the sum of
+    f's least values.
+
+    >>> import ltk_jax as ltk
+    >>> gamma_loss = Smooth(lambda y, z: y * jnp.exp(-z) + z)
+    >>> fit = ltk.fit_kernel([[0] * 3] * 3, [1, 2, 9], 1.0, loss=gamma_loss, fit_intercept=True)
+    >>> round(float(jnp.exp(fit.intercept)), 3)
+    4.0
+    """
+
+    f: Callable[[Any, Any], Any] = static()
+
+    def __post_init__(self) -> None:
+        if not callable(self.f):
+            raise ValueError(f"Smooth takes a function f(y, z), not {self.f!r}.")
+
+    def __call__(self, y: Any, z: Any) -> jax.Array:
+        y, z = jnp.asarray(y) * 1.0, jnp.asarray(z) * 1.0
+        return jnp.vectorize(self.f)(y, z).astype(jnp.result_type(y, z))

@@ -1,6 +1,6 @@
 """Random small problems for every fit, each judged without the library's help.
 
-    python tests/stress.py [--programs 88] [--each 25] [--seed 0]
+    python tests/stress.py [--programs 88] [--each 25] [--seed 0] [--variant cox]
 
 A program is a choice of what needs compiling: the fit, its options and the precision. Each
 then meets `--each` problems, which differ in data, gamma, units, origins and weights. The exit
@@ -22,6 +22,7 @@ import mkl_reference
 import numpy as np
 import scipy.sparse
 import sparse_reference
+import survival_reference
 import task_reference
 from constraint_cases import make_cases
 from mkl_hard_cases import KINDS, hard_problem
@@ -31,6 +32,12 @@ from scipy.optimize import minimize_scalar
 import ltk_jax as ltk
 
 EVERY_LOSS = LOSSES | MORE_LOSSES
+# These are fitted as `Smooth` losses, known only by their values, and judged as themselves.
+BY_VALUE = {
+    name: ltk.losses.Smooth(EVERY_LOSS[name].__call__)
+    for name in ("square", "huber", "logistic", "squared_hinge", "poisson")
+}
+COX = ltk.losses.Cox()
 TOL = {np.float64: 1e-6, np.float32: 1e-3}
 
 
@@ -42,6 +49,7 @@ class Setting(NamedTuple):
     fit_intercept: bool
     dtype: type
     covariates: bool = False
+    variant: str = "plain"
 
     def choose(self, options):
         return list(options)[self.index % len(options)]
@@ -64,7 +72,10 @@ class Draw:
         extreme = rng.choice(["features", "y", "neither"])
         spread = reach if extreme == "features" else 9
         self.unit = 2.0 ** rng.integers(-spread, spread)
-        regresses = self.loss.of_residual
+        self.fitted_loss, self.least = None, 0
+        if setting.variant in ("cox", "smooth"):
+            self.fitted_loss = BY_VALUE.get(setting.loss) if setting.variant == "smooth" else COX
+        regresses = self.loss.of_residual and self.fitted_loss is None
         self.y_unit = 2.0 ** (rng.integers(-reach, reach) * (regresses and extreme == "y"))
         sizes = [0, 2000, 2**18, 1e6 if self.dtype == np.float32 else 1.7e9]
         self.offset, y_offset = rng.choice(sizes, 2) * setting.fit_intercept
@@ -109,22 +120,28 @@ class Draw:
         gamma = self.gamma * self.factor * (self.unit / unit) ** (1 if priced else 2)
         options = self.options | {"sample_weight": weight}
         given = options | {"loss": loss.in_units_of(1 / unit)}
+        given["loss"] = self.fitted_loss or given["loss"]
         if self.has_covariates:
             both = self.covariates(weight, min(self.offset, 2**18) * may_shift)
             options["covariates"], given["covariates"] = both
+        if self.fitted_loss is COX:
+            y = survival_reference.survival_times(y, self.rng, self.rng.choice([0, 0.3, 0.8]))
+            y[weight.argmax(), 1], options["loss"] = 1, COX
+            self.least = survival_reference.least_value(y, weight)
+            return y, options, self.filled(y, (weight == 0)[:, None]), gamma, given
         return moved - self.y_offset, options, self.filled(unit * moved, weight == 0), gamma, given
 
     def against(self, result, optimum):
         """The relative distance to CVXPY's optimum, whose error below `least` is absolute."""
         objective, least = (
             float(result.objective) / self.factor,
-            1 if self.loss.log_link else 1e-3,
+            1 if self.loss.log_link or self.fitted_loss is COX else 1e-3,
         )
 
         def distance():
             with warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always")
-                found = abs(objective - optimum()) / max(objective, least)
+                found = abs(objective - optimum()) / max(objective - self.least, least)
             if found > TOL[self.dtype] and any("inaccurate" in str(x.message) for x in caught):
                 raise cp.SolverError("CVXPY disagrees, but doubts its own answer.")
             return found
@@ -161,6 +178,9 @@ def stored(setting, draw):
     grams, given = draw.stack(grams, weight)
     y, options, *arguments, more = draw.targets(y, weight)
     result = ltk.fit_mkl(given, *arguments, p=p, **more)
+    if draw.fitted_loss is COX:
+        optimum = partial(survival_reference.kernel_optimum, None, p, grams, y, draw.gamma)
+        return result, draw.against(result, partial(optimum, **options))
     return result, partial(draw.true_gap, result, grams, y, p=p, **options)
 
 
@@ -194,7 +214,9 @@ def constrained(setting, draw):
     y, options, *arguments, more = draw.targets(y, weight, priced=p != 1, may_shift=True)
     fit = partial(ltk.fit_mkl, p=1) if p == 1 else ltk.fit_structured_mkl
     result = fit(given, *arguments, constraint=case.constraint, **more)
-    optimum = partial(mkl_reference.constrained_optimum, case, p, grams, y, draw.gamma, **options)
+    judge = mkl_reference.constrained_optimum
+    judge = survival_reference.kernel_optimum if draw.fitted_loss is COX else judge
+    optimum = partial(judge, case, p, grams, y, draw.gamma, **options)
     return result, draw.against(result, optimum)
 
 
@@ -222,10 +244,17 @@ def sparse(setting, draw):
     if extras[2]:
         options["ridge"] = draw.rounded(10 ** draw.rng.uniform(-4, 2))
         more["ridge"] = options["ridge"] * draw.factor * (draw.unit / draw.y_unit) ** 2
+    is_new = setting.variant != "plain"
+    if setting.variant == "positive" or (is_new and setting.index % 3 == 0):
+        options["positive"] = more["positive"] = True
     given = scipy.sparse.csr_array(given) if extras[0] else given
     result = ltk.fit_sparse(given, *arguments, case.constraint, squared=squared, **more)
-    optimum = partial(sparse_reference.optimum, X, y, draw.gamma, case, squared, **options)
-    return result, draw.against(result, lambda: optimum()[0])
+
+    def optimum():
+        assert "positive" not in options or np.min(result.coef) >= 0
+        return survival_reference.sparse_optimum(X, y, draw.gamma, case, squared, **options)
+
+    return result, draw.against(result, optimum)
 
 
 def per_target(setting, draw):
@@ -285,16 +314,24 @@ FITS = (
     sparse,
     per_target,
 )
+PROGRAMS = (
+    *((fit, "plain") for fit in FITS),
+    *((sparse, variant) for variant in ("positive", "cox", "smooth", "positive")),
+    *((fit, variant) for fit in (stored, constrained) for variant in ("cox", "smooth")),
+)
 
 
-def run(programs, each, seed):
+def run(programs, each, seed, variant=()):
     """Counts of each outcome by fit and precision, and a line for each problem worth a look."""
     rng, tallies, notes = np.random.default_rng(seed), collections.defaultdict(list), []
     turns = collections.Counter()
+    chosen = [x for x in PROGRAMS if not variant or x[1] in variant]
     for number in range(programs):
-        fit, dtype = FITS[number % len(FITS)], np.float32 if number % 2 else np.float64
-        loss, (intercept, covariates) = str(rng.choice(list(EVERY_LOSS))), rng.random(2) < 0.5
-        setting = Setting(seed + turns[fit], loss, bool(intercept), dtype, bool(covariates))
+        (rounds, place), losses = divmod(number, len(chosen)), EVERY_LOSS
+        (fit, kind), dtype = chosen[place], np.float32 if (rounds + place) % 2 else np.float64
+        losses = {"smooth": BY_VALUE, "cox": ["square"]}.get(kind, losses)
+        loss, (intercept, covariates) = str(rng.choice(list(losses))), rng.random(2) < 0.5
+        setting = Setting(seed + turns[fit], loss, bool(intercept), dtype, bool(covariates), kind)
         turns[fit] += 1
         for turn in range(each):
             draw = Draw(setting, np.random.default_rng([seed, number, turn]))
@@ -309,7 +346,7 @@ def run(programs, each, seed):
                     outcome = "unjudged"
                 except AssertionError:  # The result's arrays are not feasible.
                     outcome = "wrong"
-            tallies[f"{fit.__name__}, {dtype.__name__}"].append(outcome)
+            tallies[f"{fit.__name__}, {kind}, {dtype.__name__}"].append(outcome)
             if outcome != "right":
                 status = ltk.Status(int(result.status)).name
                 facts = f"gamma {draw.gamma:.0e}, {status}, gap {float(result.gap):.0e}"
@@ -322,6 +359,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     for name, default in (("programs", 88), ("each", 25), ("seed", 0)):
         parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_argument("--variant", nargs="*", choices=sorted({kind for _, kind in PROGRAMS}))
     jax.config.update("jax_enable_x64", True)
     warnings.simplefilter("ignore")
     counts, notes = run(**vars(parser.parse_args()))

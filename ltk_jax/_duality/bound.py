@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from ltk_jax._base.arrays import divide, root
 from ltk_jax._base.inputs import Faults, any_fault
 from ltk_jax._duality.risk import Risk
+from ltk_jax._duality.smooth import SmoothRisk
 
 
 class Status(enum.IntEnum):
@@ -29,6 +30,8 @@ def lower_bound(risk: Risk, dual: jax.Array, support: Any) -> jax.Array:
 
     `support` is the kernel set's answer: at least its largest a'Ka / (4 gamma), net of any price.
     """
+    if isinstance(risk, SmoothRisk):
+        return risk.dual_value(dual) - support
     t = risk.split(dual)
     linear, conjugate = t * risk.pieces.gain, risk.loss.conjugate(risk.y, t)
     rounding = 4 * jnp.finfo(dual.dtype).eps * (jnp.abs(linear) + jnp.abs(conjugate))

@@ -62,6 +62,15 @@ def as_covariates(covariates: Any, weight: Any, dtype: Any, centred: bool) -> Co
     return Covariates(cast(table, "covariates", dtype), np.zeros(table.shape[1], dtype), rounding)
 
 
+def without_level(basis: jax.Array, change: BasisChange) -> tuple[jax.Array, BasisChange]:
+    """From a basis with a constant, for a loss that ignores one: the intercept is always 0."""
+    others = jnp.arange(basis.shape[1]) > 0
+    to_caller, to_basis = (
+        others[:, None] * x * others for x in (change.to_caller, change.to_basis)
+    )
+    return basis * others, BasisChange(0 * change.origin, to_caller, to_basis)
+
+
 def orthonormal_basis(
     given: Covariates, weight: jax.Array, fit_intercept: bool, fill_ratio: float
 ) -> tuple[jax.Array, BasisChange]:

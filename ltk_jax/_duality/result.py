@@ -31,6 +31,7 @@ class Result:
         lower_bound: The bound on the optimum that `dual_coef` proves, less a rounding allowance.
         gap: (objective - lower_bound) / max(objective, floor), where the floor is machine
             epsilon times the loss of predicting 0, once y has been centred for an intercept.
+            Under `Cox` and `Smooth`, the loss's least value is first taken from the objective.
         certified: Whether the bound holds over the whole kernel set.
         converged: Whether `gap` reached `tol`.
         status: A `Status`, as an integer array.

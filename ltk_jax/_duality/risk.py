@@ -5,7 +5,7 @@ lower bound on min E(K) is `dual_value(a)` less the largest a'Ka / (4 gamma) ove
 """
 
 import dataclasses
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -13,10 +13,10 @@ import numpy as np
 from jax import lax
 
 from ltk_jax._base.arrays import divide, namespace
-from ltk_jax._base.inputs import Faults, cast, cast_leaves, not_finite
+from ltk_jax._base.inputs import Faults, _as_real, cast, cast_leaves, not_finite
 from ltk_jax._base.pytrees import pytree, static
 from ltk_jax._numerics import linalg
-from ltk_jax.losses import Loss, Pieces, Square
+from ltk_jax.losses import Cox, Loss, Pieces, Square
 
 # Near the optimum one projection balances a dual variable. The others serve one that is far off.
 _PROJECTIONS = 6
@@ -39,6 +39,20 @@ class Risk:
     @property
     def has_unpenalised(self) -> bool:
         return self.fit_intercept or self.basis is not None
+
+    @property
+    def ignores_origins(self) -> bool:
+        """Whether a constant added to a column leaves the optimum as it is."""
+        return self.fit_intercept
+
+    @property
+    def stand_in(self) -> "Risk":
+        """One of the same shapes that has `pieces`. If this has none, its value is zero."""
+        return self
+
+    def about(self, z: jax.Array) -> Self:
+        """For a bound from the slope near z. Only a loss with no conjugate needs to know z."""
+        return self
 
     def unpenalised(self, intercept: jax.Array) -> jax.Array:
         """What the intercept adds to the predictions."""
@@ -191,6 +205,8 @@ def make_risk(
     loss = cast_leaves(loss, "The loss's parameter", dtype)
     if any(np.ndim(parameter) for parameter in vars(loss).values()):
         raise ValueError("The loss's parameter must be one number. For several, use jax.vmap.")
+    if isinstance(loss, Cox):
+        y = survival_targets(y, n_rows)[:, 1]
     try:
         y = cast(y, "y", dtype)
     except ValueError as error:
@@ -209,3 +225,16 @@ def make_risk(
         raise ValueError(f"sample_weight must have shape ({n_rows},), but has {weight.shape}.")
     risk = Risk(loss, y.reshape(n_rows, -1), weight.reshape(-1, 1), bool(fit_intercept))
     return risk, y.shape[1:]
+
+
+def survival_targets(y: Any, n_rows: int) -> Any:
+    """Only the order of the times counts, so large ones become ranks, which no dtype rounds."""
+    if (y := _as_real(y, "y")).shape != (n_rows, 2):
+        raise ValueError(
+            f"For the Cox loss y must have shape ({n_rows}, 2): each row's time, and then 1 for an "
+            f"event or 0 if censored. It has shape {y.shape}."
+        )
+    if not isinstance(y, np.ndarray):
+        return y
+    time, ranks = y[:, 0], np.unique(y[:, 0], return_inverse=True)[1]
+    return np.column_stack([np.where((time > 1) & (time < np.inf), 2 + ranks, time), y[:, 1]])

@@ -13,8 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from ltk_jax._base.arrays import constant, namespace, power_of_two, shares_of
-from ltk_jax._base.compiling import on_host_if_known
-from ltk_jax._base.inputs import Faults, as_shifted, cast_leaves, cast_scalar, not_finite
+from ltk_jax._base.compiling import compiled, on_host_if_known
+from ltk_jax._base.inputs import Faults, as_shifted, cast, cast_leaves, cast_scalar, not_finite
 from ltk_jax._base.pytrees import pytree, static
 from ltk_jax._duality.arguments import gamma_faults
 from ltk_jax._duality.covariates import (
@@ -23,9 +23,11 @@ from ltk_jax._duality.covariates import (
     Covariates,
     as_covariates,
     orthonormal_basis,
+    without_level,
 )
-from ltk_jax._duality.risk import Risk, make_risk
-from ltk_jax.losses import Loss
+from ltk_jax._duality.risk import Risk, make_risk, survival_targets
+from ltk_jax._duality.smooth import cox_risk, smooth_risk
+from ltk_jax.losses import Cox, Loss, _WithoutConjugate
 
 # In a row of no weight, an entry this many times beyond all that count is taken for a fill value.
 # Nearer ones stay, so that the derivative in that row's weight is its true influence.
@@ -53,6 +55,7 @@ class Units:
     features: jax.Array
     priced: bool = static()
     covariates: BasisChange | None = None
+    least: jax.Array | None = None  # what has been taken from the loss, in the caller's units
 
     @property
     def norm(self) -> jax.Array:
@@ -69,7 +72,8 @@ class Units:
         return self.norm if self.priced else namespace(self.y).ones_like(self.y)
 
     def objective(self, value: jax.Array) -> jax.Array:
-        return value * self.slope * self.y
+        value = value * self.slope * self.y
+        return value if self.least is None else value + self.least
 
     def intercept(self, value: jax.Array) -> jax.Array:
         return value * self.y + self.origin
@@ -145,6 +149,9 @@ def standard_form(
     covariates: Any = None,
 ) -> tuple[Standard, tuple[int, ...]]:
     """What a fit's arguments describe, and the shape of y's outputs: () or (k,)."""
+    survival = None
+    if isinstance(loss, Cox):  # It ignores a constant, so covariates are centred as if for one.
+        survival, fit_intercept = cast(survival_targets(y, n_rows), "y", dtype), True
     risk, outputs = make_risk(y, n_rows, dtype, loss, sample_weight, fit_intercept)
     origin = np.zeros(risk.y.shape[1], dtype)
     if risk.absorbs_offsets:
@@ -153,7 +160,23 @@ def standard_form(
         risk = dataclasses.replace(risk, y=y.reshape(n_rows, -1))
     gamma = cast_scalar(gamma, "gamma", dtype)
     covariates = as_covariates(covariates, risk.weight, dtype, risk.fit_intercept)
-    return standardise(risk, origin, gamma, covariates, priced=priced), outputs
+    standard = standardise(risk, origin, gamma, covariates, priced=priced)
+    if isinstance(loss, _WithoutConjugate):
+        standard = _above_its_least(standard, survival)
+    return standard, outputs
+
+
+@compiled()
+def _above_its_least(standard: Standard, survival: jax.Array | None) -> Standard:
+    """For a loss with no conjugate, whose bound needs a least value of 0. `survival` is Cox's y."""
+    risk, gamma, units, faults = standard
+    if survival is not None and risk.basis is not None and units.covariates is not None:
+        basis, change = without_level(risk.basis, units.covariates)
+        risk = dataclasses.replace(risk, basis=basis)
+        units = dataclasses.replace(units, covariates=change)
+    risk, more = smooth_risk(risk) if survival is None else cox_risk(risk, survival)
+    units = dataclasses.replace(units, least=risk.offset(units.slope))
+    return Standard(risk, gamma, units, faults | more)
 
 
 @on_host_if_known("priced")

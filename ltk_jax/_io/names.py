@@ -144,6 +144,7 @@ _SPARSE = (
     *_ESTIMATOR,
     "constraint squared groups unpenalized ridge coef_ coef_names_",
     Field("groups_", "_groups_"),
+    Field("positive", "positive", False),
     *_SCALE,
 )
 _LINEAR = "coef intercept changes leverage"
@@ -210,6 +211,8 @@ SCHEMAS: dict[str, Schema] = {
     "Quantile": Schema("losses.Quantile", "level"),
     "Poisson": Schema("losses.Poisson"),
     "Logistic": Schema("losses.Logistic"),
+    "Cox": Schema("losses.Cox"),
+    "Smooth": Schema("losses.Smooth", "f"),
     "Hinge": Schema("losses.Hinge"),
     "SquaredHinge": Schema("losses.SquaredHinge"),
     # Constraints

@@ -10,8 +10,8 @@ from ltk_jax._mkl.arguments import (
     as_single_kernel,
     kernel_arguments,
 )
-from ltk_jax._mkl.program import run
 from ltk_jax._mkl.results import KernelResult, MKLResult
+from ltk_jax._mkl.smooth_program import run
 from ltk_jax.constraints import Constraint
 from ltk_jax.losses import Loss, Square
 
@@ -81,7 +81,7 @@ def fit_mkl(
     Args:
         grams: The kernels, each symmetric and positive semidefinite, (n, m, m), or one of
             `ltk_jax.operators`. Their dtype is the computation's.
-        y: The targets, (m,), or (m, k) for outputs that share the weights.
+        y: The targets, (m,), or (m, k) for outputs that share the weights. For `Cox`, (m, 2).
         gamma: The penalty's strength, positive.
         p: At least 1. At 1 few kernels are kept; at `inf` every weight is as near 1 as
             Lambda allows. None drops the ball, and needs a bounded Lambda.

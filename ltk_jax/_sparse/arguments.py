@@ -45,12 +45,10 @@ class Statistics(NamedTuple):
     squares: jax.Array
 
 
-@compiled("fit_intercept")
-def _statistics(
-    X: Matrix, weight: jax.Array, parts: Parts | None, fit_intercept: bool
-) -> Statistics:
+@compiled("centres")
+def _statistics(X: Matrix, weight: jax.Array, parts: Parts | None, centres: bool) -> Statistics:
     weight = lax.stop_gradient(weight)
-    centre = lax.stop_gradient(X).mean(weight) if fit_intercept else None
+    centre = lax.stop_gradient(X).mean(weight) if centres else None
     centred = None if centre is None else X.less(centre)
     X, parts = lax.stop_gradient((centred or X, parts))
     sizes = X.row_sizes()
@@ -73,6 +71,7 @@ class SparseArguments:
     parts: Parts | None
     ridge: jax.Array | None
     outputs: tuple[int, ...] = static()
+    positive: bool = static()
     known: Statistics | None = None
 
     @property
@@ -86,7 +85,7 @@ class SparseArguments:
 
     def statistics(self) -> Statistics:
         risk = self.standard.risk
-        return self.known or _statistics(self.X, risk.weight, self.parts, risk.fit_intercept)
+        return self.known or _statistics(self.X, risk.weight, self.parts, risk.ignores_origins)
 
     def measured(self) -> "SparseArguments":
         """With its statistics, which do not depend on gamma."""
@@ -103,8 +102,9 @@ class SparseArguments:
         columns, unit = Columns.of(centred or self.X, sizes, risk.weight, self.parts)
         _, gamma, units, faults = self.standard.with_features(unit)
         ridge = None if self.ridge is None else self.ridge * (units.norm / units.slope) / unit
+        flags = not units.priced, self.positive
         problem = SparseProblem(
-            columns, squares, risk, gamma, ridge, constraint, units.weights, not units.priced
+            columns, squares, risk, gamma, ridge, constraint, units.weights, *flags
         )
         bad = faults | {_BAD_X: not_finite(sizes) | not_finite(squares)}
         bad |= constraint._faults(d, self.dtype)
@@ -123,7 +123,10 @@ def sparse_arguments(
     covariates: Any = None,
     penalty_factors: Any = None,
     ridge: Any = 0.0,
+    positive: bool = False,
 ) -> SparseArguments:
+    if not isinstance(positive, bool | np.bool_):
+        raise ValueError(f"positive must be True or False, not {positive!r}.")
     given = None if is_sparse(X) else _as_real(X, "X")
     matrix: Matrix = as_sparse(X) if given is None else DenseMatrix(as_float(given, "X"))
     if len(matrix.shape) != 2 or 0 in matrix.shape:
@@ -136,9 +139,9 @@ def sparse_arguments(
         y, m, dtype, gamma, loss, sample_weight, fit_intercept, not squared, covariates
     )
     origin: Any = np.zeros(d, dtype)
-    if fit_intercept and isinstance(matrix, SparseMatrix):
+    if standard.risk.ignores_origins and isinstance(matrix, SparseMatrix):
         matrix, origin = dataclasses.replace(matrix, origin=origin), matrix.origin
-    elif fit_intercept and given is not None and given.dtype != dtype:
+    elif standard.risk.ignores_origins and given is not None and given.dtype != dtype:
         shifted, origin = as_shifted(given, "X", dtype, counted=standard.risk.weight > 0)
         matrix = DenseMatrix(shifted)
     constraint = as_constraint(constraint, dtype)
@@ -153,4 +156,6 @@ def sparse_arguments(
     else:
         ridge = None
     standard = standard._replace(faults=screened(faults))
-    return SparseArguments(matrix, origin, standard, constraint, parts, ridge, outputs)
+    return SparseArguments(
+        matrix, origin, standard, constraint, parts, ridge, outputs, bool(positive)
+    )

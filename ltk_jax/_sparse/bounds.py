@@ -1,6 +1,7 @@
 """What the dual says with no fit: a bound on the optimum, and the gamma from which beta is 0."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -13,6 +14,8 @@ from ltk_jax._base.inputs import Faults, any_fault, not_finite, raise_first
 from ltk_jax._duality.arguments import as_dual_coef
 from ltk_jax._duality.result import SEPARATED
 from ltk_jax._duality.risk import Risk
+from ltk_jax._duality.smooth import SmoothRisk
+from ltk_jax._mkl import smooth_loss
 from ltk_jax._mkl.problem import MKLProblem
 from ltk_jax._mkl.solve import solve
 from ltk_jax._mkl.weight_set import Ball, WeightSet
@@ -49,6 +52,7 @@ def sparse_lower_bound(
     covariates: Any = None,
     penalty_factors: Any = None,
     ridge: Any = 0.0,
+    positive: bool = False,
 ) -> jax.Array:
     """The bound that c proves on the optimum of `fit_sparse` with the same arguments.
 
@@ -57,7 +61,7 @@ def sparse_lower_bound(
             loss's slope over gamma, or over 2 gamma if `squared`. To check a beta from elsewhere
             under the square loss, pass 2 (y - X beta) / gamma.
         X, y, gamma, constraint, squared, loss, sample_weight, fit_intercept: As in the fit.
-        covariates, penalty_factors, ridge: Likewise.
+        covariates, penalty_factors, ridge, positive: Likewise.
 
     Returns:
         A scalar. Under a trace, bad values give NaN.
@@ -67,7 +71,8 @@ def sparse_lower_bound(
     5.25
     """
     options = squared, loss, sample_weight, fit_intercept, covariates, penalty_factors, ridge
-    given = sparse_arguments(X, y, gamma, constraint, *options)
+    given = sparse_arguments(X, y, gamma, constraint, *options, positive)
+    loss.pieces(given.standard.risk.y)  # A loss with no conjugate says so.
     bound, faults = _checked_bound(
         given, as_dual_coef(c, given.shape[0], given.outputs, given.dtype)
     )
@@ -97,6 +102,7 @@ def max_gamma(
     covariates: Any = None,
     penalty_factors: Any = None,
     ridge: Any = 0.0,
+    positive: bool = False,
 ) -> jax.Array:
     """The smallest gamma at which `fit_sparse` gives beta = 0, for a cone.
 
@@ -106,7 +112,7 @@ def max_gamma(
 
     Args:
         X, y, constraint, loss, sample_weight, fit_intercept: As in `fit_sparse`.
-        covariates, penalty_factors: Likewise.
+        covariates, penalty_factors, positive: Likewise.
         ridge: Likewise. It has no slope at zero, and so changes nothing.
 
     Returns:
@@ -117,7 +123,7 @@ def max_gamma(
     >>> float(ltk.max_gamma(np.eye(3), [1, -7, 2], ltk.constraints.Wedge()))
     10.0
     """
-    options = loss, sample_weight, fit_intercept, covariates, penalty_factors, ridge
+    options = loss, sample_weight, fit_intercept, covariates, penalty_factors, ridge, positive
     given = dataclasses.replace(sparse_arguments(X, y, 1, constraint, False, *options), ridge=None)
     (X, shape, constraint), has_kinks = (given.X, given.shape, given.constraint), loss.has_kinks
     require_cone(constraint, shape[1], "max_gamma")
@@ -139,10 +145,10 @@ def _max_gamma(given: SparseArguments) -> tuple[jax.Array, Faults]:
     else:
         if risk.has_unpenalised:
             intercept = stationary_point(_loss_of, dense_inverse_hessian(_loss_of), intercept, risk)
-        slope = jax.grad(risk.value)(jnp.broadcast_to(risk.unpenalised(intercept), risk.y.shape))
+        slope = -jax.grad(risk.value)(jnp.broadcast_to(risk.unpenalised(intercept), risk.y.shape))
     if (separated := risk.is_separated(intercept)) is not None:
         faults[SEPARATED] = separated
-    gamma = dual_norm(problem.columns.correlate(slope), problem.constraint)
+    gamma = dual_norm(problem.admissible(problem.columns.correlate(slope)), problem.constraint)
     faults["Precision ran out: use float64."] = jnp.isnan(gamma)
     return nan_if(any_fault(faults), gamma * units.slope * units.features, given), faults
 
@@ -157,7 +163,10 @@ def _best_intercept(risk: Risk, refused: jax.Array) -> jax.Array:
         return best_constant(risk) if risk.basis is None else risk.regressed(risk.y)
     one, nothing = jnp.ones((), risk.y.dtype), ColumnKernels(jnp.zeros_like(risk.weight))
     problem = MKLProblem(nothing, risk, one, WeightSet(one, 0 * one, 1, Ball.MAX))
-    return solve(problem, *_stopping(one, refused))[0].model.intercept
+    method: Any = (
+        functools.partial(smooth_loss.solve, solve) if isinstance(risk, SmoothRisk) else solve
+    )
+    return method(problem, *_stopping(one, refused))[0].model.intercept
 
 
 def _loss_of(intercept: jax.Array, risk: Risk) -> jax.Array:
@@ -208,7 +217,7 @@ def _gentlest_slope(problem: SparseProblem, refused: jax.Array) -> jax.Array:
             squared, interior.attempt(lax.stop_gradient(squared), tol, max_iter)
         )
         slope = 2 * gamma * answer.solution.bound.coef
-        return problem.columns.correlate(slope), slope
+        return problem.admissible(problem.columns.correlate(slope)), slope
 
     steepest = lengths * root(jnp.sum(weight**2)) * jnp.ones_like(problem.risk.y[0])
     return lax.scan(improve, steepest, length=2)[1][-1]

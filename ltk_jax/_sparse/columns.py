@@ -12,12 +12,16 @@ from ltk_jax._sparse.parts import Parts
 
 @pytree
 class Columns:
-    """X * `scale`, with zeros outside the rows `kept`, (m, 1), and a column for each of `parts`."""
+    """X * `scale`, with zeros outside the rows `kept`, (m, 1), and a column for each of `parts`.
+
+    A coefficient outside any `mask`, which is shaped like beta, has a column of zeros.
+    """
 
     X: Matrix
     scale: jax.Array
     kept: jax.Array
     parts: Parts | None
+    mask: jax.Array | None = None
 
     @classmethod
     def of(
@@ -35,7 +39,12 @@ class Columns:
     def transposed(self, per_column: jax.Array) -> jax.Array:
         return per_column if self.parts is None else self.parts.transposed(per_column)
 
+    def totals(self, coef: jax.Array) -> jax.Array:
+        """For each part, a positive multiple of the coefficient that it is a term of."""
+        return self.transposed(self.joined(coef))
+
     def dense(self) -> jax.Array:
+        """Without the mask, which may differ between outputs."""
         return self.transposed(jnp.where(self.kept, self.X.dense() * self.scale, 0).T).T
 
     def take(self, chosen: jax.Array) -> "Columns":
@@ -52,7 +61,8 @@ class Columns:
 
     def correlate(self, c: jax.Array) -> jax.Array:
         """X'c."""
-        return self.transposed(self.X.correlate(jnp.where(self.kept, c, 0)) * self.scale)
+        products = self.transposed(self.X.correlate(jnp.where(self.kept, c, 0)) * self.scale)
+        return products if self.mask is None else jnp.where(self.mask, products, 0)
 
     def squares(self, row_weights: jax.Array) -> jax.Array:
         """Each column's squared norm over the rows of some weight."""

@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ltk_jax._mkl import derivatives
+from ltk_jax._duality.smooth import SmoothRisk
+from ltk_jax._mkl import derivatives, smooth_derivatives
 from ltk_jax._numerics.implicit import known_value
 from ltk_jax._sparse import blocks
 from ltk_jax._sparse.problem import Attempt, SparseProblem, require_dense
@@ -17,7 +18,10 @@ def differentiable(problem: SparseProblem, best: Attempt) -> Attempt:
     best = lax.stop_gradient(best)
     if problem.block_size < problem.n_columns or not problem.can_be_dense:
         return known_value(_on_a_block, best, (problem, best))
-    solution = derivatives.differentiable(problem.over_kernels(), best.solution)
+    if problem.positive:
+        problem = problem.masked(lax.stop_gradient(problem.columns.totals(best.coef)) > 0)
+    rule: Any = smooth_derivatives if isinstance(problem.risk, SmoothRisk) else derivatives
+    solution = rule.differentiable(problem.over_kernels(), best.solution)
     coef = known_value(lambda x: x[0].coefficients(x[1]), best.coef, (problem, solution.model))
     return best._replace(coef=coef, solution=solution)
 

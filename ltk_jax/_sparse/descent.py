@@ -92,7 +92,7 @@ class _Subproblem:
                 gradient + self.ridge_slope(coef),
                 curvature + self.ridge_curvature,
             )
-        v = coef - gradient / self.spread(curvature)
+        v = self.problem.admissible(coef - gradient / self.spread(curvature))
         constraint, squares = self.problem.constraint, self.pool(jnp.sum(v**2, axis=1))
         shift = self.problem.gamma / curvature
         if self.problem.squared:

@@ -38,6 +38,7 @@ def fit_sparse(
     covariates: Any = None,
     penalty_factors: Any = None,
     ridge: Any = 0.0,
+    positive: bool = False,
     tol: Any = None,
     max_iter: int = 200,
     init: SparseResult | None = None,
@@ -50,7 +51,7 @@ def fit_sparse(
     Args:
         X: The features, (m, d): an array, or a SciPy sparse matrix in any format. Their dtype is
             the computation's.
-        y: The targets, (m,), or (m, k) for outputs that share the weights.
+        y: The targets, (m,), or (m, k) for outputs that share the weights. For `Cox`, (m, 2).
         gamma: The penalty's strength, positive. See `max_gamma` for its useful range.
         constraint: Lambda, one of `ltk_jax.constraints`, with a coordinate for each column.
         squared: Whether the penalty is gamma Omega^2. That needs a cone, and the weights then sum
@@ -62,8 +63,10 @@ def fit_sparse(
         penalty_factors: v, positive: one for each column, or for each group of a grouped set. The
             penalty is then Omega(v * beta), and `weights` are those of v * beta.
         ridge: Adds this times ||beta||^2, which gives the elastic net.
+        positive: Whether to require beta >= 0. The intercept and a keep either sign.
         tol: The relative gap to reach: by default 1e-6 in float64 and 1e-3 in float32.
-        max_iter: The most rounds of descent and Newton steps to take, together.
+        max_iter: The most rounds of descent and Newton steps to take, together. With `positive`,
+            `Cox` or `Smooth`, the Newton steps on each subproblem count as one.
         init: An earlier result of the same size, to start from.
 
     Raises:
@@ -77,7 +80,7 @@ def fit_sparse(
     ([0.5, -3.5, 0.0], [2.5, 2.5, 0.0])
     """
     options = squared, loss, sample_weight, fit_intercept, covariates, penalty_factors, ridge
-    given = sparse_arguments(X, y, gamma, constraint, *options)
+    given = sparse_arguments(X, y, gamma, constraint, *options, positive)
     return solve(given, tol, max_iter, init)
 
 

@@ -1,13 +1,17 @@
 """The method for every set, loss and gamma: the interior point of the kernel fits."""
 
+import functools
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from ltk_jax._base.pytrees import select
-from ltk_jax._mkl import interior_point
-from ltk_jax._mkl.problem import Model
-from ltk_jax._sparse import blocks
+from ltk_jax._duality.smooth import SmoothRisk
+from ltk_jax._mkl import interior_point, smooth_loss
+from ltk_jax._mkl.problem import Model, Solution
+from ltk_jax._sparse import blocks, positive
 from ltk_jax._sparse.problem import Attempt, SparseProblem, Warm, best_constant
 
 _PATIENCE = 3  # blocks without progress that count as a stall
@@ -18,7 +22,12 @@ def attempt(
 ) -> Attempt:
     if problem.block_size < problem.n_columns:
         return _by_blocks(problem, tol, max_iter, warm)
-    found, n_iter = interior_point.solve(problem.over_kernels(), tol, max_iter, warm and warm[1])
+    if problem.positive:
+        return positive.attempt(attempt, problem, tol, max_iter, warm)
+    solve: Callable[..., tuple[Solution, jax.Array]] = interior_point.solve
+    if isinstance(problem.risk, SmoothRisk):
+        solve = functools.partial(smooth_loss.solve, solve)
+    found, n_iter = solve(problem.over_kernels(), tol, max_iter, warm and warm[1])
     if not problem.squared and problem.constraint._is_cone(problem.n_columns):
         # Just above `max_gamma`, an interior point can narrowly miss beta = 0.
         risk, (weights, c, intercept), active = problem.risk, found.model, found.active
@@ -47,7 +56,8 @@ def _by_blocks(
         found = attempt(blocks.narrowed(problem, chosen), tol / 2, max_iter - best.n_iter)
         found = blocks.widened(found, chosen, d)
         solution = found.solution
-        whole = problem.bound(problem.dual_scale * solution.bound.coef, found.coef)
+        about = problem.about(solution.fitted + risk.unpenalised(solution.model.intercept))
+        whole = about.bound(problem.dual_scale * solution.bound.coef, found.coef)
         bound = solution.bound._replace(value=whole.value, coef=whole.dual_coef)
         solution, n_iter = solution._replace(bound=bound), best.n_iter + found.n_iter
         advanced = solution.objective < best.solution.objective * (1 - tol)
@@ -58,9 +68,8 @@ def _by_blocks(
         return Attempt(found.coef, solution, n_iter, settled), rank, idle
 
     z = jnp.broadcast_to(risk.unpenalised(best_constant(risk)), risk.y.shape)
-    rank = problem.squares(problem.columns.correlate(jax.grad(risk.value)(z)))
+    rank = problem.squares(problem.admissible(-problem.columns.correlate(jax.grad(risk.value)(z))))
     rank = rank if warm is None else jnp.where(warm[1].weights > 0, jnp.inf, rank)
     coef, count = jnp.zeros((d, z.shape[1]), z.dtype), jnp.zeros_like(max_iter)
-    start = problem.over_kernels().unsolved(coef[:, 0], 0 * z, risk.zero_intercept())
-    first = Attempt(coef, start, count, jnp.asarray(False)), rank, count
+    first = Attempt(coef, problem.unsolved(), count, jnp.asarray(False)), rank, count
     return lax.while_loop(lambda state: ~state[0].settled, advance, first)[0]

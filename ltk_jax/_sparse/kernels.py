@@ -4,23 +4,56 @@ That gives it the interior-point method, which takes every set and loss at any g
 for derivatives, which serves the answers of every method.
 """
 
+import dataclasses
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
 from ltk_jax._base.arrays import root
 from ltk_jax._base.pytrees import pytree
-from ltk_jax._duality.gram import Gram
+from ltk_jax._duality.gram import Gram, Whitener
 from ltk_jax._mkl.problem import MKLProblem, Model
 from ltk_jax._mkl.weight_system import WeightSystem
 from ltk_jax._sparse.parts import Parts
 from ltk_jax.constraints import Constraint
-from ltk_jax.operators._columns import ColumnKernels
+from ltk_jax.operators._columns import ColumnKernels, FactoredGram
 
 
 def rounded_up(forms: jax.Array, column_squares: jax.Array, c: jax.Array) -> jax.Array:
     """The squared norms of X'c, with an allowance for the rounding in that product."""
     rounding = 2 * jnp.finfo(c.dtype).eps * root(column_squares * jnp.sum(c**2))
     return (root(forms) + rounding) ** 2
+
+
+@pytree
+class GramPerOutput:
+    """The `Gram` in which each output has its own R R'. `roots` is (k, m, d)."""
+
+    roots: jax.Array
+
+    def apply(self, coef: jax.Array) -> jax.Array:
+        return jnp.einsum("kmd,kd->mk", self.roots, jnp.einsum("kmd,mk->kd", self.roots, coef))
+
+    def whitener(self, h: jax.Array, jitter: jax.Array) -> Whitener:
+        each: Any = jax.vmap(lambda root, h: FactoredGram(root).whitener(h[:, None], jitter))(
+            self.roots, jnp.broadcast_to(h.T, self.roots.shape[:2])
+        )
+        scale, decomposition = each.scale[..., 0].T, each.decomposition[:, 0]
+        return dataclasses.replace(each, scale=scale, decomposition=decomposition)
+
+
+@pytree
+class MaskedColumnKernels(ColumnKernels):
+    """Each output has only the columns in its part of `mask`, (d, k)."""
+
+    mask: jax.Array
+
+    def combine(self, weights: jax.Array) -> Gram:
+        return GramPerOutput(self.X * (jnp.sqrt(weights) * self.mask.T)[:, None])
+
+    def apply(self, coef: jax.Array, live: jax.Array | None = None) -> jax.Array:
+        return jnp.where(self.mask[:, None], super().apply(coef, live), 0)
 
 
 @pytree
@@ -58,7 +91,10 @@ class ElasticNetProblem(ColumnProblem):
         return 1 / (1 + loads * (self.ridge / self.gamma))
 
     def _column_scores(self, coef: jax.Array) -> jax.Array:
-        return self.gamma * jnp.sum((coef.T @ self.members.X) ** 2, axis=0)[:, None]
+        squares = (coef.T @ self.members.X) ** 2
+        if isinstance(self.members, MaskedColumnKernels):
+            squares *= self.members.mask.T
+        return self.gamma * jnp.sum(squares, axis=0)[:, None]
 
     def column_weights(self, weights: jax.Array) -> jax.Array:
         return ColumnProblem.column_weights(self, weights) * self._damping(weights)

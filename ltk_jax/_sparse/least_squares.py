@@ -10,6 +10,7 @@ from ltk_jax._base.frozen import Frozen
 from ltk_jax._mkl.problem import ActiveSet, Model, Solution
 from ltk_jax._numerics import linalg, weighted_ridge
 from ltk_jax._numerics.weighted_ridge import Iterate, WeightedRidge
+from ltk_jax._sparse import positive
 from ltk_jax._sparse.arguments import SparseArguments
 from ltk_jax._sparse.problem import Attempt, SparseProblem, Warm, block_size
 
@@ -41,6 +42,8 @@ class _Orthogonalised:
             self.row_scale * (rows - self.absorbed(rows))
             for rows in (problem.columns.dense(), problem.risk.y)
         )
+        if problem.columns.mask is not None:
+            X *= problem.columns.mask.T
         self.basis = _principal_axes(X)
         self.leftover = y if len(X) > d else 0 * y
         for _ in range(2):  # c magnifies this part by 1 / gamma, and its rounding too.
@@ -114,6 +117,8 @@ def attempt(
     problem: SparseProblem, tol: jax.Array, max_iter: jax.Array, warm: Warm | None
 ) -> Attempt:
     """Solve by the interior-point method of `weighted_ridge`."""
+    if problem.positive:
+        return positive.attempt(attempt, problem, tol, max_iter, warm)
     rotated = _Orthogonalised(problem)
     start = warm and rotated.start(warm[1])
     end, n_iter = weighted_ridge.solve(rotated.ridge, rotated.gap, tol / 2, max_iter, start)

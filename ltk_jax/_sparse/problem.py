@@ -11,11 +11,17 @@ from ltk_jax._base.arrays import divide, root
 from ltk_jax._base.pytrees import pytree, static
 from ltk_jax._duality.bound import lower_bound, relative_gap
 from ltk_jax._duality.risk import Risk
+from ltk_jax._duality.smooth import SmoothRisk
 from ltk_jax._mkl.constrained import constrained
 from ltk_jax._mkl.problem import ActiveSet, Bound, Model, Solution
 from ltk_jax._mkl.weight_set import Ball, WeightSet
 from ltk_jax._sparse.columns import Columns
-from ltk_jax._sparse.kernels import ColumnProblem, ElasticNetProblem, rounded_up
+from ltk_jax._sparse.kernels import (
+    ColumnProblem,
+    ElasticNetProblem,
+    MaskedColumnKernels,
+    rounded_up,
+)
 from ltk_jax._sparse.matrices import DenseMatrix, Matrix
 from ltk_jax._sparse.parts import Parts
 from ltk_jax.constraints import Constraint, Orthant
@@ -68,7 +74,7 @@ class SparseProblem:
     """Minimise Q(X beta + b) + gamma Omega(beta | Lambda / unit), or gamma Omega^2 if `squared`.
 
     A `ridge` adds that times the squared norm of `columns.joined`(beta).
-    At the optimum Q's slope is -`dual_scale` c.
+    If `positive`, beta >= 0. At the optimum Q's slope is -`dual_scale` c.
     """
 
     columns: Columns
@@ -79,6 +85,7 @@ class SparseProblem:
     constraint: Constraint
     unit: jax.Array
     squared: bool = static()
+    positive: bool = static()
 
     @property
     def n_columns(self) -> int:
@@ -108,11 +115,33 @@ class SparseProblem:
         """From an array shaped like beta to its squared norm under each weight."""
         return self.constraint._pool(jnp.sum(rows**2, axis=1))
 
+    def admissible(self, rows: jax.Array) -> jax.Array:
+        """The nearest array shaped like beta that has the signs which beta may have."""
+        return jnp.maximum(rows, 0) if self.positive else rows
+
+    def masked(self, free: jax.Array) -> "SparseProblem":
+        """With the coefficients in `free` of either sign, and the others at zero."""
+        columns = dataclasses.replace(self.columns, mask=free)
+        return dataclasses.replace(self, columns=columns, positive=False)
+
+    def about(self, z: jax.Array) -> "SparseProblem":
+        """For a bound from the slope near the predictions z."""
+        return dataclasses.replace(self, risk=self.risk.about(z))
+
+    def unsolved(self) -> Solution:
+        """A start, on which any evaluation improves."""
+        kernels, zeros = self.over_kernels(), jnp.zeros_like(self.risk.y)
+        x = jnp.zeros(kernels.weight_set.size, zeros.dtype)
+        kernels = dataclasses.replace(kernels, risk=self.risk.stand_in)
+        return kernels.unsolved(x, zeros, self.risk.zero_intercept())
+
     def gap(self, solution: Solution) -> jax.Array:
         return relative_gap(solution.objective, solution.lower_bound, self.risk.null_value())
 
     def over_kernels(self) -> ColumnProblem:
         zero, kernels = jnp.zeros_like(self.gamma), ColumnKernels(self.columns.dense())
+        if self.columns.mask is not None:
+            kernels = MaskedColumnKernels(kernels.X, self.columns.mask)
         simplex = WeightSet(zero + 1, zero, self.n_columns, Ball.SUM)
         given = kernels, self.risk, self.gamma, simplex, self.constraint
         stated = ColumnProblem(*given)
@@ -137,7 +166,7 @@ class SparseProblem:
         products = self.columns.correlate(c)
         if self.ridge is not None:
             products -= jax.grad(self.ridge_term)(coef) / self.dual_scale
-        forms = self.squares(products)
+        forms = self.squares(self.admissible(products))
         highest = rounded_up(forms, constraint._pool(self.column_squares), c)
         if self.squared:
             kept, support = jnp.ones_like(self.gamma), constraint._support(highest, True)
@@ -154,6 +183,8 @@ class SparseProblem:
         penalty = self.gamma * jnp.where(solved, omega, jnp.nan) ** (1 + self.squared)
         if self.squared:  # Only order cones come this way, and they all hold the constants.
             weights = jnp.where(omega > 0, divide(weights, omega), 1 / len(weights))
+        if self.positive:  # A start that was extrapolated may lie outside.
+            penalty = jnp.where(jnp.any(coef < 0), jnp.inf, penalty)
         return self.risk.value(z) + penalty + self.ridge_term(coef), weights
 
     def solution(
@@ -172,7 +203,7 @@ class SparseProblem:
             gains = weight_set.padded(weight_set.price - scores)
             multipliers = jnp.maximum(weight_set.region.apply(gains), 0)
         active = ActiveSet.of_smooth_loss(
-            self.risk, x, slacks <= 0, multipliers, model.weights @ scores
+            self.risk.stand_in, x, slacks <= 0, multipliers, model.weights @ scores
         )
         proof, zero = Bound(bound.value, bound.dual_coef, multipliers), jnp.zeros_like(objective)
         fitted, yes = z - self.risk.unpenalised(model.intercept), jnp.asarray(True)
@@ -187,6 +218,8 @@ def best_constant(risk: Risk) -> jax.Array:
     if risk.basis is not None:
         constant = best_constant(dataclasses.replace(risk, basis=None))
         return risk.zero_intercept().at[0].set(constant)
+    if isinstance(risk, SmoothRisk):
+        return risk.best_constant()
     if risk.is_square or not risk.fit_intercept:
         return risk.regressed(risk.y)
     if risk.loss.log_link:

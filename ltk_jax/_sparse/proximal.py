@@ -118,7 +118,7 @@ def attempt(
     """Go on until `tol` is met, progress stops, or the other method would have been cheaper."""
     if warm is None:
         return from_point(problem, tol, max_iter, None)[0]
-    risk, (coef, model) = problem.risk, warm
+    risk, coef, model = problem.risk, problem.admissible(warm[0]), warm[1]
     intercept, zero = model.intercept * risk.has_unpenalised, jnp.zeros_like(risk.y)
     fitted = lax.cond(jnp.any(coef != 0), lambda: problem.columns.apply(coef), lambda: zero)
     start = Point(coef, intercept, fitted + risk.unpenalised(intercept))
@@ -154,7 +154,7 @@ def from_point(
 
     def assess(state: _Round, descent: Descent, budget: jax.Array) -> _Round:
         coef, _, z = descent.point
-        bound = problem.bound(-jax.grad(risk.value)(z), coef)
+        bound = problem.about(z).bound(-jax.grad(risk.value)(z), coef)
         objective, weights = problem.objective(coef, z)
         used, promise = weights > 0, bound.forms
         if not constraint._is_separable:

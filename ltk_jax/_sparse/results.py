@@ -89,7 +89,7 @@ def report(
         solution.objective,
         solution.lower_bound,
     )
-    if (centre := given.statistics().centre) is not None:
+    if problem.risk.fit_intercept and (centre := given.statistics().centre) is not None:
         # The barrier keeps XLA from cancelling the rounding of this sum.
         origin = lax.optimization_barrier(given.origin + centre)
         near, far = ((x @ coef).reshape(outputs) for x in (origin - given.origin - centre, origin))

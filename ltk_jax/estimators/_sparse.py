@@ -39,6 +39,7 @@ class _Sparse(Estimator):
     groups: Any = None
     unpenalized: Any = None
     ridge: float = 0.0
+    positive: bool = False
 
     _keeps_sparse: ClassVar[bool] = True
     _default_max_iter: ClassVar[int] = 200
@@ -87,6 +88,7 @@ class _Sparse(Estimator):
         X, y, kept = training.X[rows], training.y[rows], self._covariates_.others(d)
         Z, factors = self._covariates_(X), self._column_factors_[kept]
         options |= {"squared": self._flag("squared"), "covariates": Z, "ridge": self.ridge}
+        options["positive"] = self._flag("positive")
         options["penalty_factors"] = None if self.groups is None else self._groups_.factors
         if is_sparse := issparse(X):
             X = X[:, kept] @ diags_array(factors)
@@ -109,6 +111,8 @@ class _Sparse(Estimator):
 
         def as_ridge(result: Any, alpha: float, weight: np.ndarray) -> AsRidge:
             weights = np.asarray(constraint._spread(result.weights, X.shape[1]))
+            if options["positive"]:  # A weight may be positive where its column is held at zero.
+                weights = weights * np.reshape(result.coef, (len(weights), -1)).any(axis=1)
             used, intercept = np.flatnonzero(weights), options["fit_intercept"]
             columns, coef = dense(X[:, used]), result.coef[used]
             columns = columns - columns[weight.argmax()] * intercept
@@ -122,6 +126,7 @@ class _Sparse(Estimator):
         is_closed = self._has_square_loss() and min(m, d) * y[0].size <= _MOST_FREE_COLUMNS
         is_closed &= self.groups is None and not isinstance(constraint, OverlappingGroups)
         is_closed &= np.all(self.ridge == 0) and (not is_sparse or m <= _MOST_FREE_COLUMNS)
+        is_closed &= y.ndim == 1 or not options["positive"]
         steps = 100 if self._has_square_loss() else 300 if is_sparse else min(m, d)
         return PendingFit(
             fit,
@@ -196,7 +201,7 @@ class StructuredSparseClassifier(_Sparse, Classifier):
     Args:
         loss: "logistic", "hinge", "squared_hinge", "square", or one of `ltk_jax.losses`.
         class_weight: None, "balanced", or a dict from labels to factors on their rows' weights.
-        alpha, constraint, squared, scale, groups, unpenalized, ridge: As in
+        alpha, constraint, squared, scale, groups, unpenalized, ridge, positive: As in
             `StructuredSparseRegressor`, which also lists the fitted attributes.
         fit_intercept, tol, max_iter, memory_budget, progress: Likewise.
 
@@ -226,6 +231,7 @@ class StructuredSparseRegressor(_Sparse, Regressor):
             may overlap, and each has the factor sqrt(size). Any other column is a group by itself.
         unpenalized: Columns, by name or position, that are always in the model, with no penalty.
         ridge: Adds this times ||beta||^2, which gives the elastic net. It follows `scale`.
+        positive: Whether the penalised coefficients must be zero or more.
         squared: Whether the penalty is alpha Omega^2, which needs a cone.
         scale: Whether the penalty is on the coefficients of standardised columns. None means so if
             alpha is being chosen and the set is a cone.

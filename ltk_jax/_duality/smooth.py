@@ -1,0 +1,219 @@
+"""Q for a smooth loss whose conjugate has no closed form: its Newton model, and its bound.
+
+The bound needs Q* at one point only. Q*(Q'(z)) = z'Q'(z) - Q(z) for any z, and with Q's least value
+taken off, Q*(t u) <= t Q*(u) for t in [0, 1]. So a slope can be shrunk until it is feasible.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ltk_jax._base.arrays import divide
+from ltk_jax._base.inputs import Faults
+from ltk_jax._base.pytrees import pytree
+from ltk_jax._duality.risk import Risk
+from ltk_jax._numerics.risk_sets import Contrasts, RiskSets
+from ltk_jax.losses import Cox, Square
+
+_MOST_BALANCING_STEPS = 60
+
+
+def transposed(linear: Callable[[jax.Array], jax.Array], rows: jax.Array) -> jax.Array:
+    """The transpose of a square linear map, applied."""
+    return jax.vjp(linear, jnp.zeros_like(rows))[1](rows)[0]
+
+
+class _Identity(NamedTuple):
+    def apply(self, rows: jax.Array) -> jax.Array:
+        return rows
+
+    def solve(self, rows: jax.Array) -> jax.Array:
+        return rows
+
+
+class LocalQuadratic(NamedTuple):
+    """Q's slope at a point, and its Hessian there as T' diag(curvature) T."""
+
+    slope: jax.Array
+    curvature: jax.Array
+    T: Contrasts | _Identity
+
+
+class _Tangent(NamedTuple):
+    """A balanced dual variable a, and at most -Q*(-a)."""
+
+    dual: jax.Array
+    value: jax.Array
+
+
+@pytree
+class SmoothRisk(Risk):
+    """Q less its least value, of which `least` holds each row's part. It is a constant."""
+
+    least: jax.Array
+    tangent: _Tangent | None = dataclasses.field(default=None, kw_only=True)
+
+    @property
+    def stand_in(self) -> Risk:
+        y, weight = jnp.zeros_like(self.y), jnp.zeros_like(self.weight)
+        return Risk(Square(), y, weight, self.fit_intercept, basis=self.basis)
+
+    def terms(self, z: jax.Array) -> jax.Array:
+        """Each row's loss, before its weight."""
+        counts = (self.weight > 0) | jnp.isfinite(self.loss(self.y, lax.stop_gradient(z)))
+        return self.loss(self.y, jnp.where(counts, z, 0))
+
+    def value(self, z: jax.Array) -> jax.Array:
+        return jnp.sum(self.weight * (self.terms(z) - self.least))
+
+    def offset(self, weight_unit: jax.Array) -> jax.Array:
+        """What the caller's Q, whose weights are so many times these, has beyond this one."""
+        return weight_unit * jnp.sum(self.weight * self.least)
+
+    def expansion(self, z: jax.Array) -> LocalQuadratic:
+        slope, curvature = self.derivatives(z)
+        return LocalQuadratic(slope, jnp.maximum(curvature, 0), _Identity())
+
+    def best_constant(self) -> jax.Array:
+        zero = jnp.zeros_like(self.y[0])
+        if not self.fit_intercept:
+            return zero
+        return _lowest(jax.grad(lambda b: self.value(jnp.broadcast_to(b, self.y.shape))), zero)
+
+    def about(self, z: jax.Array) -> Self:
+        z, slope, error = self._balanced(z) if self.has_unpenalised else (z, None, 0)
+        slope, eps = jax.grad(self.value)(z) if slope is None else slope, jnp.finfo(z.dtype).eps
+        sizes = self.weight * (jnp.abs(self.terms(z)) + jnp.abs(self.least)) + jnp.abs(slope * z)
+        value = self.value(z) - jnp.vdot(slope, z) - 4 * eps * jnp.sum(sizes) - error
+        holds = jnp.isfinite(value)  # Zero proves that no loss is below the least.
+        tangent = _Tangent(jnp.where(holds, -slope, 0), jnp.where(holds, value, 0))
+        return dataclasses.replace(self, tangent=tangent)
+
+    def _balanced(self, z: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """z after Newton's method on the intercept; a balanced slope; and what that may cost.
+
+        The last step is too short for z to hold, and moves the slope alone.
+        """
+        basis = jnp.ones_like(self.weight) if self.basis is None else self.basis
+        eps = jnp.finfo(z.dtype).eps
+        State = tuple[jax.Array, ...]
+
+        def advance(state: State) -> State:
+            z, step, _, _, earlier, _, count = state
+            value, (slope, h, T) = self.value(z := z - step), self.expansion(z)
+            totals, columns = basis.T @ slope, T.apply(basis)
+            change = dataclasses.replace(self, basis=columns)._normal_solve(h, totals)
+            slope -= transposed(T.apply, h * (columns @ change))
+            gain = jnp.vdot(change, totals)
+            ends = (gain <= eps * value) & dataclasses.replace(self, basis=basis).is_balanced(slope)
+            goes_on = ~ends & (value <= 2 * earlier) & (count < _MOST_BALANCING_STEPS)
+            error = jnp.where(ends, gain, jnp.inf)
+            return z, basis @ change, slope, error, value, goes_on, count + 1
+
+        worst = jnp.full((), jnp.inf, z.dtype)
+        start: State = z, jnp.zeros_like(z), z, worst, worst, jnp.asarray(True), jnp.int32(0)
+        z, _, slope, error, *_ = lax.while_loop(lambda state: state[5], advance, start)
+        return z, slope, error
+
+    def feasible(self, dual: jax.Array) -> jax.Array:
+        """The one point at which Q* is known, once the risk has been taken `about` some z."""
+        if self.tangent is None:
+            self.loss.pieces(self.y)  # It says that this loss needs another fit.
+        assert self.tangent is not None
+        return self.tangent.dual
+
+    def dual_value(self, dual: jax.Array) -> jax.Array:
+        """At most -Q*(-dual), for a `feasible` point that may since have been shrunk."""
+        assert self.tangent is not None
+        size, whole = (jnp.max(jnp.abs(x)) for x in (dual, self.tangent.dual))
+        return jnp.where(whole > 0, divide(size, whole), 1) * self.tangent.value
+
+
+@pytree
+class CoxRisk(SmoothRisk):
+    """Cox's partial likelihood. `y` holds the events, (m, 1), and `sets` the times."""
+
+    sets: RiskSets
+
+    @property
+    def ignores_origins(self) -> bool:
+        return True
+
+    def terms(self, z: jax.Array) -> jax.Array:
+        z = jnp.broadcast_to(z, self.y.shape)[:, 0]
+        return self.y * self.sets.log_odds(z, self.weight[:, 0])[:, None]
+
+    def offset(self, weight_unit: jax.Array) -> jax.Array:
+        events = jnp.sum(self.weight * self.y)
+        return super().offset(weight_unit) + weight_unit * jnp.log(weight_unit) * events
+
+    def expansion(self, z: jax.Array) -> LocalQuadratic:
+        """The Hessian sums a variance over each risk set, which Welford's update splits by row."""
+        slope, T = jax.grad(self.value)(z), self.sets.contrasts(z[:, 0], self.weight[:, 0])
+        expected = jnp.maximum(slope + self.weight * self.y, 0)
+        return LocalQuadratic(slope, expected * T.rest[T.place], T)
+
+
+def _lowest(slope: Callable[[jax.Array], jax.Array], zero: jax.Array) -> jax.Array:
+    """Where each of some convex functions stops falling, by bisection on the bits of a float."""
+    precision, side = jnp.finfo(zero.dtype), -jnp.sign(slope(zero))
+    integer = np.dtype(f"int{precision.bits}")
+
+    def halve(_: int, ends: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        middle = ends[0] + (ends[1] - ends[0]) // 2
+        falls = side * slope(side * middle.view(zero.dtype)) < 0
+        return jnp.where(falls, middle, ends[0]), jnp.where(falls, ends[1], middle)
+
+    ends = zero.view(integer), (zero + _farthest(zero)).view(integer)
+    return side * lax.fori_loop(0, precision.bits, halve, ends)[0].view(zero.dtype)
+
+
+def _farthest(like: jax.Array) -> float:
+    return float(jnp.finfo(like.dtype).max) ** 0.5
+
+
+def cox_risk(risk: Risk, y: jax.Array) -> tuple[CoxRisk, Faults]:
+    """From a risk in standard units and the times and events; and what is wrong with those."""
+    y, weight = lax.stop_gradient((y, risk.weight))
+    sets, event = RiskSets.of(y[:, 0]), (y[:, 1:] == 1).astype(y.dtype)
+    tied = jnp.zeros_like(event).at[sets.last].add(weight * event)[sets.last]
+    least = event * jnp.log(jnp.where(tied > 0, tied, 1))
+    found = CoxRisk(risk.loss, event, risk.weight, False, least, sets, basis=risk.basis)
+    return found, Cox._target_faults(y, weight[:, 0] > 0)
+
+
+def smooth_risk(risk: Risk) -> tuple[SmoothRisk, Faults]:
+    """From a risk in standard units whose loss is `Smooth`; and what is wrong with that loss."""
+    loss, y, weight, counted = risk.loss, risk.y, risk.weight, risk.weight > 0
+    zero = jnp.zeros_like(y)
+    y = jnp.where(counted | jnp.isfinite(loss(y, zero)), y, y[jnp.argmax(weight)])
+    fixed = lax.stop_gradient(y)
+    slope = jax.grad(lambda z: jnp.sum(loss(fixed, z)))
+    lowest = _lowest(slope, zero)
+    least, null = loss(fixed, lowest), loss(fixed, zero)
+
+    def curvature_at(z: jax.Array) -> jax.Array:
+        curvature = jax.jvp(slope, (z,), (jnp.ones_like(z),))[1]
+        return jnp.where(counted & jnp.isfinite(curvature), curvature, 0)
+
+    probes: Any = np.array([-4, -1, -0.25, 0, 0.25, 1, 4], y.dtype)[:, None, None]
+    curvatures = jax.vmap(curvature_at)(jnp.concatenate([probes * fixed, probes + fixed]))
+    eps = jnp.finfo(y.dtype).eps
+    falls_on = jnp.abs(slope(lowest) * lowest) > eps * (null - least)
+    faults = {
+        "Smooth's f(y, z) must be finite at z = 0, for every y.": ~jnp.isfinite(null),
+        "Smooth's f(y, z) must be convex in z, but it bends down.": (
+            curvatures < -(eps**0.5) * jnp.max(jnp.abs(curvatures))
+        ),
+        "Smooth's f(y, z) must be bounded below in z, for every y.": (
+            ~jnp.isfinite(least) | (falls_on & (jnp.abs(lowest) > _farthest(y) / 2))
+        ),
+    }
+    least = jnp.where(counted, least, 0)
+    found = SmoothRisk(loss, y, weight, risk.fit_intercept, least, basis=risk.basis)
+    return found, Faults({message: jnp.any(x & counted) for message, x in faults.items()})
