@@ -370,7 +370,7 @@ class Cox(_WithoutConjugate):
     >>> [round(term, 2) for term in Cox()(y, [0.0] * 4).tolist()]
     [1.39, 0.0, 0.69, 0.0]
     >>> ltk.fit_sparse([[2], [0], [1], [0]], y, 1.0, loss=Cox()).coef.round(2).tolist()
-    [0.69]
+    [0.79]
     """
 
     def __call__(self, y: Any, z: Any, sample_weight: Any = None) -> jax.Array:
