@@ -215,6 +215,8 @@ def test_grad_around_vmap_gives_each_members_derivative(name):
 
 
 BESIDE_FITS = {
+    "choose_kernel": lambda X, y: ltk.tuning.choose_kernel(X, y).gamma,
+    "posterior": lambda X, y: ltk.posterior(X @ X.T, y, 1.0, X @ X.T, X @ X.T).covariance,
     "predict": lambda X, y: ltk.fit_sparse(X, X[:, 0], 1.0).predict(X * y[:, None]),
     "predict, continuous": lambda X, y: FITS["fit_continuous"](X, y).predict(X),
     "bank": lambda X, y: bank(X * y[:, None]).grams(),

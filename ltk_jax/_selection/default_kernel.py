@@ -11,6 +11,7 @@ Those transforms hold no parameter, so the search runs on a table of their colum
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -35,6 +36,7 @@ TERMS = "matern(nu=1.5)", "matern(nu=0.5)", "linear", "additive"
 _DEVIATION, _DEVIATION_FOR_CLASSES = 1.0, 0.4
 # Weights are even while the rows are worth this share of their number.
 _EVEN = 0.8
+_FEW_ROWS = 120
 _MOST_COMPONENTS = 20
 # A component with less than this share of a view's variance may be only rounding.
 _LEAST_VARIANCE = 1e-9
@@ -72,7 +74,7 @@ def search_rows(
     y = (y - mean * has_intercept) * (1 if classifies else reciprocal(sizes))
     typical, importance = weight[weight > 0].mean(), None
     if holdout.groups is not None or effective_count(weight) <= _EVEN * np.count_nonzero(weight):
-        importance = holdout.importance * holdout.count() / holdout.importance.sum()
+        importance = holdout.importance * holdout.count(y[:, 0]) / holdout.importance.sum()
     data = Blocks(None, y, weight / typical, covariates.basis(X, weight), importance)
     dtype = jax.dtypes.canonicalize_dtype(np.float64)
     data = jax.tree.map(lambda x: x.astype(dtype, copy=False), data)
@@ -182,6 +184,20 @@ class _Transforms:
         return Sum(tuple(terms))
 
 
+def _doubt(data: Blocks, classifies: bool) -> float:
+    """How far the criterion favours flexible kernels, from 0 to 1.
+
+    A normal likelihood takes two rows of a rare class that lie together by chance for strong
+    evidence. A held-out error on few rows or groups can be followed into its noise.
+    """
+    doubt = 0.0 if data.importance is None else min(1, _FEW_ROWS / data.importance.sum())
+    if classifies:
+        y = data.y[data.weight > 0]
+        labels = y.argmax(axis=1) if y.shape[1] > 1 else y[:, 0] > np.ptp(y) / 2 + y.min()
+        doubt = max(doubt, max(0, 2 * np.bincount(labels).max() / len(y) - 1) ** 2)
+    return float(doubt)
+
+
 def choose_default(
     data: Blocks,
     coding: Coding,
@@ -195,9 +211,15 @@ def choose_default(
     views, dtype = list(map(np.unique, columns)), data.y.dtype
     transforms, table, sets = _Transforms.learn(data.X, coding, views, warps_trend)
     deviation = _DEVIATION_FOR_CLASSES if classifies else _DEVIATION
-    parameters = kernel_parameters.relevances(sets, deviation, dtype, padding.round_width)
+    with_doubt = functools.partial(
+        kernel_parameters.relevances, sets, deviation, dtype, padding.round_width
+    )
+    parameters = with_doubt(_doubt(data, classifies))
+    # From a linear kernel the search could not find a curve, so it starts at one. Labels, which
+    # need less precision, start half way.
+    start = (with_doubt(0).mean - parameters.mean) / parameters.stride / (1 + classifies)
     blocks = data._replace(X=table.astype(dtype)).split(len(views), padding.round_size)
-    choice = jax.tree.map(np.array, KernelSearch(blocks, parameters).run(report=report))
+    choice = jax.tree.map(np.array, KernelSearch(blocks, parameters).run(start, report=report))
     found = kernel_parameters.by_view(choice.stacks, [stack.view for stack in choice.stacks])
     kernels, rates = [], np.zeros(header.width)
     for v, (view, own, factor) in enumerate(zip(views, found, choice.factors, strict=True)):

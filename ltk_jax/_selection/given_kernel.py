@@ -108,4 +108,4 @@ def learn_numbers(
     parameters = every_number(kernel, held, blocks.y.dtype)
     mean, stride, start = _start(lax.stop_gradient(KernelSearch(blocks, parameters)))
     parameters = dataclasses.replace(parameters, mean=mean, stride=stride)
-    return KernelSearch(blocks, parameters).run(start, tol, max_iter, report)
+    return KernelSearch(blocks, parameters).run(start, tol, max_iter, report, with_noise=True)

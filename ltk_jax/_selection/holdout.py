@@ -168,9 +168,7 @@ class Holdout:
         splits = splitter.split(rows, strata, groups)
         return [rows[part] for _, part in splits if 0 < len(part) < len(rows)]
 
-    def count(self, rows: Any = slice(None)) -> float:
-        """How many independent rows those are worth: between their groups' number and their own."""
-        count = effective_count(importance := self.importance[rows])
-        if self.groups is None:
-            return float(count)
-        return float(np.sqrt(count * effective_count(np.bincount(self.groups[rows], importance))))
+    def count(self, values: np.ndarray) -> float:
+        """How many independent rows they are worth. Few large groups still vary within."""
+        count = effective_count(self.importance)
+        return max(count / design_effect(values, self.importance, self.groups), min(count / 4, 100))

@@ -17,6 +17,7 @@ _VAGUE = 6.0
 _FLAT = 1e3
 # Where the search starts, beside a variance of 1 in y: a smooth model and a little of all else.
 _FIRST_RATE, MINOR = -1.0, -2.0
+_DOUBTED = -8.0
 _UNUSED, NOISE = 0, 1  # positions among the parameters
 # These multiply a column, so a kernel's variance or rate follows their square.
 _ROOTS = "scale", "heights"
@@ -108,7 +109,11 @@ class ViewColumns(NamedTuple):
 
 
 def relevances(
-    views: Sequence[ViewColumns], deviation: float, dtype: Any, round_width: Callable[[int], int]
+    views: Sequence[ViewColumns],
+    deviation: float,
+    dtype: Any,
+    round_width: Callable[[int], int],
+    doubt: float = 0.0,
 ) -> Parameters:
     """On each view, a `MaternMixture` and linear kernels with a scale for each column.
 
@@ -116,10 +121,14 @@ def relevances(
     kernel of its view, and in a linear kernel one of its own. The last two have a prior of that
     `deviation`, so columns are treated alike until the data say otherwise. Sizes are padded to
     `round_width` by columns of scale zero.
-    """
-    priors, share = [(0.0, _VAGUE, -1), (MINOR, _VAGUE, -1)], -np.log(len(views))
 
-    def new(mean: float, deviation: float = _VAGUE, owner: int = -1) -> int:
+    A `doubt` of up to 1 in the criterion moves the prior to the first linear kernel and much noise,
+    so that the other kernels must earn their place.
+    """
+    vague, share = (_VAGUE**-2 + doubt) ** -0.5, -np.log(len(views))
+    priors, curved = [(0.0, _VAGUE, -1), (MINOR * (1 - doubt), vague, -1)], share + _DOUBTED * doubt
+
+    def new(mean: float, deviation: float = vague, owner: int = -1) -> int:
         priors.append((mean, deviation, owner))
         return len(priors) - 1
 
@@ -136,8 +145,9 @@ def relevances(
             offset = new(MINOR + np.log(first / variance)) if place and variance else _UNUSED
             pairs = zip(columns, sources, strict=True)
             distance += [(j, common, offset, rates[x]) for j, x in pairs]
-        for columns, sources, variance in given.linear:
-            whole, own = new(share + MINOR - np.log(variance or 1)), for_each(sources, view)
+        for place, (columns, sources, variance) in enumerate(given.linear):
+            whole = new((curved if place else share) + MINOR - np.log(variance or 1))
+            own = for_each(sources, view)
             pairs = zip(columns, sources, strict=True)
             linear.append([(j, whole, rates[x], own[x]) for j, x in pairs])
         return [distance, *linear]
@@ -164,7 +174,7 @@ def relevances(
         return Stack(members.astype(np.int32), kernel, dict(zip(places, positions, strict=True)))
 
     listed = [entries(v, view) for v, view in enumerate(views)]
-    materns = np.array([[new(share), new(share + MINOR)] for _ in views], np.int32)
+    materns = np.array([[new(curved), new(curved + MINOR)] for _ in views], np.int32)
     # Views within a factor of eight in width share a stack: few programs, and bounded padding.
     sizes = np.log2([max(1, len(view[0])) for view in listed]) // 3
     stacks = [stack(np.flatnonzero(sizes == size)) for size in np.unique(sizes)]

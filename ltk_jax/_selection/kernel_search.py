@@ -163,8 +163,9 @@ class KernelSearch:
         tol: Any = TOL,
         max_iter: Any = MAX_ITER,
         report: Callable[[], Any] = lambda: None,
+        with_noise: bool = False,
     ) -> SearchEnd:
-        """From a `start`, it also measures the `noise`. By default it starts at the priors' means.
+        """By default it starts at the priors' means.
 
         An eager search makes a call for each evaluation, to `report` and to be interruptible.
         """
@@ -178,9 +179,8 @@ class KernelSearch:
                 report()
         else:
             first, fixed = lax.stop_gradient((first, given))
-            begun = _begin(first, *fixed), jnp.asarray(True)
-            climb, _ = lax.while_loop(lambda x: x[1], lambda x: _step(x[0], *fixed), begun)
-        return _finish(given[0], climb, given[2], eager=eager, with_noise=start is not None)
+            climb = _climb(first, *fixed)
+        return _finish(given[0], climb, given[2], eager=eager, with_noise=with_noise)
 
 
 def _log_posterior(point: jax.Array, search: KernelSearch) -> jax.Array:
@@ -198,6 +198,12 @@ def _begin(start: jax.Array, search: KernelSearch, tol: jax.Array, max_iter: jax
 def _step(climb: Any, search: KernelSearch, tol: jax.Array, max_iter: jax.Array) -> Any:
     ascent = search.ascent(tol, max_iter)
     return (climb := ascent.step(climb)), ascent.unfinished(climb)
+
+
+@compiled()
+def _climb(start: jax.Array, search: KernelSearch, tol: jax.Array, max_iter: jax.Array) -> Any:
+    ascent = search.ascent(tol, max_iter)
+    return lax.while_loop(ascent.unfinished, ascent.step, ascent.begin(start))
 
 
 def _worth_keeping(search: KernelSearch, point: jax.Array, variances: jax.Array) -> tuple:

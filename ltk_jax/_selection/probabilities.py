@@ -8,6 +8,8 @@ from scipy import optimize, special
 
 # The log-odds are piecewise linear in the scores, with knots at 0 and at these quantiles.
 _LEVELS = np.array([0.03, 0.25, 0.5, 0.75, 0.97])
+# Up to this multiple of a rare class's share, its log-odds are expected to be straight.
+_STRAIGHT = 6.0
 # The scales of priors: on the pieces' common log slope, on each one's departure, and on an offset.
 _COMMON_DEVIATION, _PIECE_DEVIATION, _OFFSET_DEVIATION = 2.0, 0.5, 2.0
 
@@ -69,7 +71,8 @@ class Link:
         expected, rarest = np.full(n, 2.0), np.min(weight @ truth) / weight.sum()
         if is_square_loss:
             middles = size * np.r_[knots[1], (knots[1:-2] + knots[2:-1]) / 2, knots[-2]]
-            expected /= np.maximum(1 - middles**2, max(4 * rarest * (1 - rarest), 1e-6))
+            variance = max(4 * rarest * (1 - rarest), 1e-6)
+            expected /= np.maximum(1 - middles**2 - _STRAIGHT * variance, variance)
         # As in Platt's method, one imagined mistake keeps separable classes from being certain.
         doubt = 1 / (weight.sum() + 2)
         truth = (1 - doubt) * truth + doubt / truth.shape[1]

@@ -198,7 +198,8 @@ def choose_kernel(
     sample = holdout.sample(kernel_search.MOST_ROWS)
     data = Blocks(table, y, weight, np.ones((m, int(bool(fit_intercept))), dtype))
     if labels is not None:
-        data = data._replace(importance=weight * holdout.count(sample) / len(sample), groups=labels)
+        count = holdout.count(labels)  # as if the rows of a group had one y
+        data = data._replace(importance=weight * count / m, groups=labels)
     data, given = jax.tree.map(lambda x: x[sample], data), (rows, standard, kernel)
     if kernel:
         held = given_kernel.held_numbers(kernel, fixed)
