@@ -9,6 +9,9 @@ from jax import lax
 from ltk_jax._base.pytrees import pytree
 from ltk_jax._numerics import linalg
 
+# With fewer rows, a larger program costs more to compile than it saves.
+_WORTH_BLOCKS = 256
+
 
 class Form(Protocol):
     """What a `Ridge` needs of A. Under `jit`, what is not asked for is not computed."""
@@ -36,13 +39,23 @@ def _inverse_factor(lower: jax.Array) -> jax.Array:
     return linalg.solve_triangular(lower, jnp.eye(len(lower), dtype=lower.dtype))
 
 
+def _inverse_blocks(lower: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The three blocks of the factor's inverse that are not zero, which halves the work on it."""
+    n = len(lower) // 2
+    first, last = _inverse_factor(lower[:n, :n]), _inverse_factor(lower[n:, n:])
+    return first, -last @ (lower[n:, :n] @ first), last
+
+
 # These take a matrix with its factor. Differentiating the factorisation would cost thrice as much.
 
 
 @jax.custom_jvp
 def _inverse(matrix: jax.Array, lower: jax.Array) -> jax.Array:
-    half = _inverse_factor(lower)
-    return half.T @ half
+    if len(lower) < _WORTH_BLOCKS:
+        return (half := _inverse_factor(lower)).T @ half
+    first, below, last = _inverse_blocks(lower)
+    corner = last.T @ below
+    return jnp.block([[first.T @ first + below.T @ below, corner.T], [corner, last.T @ last]])
 
 
 @_inverse.defjvp
@@ -53,7 +66,10 @@ def _inverse_jvp(primals: Any, tangents: Any) -> Any:
 
 @jax.custom_jvp
 def _inverse_diagonal(matrix: jax.Array, lower: jax.Array) -> jax.Array:
-    return jnp.sum(_inverse_factor(lower) ** 2, axis=0)
+    if len(lower) < _WORTH_BLOCKS:
+        return jnp.sum(_inverse_factor(lower) ** 2, axis=0)
+    first, below, last = (jnp.sum(x**2, axis=0) for x in _inverse_blocks(lower))
+    return jnp.concatenate([first + below, last])
 
 
 @_inverse_diagonal.defjvp

@@ -24,7 +24,7 @@ from ltk_jax._base.columns import moments, reciprocal
 from ltk_jax._selection import kernel_parameters
 from ltk_jax._selection.holdout import Holdout, effective_count
 from ltk_jax._selection.kernel_parameters import ColumnSet, ViewColumns
-from ltk_jax._selection.kernel_search import Blocks, KernelSearch
+from ltk_jax._selection.kernel_search import MAX_ITER, Blocks, KernelSearch
 from ltk_jax._selection.training import Training
 from ltk_jax._tables.coding import Coding
 from ltk_jax._tables.covariates import CovariateColumns
@@ -36,7 +36,8 @@ TERMS = "matern(nu=1.5)", "matern(nu=0.5)", "linear", "additive"
 _DEVIATION, _DEVIATION_FOR_CLASSES = 1.0, 0.4
 # Weights are even while the rows are worth this share of their number.
 _EVEN = 0.8
-_FEW_ROWS = 120
+# A held-out error on this many rows is in full doubt. One on groups costs more to evaluate.
+_FEW_ROWS, _STEPS_WITH_GROUPS = 120, 22
 _MOST_COMPONENTS = 20
 # A component with less than this share of a view's variance may be only rounding.
 _LEAST_VARIANCE = 1e-9
@@ -219,7 +220,9 @@ def choose_default(
     # need less precision, start half way.
     start = (with_doubt(0).mean - parameters.mean) / parameters.stride / (1 + classifies)
     blocks = data._replace(X=table.astype(dtype)).split(len(views), padding.round_size)
-    choice = jax.tree.map(np.array, KernelSearch(blocks, parameters).run(start, report=report))
+    steps = MAX_ITER if data.groups is None else _STEPS_WITH_GROUPS
+    search = KernelSearch(blocks, parameters)
+    choice = jax.tree.map(np.array, search.run(start, max_iter=steps, report=report))
     found = kernel_parameters.by_view(choice.stacks, [stack.view for stack in choice.stacks])
     kernels, rates = [], np.zeros(header.width)
     for v, (view, own, factor) in enumerate(zip(views, found, choice.factors, strict=True)):

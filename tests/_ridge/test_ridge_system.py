@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import linalg
 
+from ltk_jax._ridge.forms import Cholesky
 from ltk_jax._ridge.system import Ridge
 
 M = 18
@@ -73,3 +74,10 @@ def test_the_criteria_have_the_right_derivatives(kernel, groups):
     both = jax.jit(jax.value_and_grad(value))
     change = both(0.5001)[0] - both(0.4999)[0]
     np.testing.assert_allclose(both(0.5)[1], change / 2e-4, rtol=1e-5)
+
+
+def test_an_inverse_by_blocks_is_the_inverse():
+    matrix = np.cov(rng.normal(size=(301, 400)))
+    factor = Cholesky.of(matrix)
+    np.testing.assert_allclose(factor.inverse() @ matrix, np.eye(301), atol=1e-10)
+    np.testing.assert_allclose(factor.inverse_diagonal(), np.linalg.inv(matrix).diagonal())
