@@ -24,7 +24,7 @@ from ltk_jax._base.columns import moments, reciprocal
 from ltk_jax._selection import kernel_parameters
 from ltk_jax._selection.holdout import Holdout, effective_count
 from ltk_jax._selection.kernel_parameters import ColumnSet, ViewColumns
-from ltk_jax._selection.kernel_search import MAX_ITER, Blocks, KernelSearch
+from ltk_jax._selection.kernel_search import MAX_ITER, Blocks, KernelSearch, block_size
 from ltk_jax._selection.training import Training
 from ltk_jax._tables.coding import Coding
 from ltk_jax._tables.covariates import CovariateColumns
@@ -219,7 +219,7 @@ def choose_default(
     # From a linear kernel the search could not find a curve, so it starts at one. Labels, which
     # need less precision, start half way.
     start = (with_doubt(0).mean - parameters.mean) / parameters.stride / (1 + classifies)
-    blocks = data._replace(X=table.astype(dtype)).split(len(views), padding.round_size)
+    blocks = data._replace(X=table.astype(dtype)).split(block_size(len(views)), padding.round_size)
     steps = MAX_ITER if data.groups is None else _STEPS_WITH_GROUPS
     search = KernelSearch(blocks, parameters)
     choice = jax.tree.map(np.array, search.run(start, max_iter=steps, report=report))

@@ -20,30 +20,39 @@ from ltk_jax._base.pytrees import with_leaves
 from ltk_jax._ridge.system import Ridge
 from ltk_jax._selection.kernel_parameters import MINOR, NOISE, every_number
 from ltk_jax._selection.kernel_search import Blocks, KernelSearch, SearchEnd, variance_of
-from ltk_jax.kernels import Kernel, Periodic
+from ltk_jax.kernels import Gaussian, Kernel, Laplacian, Matern, OnColumns, Periodic
 from ltk_jax.kernels._measures import RowPairs, rounded
 from ltk_jax.kernels._transforms import Transform
 
-TOL, MAX_ITER = 1e-4, 300
+TOL, MAX_ITER = 1e-3, 300
 # The periodogram covers periods within this factor of the given one, at this many frequencies.
 _PERIOD_RANGE, _FREQUENCIES = 3.0, 2048
 # The peaks that are tried, and the rows and evaluations that each start is given.
 _PEAKS, _TRIAL_ROWS, _TRIAL_STEPS = 3, 192, 12
+# Scoring takes a pass over the Gram matrix for each parameter, so more are left to L-BFGS.
+_MOST_SCORED = 48
 
 
 def held_numbers(kernel: Kernel, fixed: Any) -> set[int]:
-    """The places of the leaves that `fixed` names, and of each scale of 1 beside a rate."""
+    """The places of the leaves that `fixed` names, and of those that another makes redundant.
+
+    Of a rate and the scale around it, that is the scale if it was left at 1, or else the rate.
+    """
     names, numbers = {fixed} if isinstance(fixed, str) else set(fixed), kernel._numbers()
     if unknown := names - (known := {x.name for x in numbers}):
         raise ValueError(
             f"fixed names {unknown.pop()!r}, but the kernel's numbers are named {sorted(known)}."
         )
 
-    def is_idle(name: str, value: Any, _: str, owner: Kernel) -> bool:
-        is_unit = name == "scale" and not is_traced(value) and not value.ndim and value == 1
-        return is_unit and any(x.name == "omega" for x in owner._numbers())
-
-    return {j for j, number in enumerate(numbers) if number.name in names or is_idle(*number)}
+    held = {j for j, number in enumerate(numbers) if number.name in names}
+    for j, (name, value, _, owner) in enumerate(numbers):
+        if name != "scale" or not isinstance(owner, OnColumns):
+            continue
+        if not value.ndim and not is_traced(value) and value == 1:
+            held |= {j} if any(x.name == "omega" for x in owner._numbers()) else set()
+        elif j not in held and isinstance(owner.kernel, Gaussian | Laplacian | Matern):
+            held.add(j - 1)
+    return held
 
 
 def _periodic_rows(kernel: Kernel, pairs: RowPairs) -> Iterator[jax.Array]:
@@ -91,7 +100,7 @@ def _start(search: KernelSearch) -> tuple[jax.Array, jax.Array, jax.Array]:
             starts = starts.at[1:, position].set(_peaks(rows, coef, period, span))
     few = jax.tree.map(lambda x: x[:, :_TRIAL_ROWS], search.blocks)
     trial = KernelSearch(few, dataclasses.replace(parameters, mean=mean, stride=stride))
-    climb = jax.vmap(trial.ascent(TOL, _TRIAL_STEPS).from_one)
+    climb = jax.vmap(trial.lbfgs(TOL, _TRIAL_STEPS).from_one)
     points, heights = climb(divide(starts, stride))
     return mean, stride, points[jnp.argmax(heights)]
 
@@ -108,4 +117,7 @@ def learn_numbers(
     parameters = every_number(kernel, held, blocks.y.dtype)
     mean, stride, start = _start(lax.stop_gradient(KernelSearch(blocks, parameters)))
     parameters = dataclasses.replace(parameters, mean=mean, stride=stride)
-    return KernelSearch(blocks, parameters).run(start, tol, max_iter, report, with_noise=True)
+    by_scoring = blocks.importance is None and len(mean) <= _MOST_SCORED
+    return KernelSearch(blocks, parameters, by_scoring).run(
+        start, tol, max_iter, report, with_noise=True
+    )

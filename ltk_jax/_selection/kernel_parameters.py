@@ -86,6 +86,9 @@ def every_number(kernel: Kernel, held: Collection[int], dtype: Any) -> Parameter
         if role != "constant" and place not in held:
             own = np.arange(count, count := count + value.size, dtype=np.int32)
             positions[place] = own.reshape(1, *value.shape, 1)
+            if role == "positive" and value.size > 1:  # One more moves them all together.
+                common, count = np.full_like(positions[place], count), count + 1
+                positions[place] = np.concatenate([positions[place], common], axis=-1)
     stack = Stack(np.zeros(1, np.int32), jax.tree.map(lambda x: x[None], kernel), positions)
     return _with_priors([(0, _FLAT, -1)] * count, [stack], dtype)
 

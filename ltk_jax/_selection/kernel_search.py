@@ -1,4 +1,4 @@
-"""Choosing a kernel: L-BFGS on the log evidence plus the log prior, then a test of each view."""
+"""Choosing a kernel: an ascent of the log evidence plus the log prior, then a test of each view."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -10,11 +10,12 @@ from jax import lax
 
 from ltk_jax._base.arrays import divide, namespace
 from ltk_jax._base.compiling import compiled, is_eager
-from ltk_jax._base.pytrees import pytree, select
+from ltk_jax._base.pytrees import pytree, select, static
 from ltk_jax._numerics import implicit
 from ltk_jax._numerics.ascent import Ascent
 from ltk_jax._ridge.system import Ridge
 from ltk_jax._selection.kernel_parameters import Parameters, Stack
+from ltk_jax._selection.scoring import Scoring
 from ltk_jax.kernels import Kernel
 from ltk_jax.kernels._measures import RowPairs
 
@@ -47,16 +48,19 @@ class Blocks(NamedTuple):
     importance: Any = None
     groups: Any = None
 
-    def split(self, n_views: int | None, round_size: Callable[[int], int] = int) -> "Blocks":
-        """Adjacent rows share a block. With no number of views, all do."""
-        m, share = len(self.X), min(1, _VIEWS_OF_A_BLOCK / (n_views or 1)) ** 0.5
-        count = -(-m // max(_BLOCK // 4, int(_BLOCK * share))) if n_views else 1
+    def split(self, most: int = MOST_ROWS, round_size: Callable[[int], int] = int) -> "Blocks":
+        """In blocks of at most that many adjacent rows."""
+        count = -(-(m := len(self.X)) // most)
         size = -(-m // count)
         rows = size * np.arange(count)[:, None] + np.arange(round_size(size))
         is_real = (rows < m) & (np.arange(rows.shape[1]) < size)
         blocks = jax.tree.map(lambda x: x[rows % m], self)
         importance = None if self.importance is None else blocks.importance * is_real
         return blocks._replace(weight=blocks.weight * is_real, importance=importance)
+
+
+def block_size(n_views: int) -> int:
+    return max(_BLOCK // 4, int(_BLOCK * min(1, _VIEWS_OF_A_BLOCK / n_views) ** 0.5))
 
 
 class SearchEnd(NamedTuple):
@@ -105,10 +109,11 @@ def _fold_views(visit: Callable[[Any, Stack], Any], carry: Any, stacks: Stacks) 
 
 @pytree
 class KernelSearch:
-    """The rows, in blocks, and the parameters that are to suit them."""
+    """The rows, in blocks, and the parameters that are to suit them. Scoring takes one block."""
 
     blocks: Blocks
     parameters: Parameters
+    by_scoring: bool = static(default=False)
 
     def each_block(self, function: Callable[..., Any], *more: jax.Array) -> Any:
         """`function(block, *more)`, stacked."""
@@ -152,7 +157,39 @@ class KernelSearch:
             total = -count / 2 * (1 + jnp.log(2 * jnp.pi * total / count + tiny))
         return total, jnp.mean(noises)
 
-    def ascent(self, tol: Any, max_iter: Any) -> Ascent:
+    def information(self, point: jax.Array) -> jax.Array:
+        """The average information, (dK_i c)' P (dK_j c) / 2, plus the priors' precisions."""
+        X, y, weight, basis = (x[0] for x in self.blocks[:4])
+
+        def covariance(point: jax.Array) -> tuple[jax.Array, jax.Array]:
+            stacks, gamma = self.kernels(point)
+            return self.grams(stacks)[0], gamma
+
+        (gram, gamma), along = jax.linearize(covariance, point)
+        coef = (ridge := Ridge.of(gram, weight, gamma, basis)).coef(y)
+
+        def image(direction: jax.Array) -> jax.Array:
+            change, noise = along(direction)
+            return change @ coef + noise * divide(coef, weight[:, None])
+
+        images = jnp.moveaxis(lax.map(image, jnp.eye(len(point), dtype=X.dtype)), 0, -1)
+        solved = ridge.coef(lax.collapse(images, 1)).reshape(y.size, -1)
+        images = images.reshape(y.size, -1)
+        # The overall variance follows each move, which takes its own direction out.
+        pulls = coef.ravel() @ images
+        products = images.T @ solved - divide(jnp.outer(pulls, pulls), jnp.vdot(coef, y))
+        prior = self.parameters.precision * self.parameters.stride**2
+        return divide(gamma * products, 2 * ridge.noise(y)) + jnp.diag(prior)
+
+    def ascent(self, tol: Any, max_iter: Any) -> Any:
+        plain = self.lbfgs(tol, max_iter)
+        if not self.by_scoring:
+            return plain
+        return Scoring(
+            lambda x: (*plain.value_and_slope(x), self.information(x)), plain.upper, tol, max_iter
+        )
+
+    def lbfgs(self, tol: Any, max_iter: Any) -> Ascent:
         reach = _REACH / self.parameters.stride
         both = jax.value_and_grad(lambda point: _log_posterior(point, self))
         return Ascent(both, -reach, reach, lambda _: tol, max_iter)

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from ltk_jax._base import padding
+from ltk_jax._base.pytrees import with_leaves
 from ltk_jax._selection.default_kernel import TERMS, DefaultKernel
 from ltk_jax._selection.holdout import Holdout
 from ltk_jax._selection.training import Training
@@ -57,6 +58,15 @@ def _kernels(
     return Kernels(operator, owners, lambda: names, expansion, lambda _: terms, named)
 
 
+def _terms(kernel: Kernel) -> list[Kernel]:
+    """Its `_terms`, but with the Materns as mixtures, which the program that predicts can serve."""
+    smooth, *linear = (kernel._replace(kernel=x) for x in kernel._children()[0]._children())
+    names = [number.name for number in smooth._numbers()]
+    return [
+        with_leaves(smooth, {names.index(x): np.zeros(())}) for x in ("rough", "smooth")
+    ] + linear
+
+
 def exact(training: Training, chosen: DefaultKernel, nugget: float) -> Kernels:
     """A `nugget` is the variance of a `White` term, which counts towards the first view in use."""
     X, used = training.X[padding.row_cycle(len(training.X))], _in_use(chosen)
@@ -75,7 +85,7 @@ def exact(training: Training, chosen: DefaultKernel, nugget: float) -> Kernels:
         return {
             (v, j): np.sum(coef * padding.in_batches(_pieces.against(term, X, coef), X))
             for v, kernel in used.items()
-            for j, term in enumerate(kernel._terms())
+            for j, term in enumerate(_terms(kernel))
         }
 
     return _kernels(chosen, times(stack, np.ones(1)), expansion, forms, terms)

@@ -51,7 +51,7 @@ def tuned(views: Sequence[TableView], data: Blocks, report: Callable[[], Any]) -
         around = range(len(kernel._numbers()), len(whole._numbers()))
         held |= {count + j for j in (*given_kernel.held_numbers(kernel, ()), *around)}
         count += len(terms[-1]._numbers())
-    blocks = data._replace(X=data.X.astype(data.y.dtype)).split(None, padding.round_size)
+    blocks = data._replace(X=data.X.astype(data.y.dtype)).split(round_size=padding.round_size)
     choice = given_kernel.learn_numbers(blocks, Sum(tuple(terms)), held, report=report)
     found = iter(jax.tree.map(lambda x: np.array(x, float)[0], choice.stacks[0].kernel).kernels)
 

@@ -143,14 +143,15 @@ def choose_kernel(
         y: The targets, (m,) or (m, k). For classes, a column of -1 and +1 for each.
         kernel: An expression whose numbers are to be learned, with no prior, from the values that
             it holds. A period also starts from a periodogram's peaks, within a factor of 3. If
-            each term has a factor, those are then variances of y, and gamma is the noise's.
+            each term has a factor, those are then variances of y, and gamma is the noise's. Of a
+            rate and the `scale` around it, only one moves.
         fixed: The names of numbers that stay as they are, such as "period".
         views: As in `make_bank`, with no `kernel`.
         sample_weight, fit_intercept: As in the fit that is to follow.
         groups: A label for each row, known outside any trace. The criterion is then the error of
             predicting each group from the others, in place of the likelihood.
         tol: The search ends once its steps promise less than this gain in the log likelihood.
-            By default 0.02, or with a `kernel` 0.0001.
+            By default 0.02, or with a `kernel` 0.001.
         max_iter: The most evaluations, of one factorisation each. By default 30, or 300.
 
     Raises:
@@ -203,13 +204,15 @@ def choose_kernel(
     data, given = jax.tree.map(lambda x: x[sample], data), (rows, standard, kernel)
     if kernel:
         held = given_kernel.held_numbers(kernel, fixed)
-        choice = given_kernel.learn_numbers(data.split(None), kernel, held, *stopping)
+        choice = given_kernel.learn_numbers(data.split(), kernel, held, *stopping)
         is_free = not any(kernel._numbers()[j].name == "variance" for j in held)
         return _of_given(choice, units, faults, given, is_free=is_free)
     columns = resolve_views(views, d, header.names)[1]
     sets = [ViewColumns([x], [x]) for x in (ColumnSet(x, x, len(x)) for x in columns)]
     parameters = kernel_parameters.relevances(sets, 1.0, dtype, int)
-    choice = KernelSearch(data.split(len(sets)), parameters).run(None, *stopping)
+    choice = KernelSearch(data.split(kernel_search.block_size(len(sets))), parameters).run(
+        None, *stopping
+    )
     order = tuple(tuple(stack.view.tolist()) for stack in parameters.stacks)
     found = _of_default(choice, units, faults, given, columns=columns, order=order)
     return dataclasses.replace(found, kernel=found.kernel._resolve(header))
