@@ -37,7 +37,7 @@ _DEVIATION, _DEVIATION_FOR_CLASSES = 1.0, 0.4
 # Weights are even while the rows are worth this share of their number.
 _EVEN = 0.8
 # A held-out error on this many rows is in full doubt. One on groups costs more to evaluate.
-_FEW_ROWS, _STEPS_WITH_GROUPS = 120, 22
+_FEW_ROWS, _STEPS_WITH_GROUPS = 120, 18
 _MOST_COMPONENTS = 20
 # A component with less than this share of a view's variance may be only rounding.
 _LEAST_VARIANCE = 1e-9

@@ -49,8 +49,8 @@ class Blocks(NamedTuple):
     groups: Any = None
 
     def split(self, most: int = MOST_ROWS, round_size: Callable[[int], int] = int) -> "Blocks":
-        """In blocks of at most that many adjacent rows."""
-        count = -(-(m := len(self.X)) // most)
+        """In blocks of at most that many adjacent rows, or half that with groups, for speed."""
+        count = -(-(m := len(self.X)) // (most if self.groups is None else max(most // 2, 256)))
         size = -(-m // count)
         rows = size * np.arange(count)[:, None] + np.arange(round_size(size))
         is_real = (rows < m) & (np.arange(rows.shape[1]) < size)

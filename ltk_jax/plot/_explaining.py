@@ -1,5 +1,6 @@
 """What an estimator makes of each column, and how far its probabilities can be trusted."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -33,6 +34,25 @@ def importances(model: Any, *, top: int = 20, ax: Axes | None = None) -> Axes:
     _check_fitted(model)
     ax = largest_as_bars(model.feature_importances_, model._column_names(), top, ax)
     ax.set(xlabel="importance")
+    return ax
+
+
+def view_gains(gains: Mapping[str, tuple[float, float]], *, ax: Axes | None = None) -> Axes:
+    """A bar for each view's gain, with two standard errors either way, and the largest on top.
+
+    Args:
+        gains: What `tuning.view_gains` returns.
+    """
+    if not isinstance(gains, Mapping) or not gains:
+        raise ValueError("This plot needs the dict that ltk_jax.tuning.view_gains returns.")
+    names = sorted(gains, key=lambda name: -gains[name][0])
+    values, errors = np.transpose([gains[name] for name in names])
+    ax = axes(ax, (6, 1.2 + 0.28 * max(len(names), 3)))
+    ax.barh(range(len(names)), values, xerr=2 * errors, capsize=3)
+    ax.axvline(0, color="0.6", linewidth=0.8)
+    ax.set_yticks(range(len(names)), names, **LITERAL)
+    ax.yaxis.set_inverted(True)
+    ax.set(xlabel="rise in the held-out loss without the view")
     return ax
 
 

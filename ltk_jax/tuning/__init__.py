@@ -4,6 +4,7 @@ from ltk_jax.tuning._evidence import ChosenKernel, choose_kernel, log_marginal_l
 from ltk_jax.tuning._gradient import Tuned, tune, tune_estimator
 from ltk_jax.tuning._leave_one_out import leave_one_out
 from ltk_jax.tuning._paths import CrossValidation, Path, cross_validate, misclassified, path
+from ltk_jax.tuning._views import view_gains
 
 __all__ = [
     "ChosenKernel",
@@ -18,4 +19,5 @@ __all__ = [
     "path",
     "tune",
     "tune_estimator",
+    "view_gains",
 ]

@@ -1,0 +1,98 @@
+"""Whether each view helps: the held-out loss of a model that lacks it."""
+
+from typing import Any
+
+import numpy as np
+
+from ltk_jax._base.progress import progress_bar
+from ltk_jax.kernels._rows import resolve_views
+
+# With this much alpha for each unit of weight, a model is its intercept and its covariates.
+_CONSTANT = 1e12
+
+
+def _without_each_view(model: Any, X: Any, training: Any) -> dict[str, tuple[dict[str, Any], Any]]:
+    """By the name of each view: the parameters and the X that leave it out."""
+    found: dict[str, tuple[dict[str, Any], Any]]
+    if training.X.ndim == 3:
+        stack = training.X
+        found = {f"kernel {j}": ({}, np.delete(stack, j, 2)) for j in range(stack.shape[2])}
+    else:
+        given = model._by_name("views"), model.n_features_in_, model._given_names()
+        apart = model._unpenalised_columns()
+        views = {x: sorted(set(own) - apart) for x, own in zip(*resolve_views(*given), strict=True)}
+        options = {"views": {name: own for name, own in views.items() if own}}
+        options |= {"kernels": model.kernels} if isinstance(model.kernels, dict) else {}
+        found = {
+            name: ({key: {x: own[x] for x in own if x != name} for key, own in options.items()}, X)
+            for name in options["views"]
+        }
+    constant = {"alpha": _CONSTANT * training.weight.sum()}, X
+    return found if len(found) > 1 else dict.fromkeys(found, constant)
+
+
+def view_gains(
+    estimator: Any,
+    X: Any,
+    y: Any,
+    *,
+    sample_weight: Any = None,
+    groups: Any = None,
+    cv: Any = 5,
+    progress: bool = True,
+) -> dict[str, tuple[float, float]]:
+    """How far the held-out loss rises when each view alone is left out, with a standard error.
+
+    In each fold the estimator is fitted with every view and then without each, and makes all its
+    choices again. A gain is the mean rise of its loss on the held-out rows. The error is that of a
+    mean over rows, or over groups if there are any, widened since folds overlap. Two views that
+    repeat each other both have little gain, however much they predict.
+
+    Args:
+        estimator: An MKL estimator, with `views` or with precomputed kernels.
+        X, y, sample_weight, groups: As in its `fit`.
+        cv, progress: As in `cross_validate`.
+
+    Returns:
+        `{view: (gain, standard_error)}`. A view helps if its gain is over two errors.
+
+    >>> from ltk_jax.estimators import MKLRegressor
+    >>> X = np.random.default_rng(0).normal(size=(60, 3))
+    >>> model = MKLRegressor(views={"signal": [0], "noise": [1, 2]})
+    >>> gains = view_gains(model, X, np.sin(2 * X[:, 0]), cv=2)
+    >>> {view: gain > 2 * error for view, (gain, error) in gains.items()}
+    {'signal': True, 'noise': False}
+    """
+    from sklearn.base import clone
+
+    if not hasattr(estimator, "predict_per_view") or isinstance(estimator, type):
+        raise ValueError(f"view_gains needs an MKL estimator, which has views, not {estimator!r}.")
+    reader = clone(estimator).set_params(cv=cv)._with(class_weight=None)
+    training = reader._read_training(X, y, sample_weight)
+    holdout = reader._repeats(training, groups).for_new_rows
+    reduced, folds = _without_each_view(reader, X, training), holdout.folds()
+    losses = np.zeros((1 + len(reduced), len(training.y)))
+    with progress_bar(len(losses) * len(folds), "View gains", progress) as bar:
+        for own, (options, table) in zip(losses, [({}, X), *reduced.values()], strict=True):
+            for fitted, rows in folds:
+                model = clone(estimator).set_params(**options, progress=False)
+                scores = model.fit(table, y, holdout.weight * fitted, groups)._scores(table)[rows]
+                each = np.asarray(model._loss()(training.y[rows], scores))
+                own[rows] = each.reshape(len(rows), -1).sum(axis=1)
+                bar.update()
+
+    rows = np.unique(np.concatenate([fold.rows for fold in folds]))
+    share, rises = (
+        holdout.importance[rows] / holdout.importance[rows].sum(),
+        losses[1:, rows] - losses[0, rows],
+    )
+    units = np.unique(
+        rows if holdout.groups is None else holdout.groups[rows], return_inverse=True
+    )[1]
+    # Folds share their training rows, for which Nadeau and Bengio widen the variance.
+    factor = (2 + 1 / max(len(folds) - 1, 1)) * (units.max() + 1) / max(units.max(), 1)
+    found = {}
+    for name, rise in zip(reduced, rises, strict=True):
+        totals = np.bincount(units, share * (rise - share @ rise))
+        found[name] = float(share @ rise), float(np.sqrt(factor * totals @ totals))
+    return found
