@@ -245,7 +245,7 @@ SCHEMAS: dict[str, Schema] = {
     "Standardized": Schema("kernels.Standardized", "kernel center width"),
     "ArcsinhWarp": Schema("kernels.ArcsinhWarp", "kernel center width"),
     "Ramps": Schema("kernels.Ramps", "kernel knots heights center"),
-    "MonotoneWarp": Schema("kernels.MonotoneWarp", "kernel knots heights center"),
+    "MonotoneWarp": Schema("kernels.MonotoneWarp", "kernel knots heights center partial"),
     "Projected": Schema("kernels.Projected", "kernel matrix append"),
     "ExpressionFamily": Schema("kernels.ExpressionFamily", "kernel names lower upper"),
     "GaussianFamily": Schema("kernels.GaussianFamily", "lower upper blocks"),
@@ -357,6 +357,21 @@ SCHEMAS: dict[str, Schema] = {
     "Features": Schema(
         "estimators._expansions.Features", "inputs feature_map weights linear views"
     ),
+    "LeafPredictor": Schema(
+        "estimators._leaf_predictor.LeafPredictor",
+        "f covariates covariate_coef intercept typical_rows process stack leaves weight",
+    ),
+    "LeafExpansion": Schema("estimators._leaf_predictor.LeafExpansion", "function unit"),
+    "LeafFunction": Schema(
+        "_leaves.predictor.LeafFunction", "split partition rows coef expansions linear"
+    ),
+    "LeafVariance": Schema("_leaves.predictor.LeafVariance", "system core gamma"),
+    "LeafSystem": Schema("_leaves.predictor.LeafSystem", "split partition rows scale basis"),
+    "LandmarkSplit": Schema("_leaves.split.Split", "kernel landmarks half nugget"),
+    "Partition": Schema(
+        "_leaves.partition.Partition", "slots landmarks chart directions thresholds children"
+    ),
+    "Chart": Schema("_leaves.partition.Chart", "kernel origin axes"),
     # Uncertainty
     "Response": Schema("_selection.response.Response", "log_link lower upper atoms"),
     "Uncertainty": Schema(

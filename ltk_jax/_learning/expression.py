@@ -14,11 +14,12 @@ import numpy as np
 
 from ltk_jax._base.arrays import namespace
 from ltk_jax._learning.columns import ViewLayout
-from ltk_jax._learning.warp import LeadingWarp
-from ltk_jax.kernels import Kernel, Linear, Matern, Projected, Ramps, Scaled, Sum
+from ltk_jax.kernels import Kernel, Linear, Matern, MonotoneWarp, Projected, Ramps, Scaled, Sum
 
+TERMS = "matern(nu=2.5)", "matern(nu=0.5)", "linear", "additive"
 _MOST_COMPONENTS = 64
 _ROWS_PER_ENTRY = 10
+_REACH = 100  # ranges of a column, for which its warp goes on beyond them
 _FOR_CATEGORIES = 4  # further components, in which categories can come close to each other
 
 
@@ -54,8 +55,23 @@ def _mixed(kernel: Kernel, mixing: Any, scales: Any, d: int) -> Kernel:
     return Projected(inner, mixing + own * scales[:, None], append=True)
 
 
-def expression(view: ViewLayout, moves: dict[str, Any], share: float) -> Kernel:
-    """`share` is the view's first share of the variance."""
+def _extended(knots: np.ndarray, rises: np.ndarray, means: np.ndarray) -> tuple[Any, Any, Any]:
+    """A warp that goes on beyond the sample, so that a row far from the data is not at its edge.
+
+    It keeps the slope that it has at each end, held between a tenth of its mean slope and that.
+    """
+    span, widths = np.ptp(knots, axis=1), np.diff(knots)
+    mean, every = rises.sum(axis=1) / span, np.arange(len(knots))
+    low, high = (
+        _REACH * span * np.clip(rises[every, end] / widths[every, end], mean / 10, mean)
+        for end in (0, np.count_nonzero(widths, axis=1) - 1)
+    )
+    knots = np.c_[knots[:, 0] - _REACH * span, knots, knots[:, -1] + _REACH * span]
+    return knots, np.c_[low, rises, high], np.c_[1 + 0 * low, means, 0 * high]
+
+
+def expression(view: ViewLayout, moves: dict[str, Any], share: float, is_final: bool) -> Kernel:
+    """`share` is the view's first share of the variance. A final kernel's warps go on."""
     xp, d = namespace(moves), len(view.numbers)
     owners = np.r_[:d, d + np.array(view.owners, int)]
     # Two categories are equally far apart, whether one indicator codes them or two.
@@ -72,6 +88,7 @@ def expression(view: ViewLayout, moves: dict[str, Any], share: float) -> Kernel:
     )
     if not d:
         return Sum(terms).on(view.indicators)
-    warped = LeadingWarp(Sum(terms), view.knots, view.rises * xp.exp(moves["warp"]), view.means)
+    warp = view.knots, view.rises * xp.exp(moves["warp"]), view.means
+    warped = MonotoneWarp(Sum(terms), *(_extended(*warp) if is_final else warp), partial=True)
     curves = Ramps(Linear().on(view.ramps), view.knots, 0.3 * effects[:d, None], view.means)
     return Sum((warped.on(view.numbers + view.indicators), curves.on(view.numbers)))

@@ -45,13 +45,13 @@ class _Hypothesis:
     shapes: tuple[tuple[tuple[str, tuple[int, ...]], ...], ...] = static()
     width: int = static()
 
-    def at(self, flat: Any) -> tuple[Kernel, Any]:
+    def at(self, flat: Any, is_final: bool = False) -> tuple[Kernel, Any]:
         xp, share = namespace(flat), 1 / len(self.views)
         sizes = [int(np.prod(shape)) for view in self.shapes for _, shape in view]
         parts = iter(xp.split(flat, np.cumsum(sizes)))
         moves = [{name: next(parts).reshape(shape) for name, shape in x} for x in self.shapes]
         terms = tuple(
-            expression(view, own, share) if view.n_sources else 0.0 * Linear().on(0, 0.0)
+            expression(view, own, share, is_final) if view.n_sources else 0.0 * Linear().on(0, 0.0)
             for view, own in zip(self.views, moves, strict=True)
         )
         variances: Any = share * sum(xp.exp(own["variances"][:2]) for own in moves)
@@ -175,5 +175,6 @@ def learn_kernel(
         places = pool.block(_CLUMPS[step % len(_CLUMPS)] if step >= each else 1)
         state = _step(state, held[0], held[1], targets.block(pool, places), _rates(step, steps))
         report((step + 1) / steps)
-    kernel, noise = dataclasses.replace(model, views=tuple(layouts)).at(np.asarray(state[0], float))
+    model = dataclasses.replace(model, views=tuple(layouts))
+    kernel, noise = model.at(np.asarray(state[0], float), is_final=True)
     return LearnedKernel(kernel, float(noise * targets.unit))

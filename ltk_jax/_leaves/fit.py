@@ -4,7 +4,6 @@ It is the model of `Ridge`, for the kernel whose remainder is cut to zero betwee
 pass sums the normal equations of the features, and the second gives each leaf its coefficients.
 """
 
-import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -13,66 +12,17 @@ import numpy as np
 
 from ltk_jax._leaves import leaf as programs
 from ltk_jax._leaves.devices import Team, team
-from ltk_jax._leaves.held_out import HeldOutRows, LeftOut
+from ltk_jax._leaves.held_out import SAMPLE, HeldOutRows, LeftOut
 from ltk_jax._leaves.leaf import Leaf
 from ltk_jax._leaves.partition import Partition
-from ltk_jax._leaves.predictor import LeafFunction, filled
-from ltk_jax._leaves.rows import ahead, take, tiles
+from ltk_jax._leaves.predictor import LeafFunction, LeafSystem, LeafVariance
+from ltk_jax._leaves.rows import ahead, take
 from ltk_jax._leaves.split import Split, least_nugget
 from ltk_jax.kernels import Kernel
 
 LEAF_SIZE, LANDMARKS = 1024, 512
 _KEPT_BYTES = 2**28  # of factors that wait for the second pass. The rest are made again.
-_TILE = 256  # new rows whose variances a program finds
 _ATTEMPTS, _GROWTH = 4, 16  # of the nugget, where rounding spoils a factor
-
-
-@dataclasses.dataclass(frozen=True)
-class LeafSystem:
-    """What a leaf is factored from. `scale` is sqrt(w / gamma), (m, 1), and `basis` is (m, q)."""
-
-    split: Split
-    partition: Partition
-    rows: Any
-    scale: np.ndarray
-    basis: np.ndarray
-
-    def own(self, j: int) -> np.ndarray:
-        return take(self.rows, filled(self.partition.slots[j]), self.split.row_dtype)
-
-    def part(self, values: np.ndarray, j: int) -> Any:
-        slots = self.partition.slots[j]
-        return np.where(slots[:, None] >= 0, values[slots], 0)
-
-    def factored(self, split: Split, j: int) -> Leaf:
-        """On the device that holds `split`."""
-        parts = self.part(self.scale, j), self.part(self.basis, j)
-        return programs.factored(split, self.own(j), *parts)
-
-
-@dataclasses.dataclass(frozen=True)
-class LeafVariance:
-    """The variance of f + B a at new rows, over s^2. Each leaf that they fall in is factored."""
-
-    system: LeafSystem
-    core: np.ndarray
-    gamma: float
-
-    def __call__(self, X: Any, basis: np.ndarray) -> np.ndarray:
-        system, dtype = self.system, self.core.dtype
-        split, core = jax.device_put((system.split, self.core))
-
-        def results() -> Any:
-            for j, rows in system.partition.sorted(X):
-                held = jax.device_put(system.own(j)), system.factored(split, j), core
-                for part, tile in tiles(rows, _TILE):
-                    new = take(X, tile, split.row_dtype), basis[tile].astype(dtype)
-                    yield part, programs.variances(split, *new, *held)
-
-        found = np.empty(X.shape[0], dtype)
-        for part, values in ahead(results()):
-            found[part] = values[: len(part)] / self.gamma
-        return found
 
 
 class LeafFit(NamedTuple):
@@ -104,6 +54,7 @@ def fit_leaves(
     groups: np.ndarray | None = None,
     leaf_size: int = LEAF_SIZE,
     n_landmarks: int = LANDMARKS,
+    n_held_out: int = SAMPLE,
     seed: int = 0,
     report: Callable[[float], Any] = lambda share: None,
 ) -> LeafFit:
@@ -134,7 +85,8 @@ def fit_leaves(
             system = LeafSystem(split, partition, X, scale, basis.astype(dtype, copy=False))
             passes = _Passes(system, y, workers, report)
             if (solution := passes.first()) is not None:
-                return passes.second(*solution, float(gamma), LeftOut(weight, groups, partition))
+                left = LeftOut(weight, groups, partition, n_held_out)
+                return passes.second(*solution, float(gamma), left)
     raise ValueError(
         "The kernel could not be factored on these rows. Look for NaN or infinity in them, and "
         "for a kernel that is not positive semidefinite."
@@ -162,7 +114,8 @@ class _Passes:
         system, dtype, eps = self.system, self.y.dtype, np.finfo(self.y.dtype).eps
         width = system.split.width + system.basis.shape[1]
         shapes = (width, width), (width, self.y.shape[1]), ()
-        totals: Any = self.workers.copies(tuple(np.zeros(shape, dtype) for shape in shapes))
+        wide = system.split.row_dtype  # Sums over thousands of leaves need its digits.
+        totals: Any = self.workers.copies(tuple(np.zeros(shape, wide) for shape in shapes))
 
         def log_dets() -> Iterator[jax.Array]:
             for j, device, leaf in self._leaves(0):
@@ -174,10 +127,10 @@ class _Passes:
                 break
         parts = zip(*jax.tree.map(np.asarray, list(totals.values())), strict=True)
         normal, side, log_det = self.workers.summed([np.sum(x, axis=0) for x in parts])
-        penalised = (np.arange(width) < system.split.width).astype(dtype)
-        for jitter in eps * 4.0 ** np.arange(1, 9) if np.isfinite(log_det) else ():
-            found = programs.solved(normal, side, penalised, dtype.type(jitter))
-            core, loadings = map(np.asarray, found)
+        penalised = (np.arange(width) < system.split.width).astype(wide)
+        for jitter in eps * 4.0 ** np.arange(-1, 9) if np.isfinite(log_det) else ():
+            found = programs.solved(normal, side, penalised, wide.type(jitter))
+            core, loadings = (np.asarray(x, dtype) for x in found)
             if np.isfinite(loadings).all():
                 return core, loadings, float(log_det - 2 * np.log(core.diagonal()).sum())
         return None

@@ -32,13 +32,15 @@ class LeftOut:
     `sums` holds each group's block of U U', one after another; and V. A lone row is a group.
     """
 
-    def __init__(self, weight: np.ndarray, groups: np.ndarray | None, partition: Partition) -> None:
+    def __init__(
+        self, weight: np.ndarray, groups: np.ndarray | None, partition: Partition, size: int
+    ) -> None:
         rows = (rng := np.random.default_rng(0)).permutation(np.flatnonzero(weight > 0))
-        labels = np.arange(len(rows[:SAMPLE]))
+        labels = np.arange(len(rows[:size]))
         if groups is not None:
             _, labels, sizes = np.unique(groups[rows], return_inverse=True, return_counts=True)
             order = rng.permutation(np.flatnonzero(sizes <= LARGEST_GROUP))
-            chosen = np.flatnonzero(np.isin(labels, order[np.cumsum(sizes[order]) <= SAMPLE]))
+            chosen = np.flatnonzero(np.isin(labels, order[np.cumsum(sizes[order]) <= size]))
             chosen = chosen[labels[chosen].argsort(kind="stable")]
             rows, labels = rows[chosen], labels[chosen]
         self.rows = rows[: len(labels)]

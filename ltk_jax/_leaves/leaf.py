@@ -79,10 +79,12 @@ def influences(leaf: Leaf, core: jax.Array, places: jax.Array) -> tuple[jax.Arra
 
 
 @compiled(measures_pairs=True)
-def variances(split: Split, rows: Any, basis: Any, own: Any, leaf: Leaf, core: Any) -> jax.Array:
-    """That of f + B a at new `rows` of the leaf whose rows are `own`, times gamma / s^2."""
+def posterior_parts(split: Split, rows: Any, basis: Any, own: Any, leaf: Leaf, core: Any) -> Any:
+    """For new `rows` of the leaf whose rows are `own`: R's diagonal, the features, U and V.
+
+    The covariance of f + B a, times gamma / s^2, is R - U U' within a leaf, plus V V'.
+    """
     shared, features = split.features(rows)
     known = (split.cross(rows, shared, own, leaf.shared) * leaf.scale.T) @ leaf.half.T
     unknown = (jnp.hstack([features, basis]) - known @ leaf.white) @ core.T
-    local = split.diagonal(rows, shared) - jnp.sum(known**2, axis=1)
-    return jnp.maximum(local, 0) + jnp.sum(unknown**2, axis=1)
+    return split.diagonal(rows, shared), features, known, unknown

@@ -1,15 +1,23 @@
-"""A fitted function, whose cost at a row is that of one leaf and the landmarks."""
+"""A fitted function and its variance, whose cost at a row is that of a leaf and the landmarks."""
 
+import dataclasses
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 import numpy as np
 
 from ltk_jax._base.arrays import namespace
+from ltk_jax._base.padding import row_cycle
 from ltk_jax._base.pytrees import pytree
+from ltk_jax._leaves import leaf as programs
+from ltk_jax._leaves.leaf import Leaf
 from ltk_jax._leaves.partition import Partition
 from ltk_jax._leaves.rows import ahead, take, tiles
 from ltk_jax._leaves.split import TILE, Split
+from ltk_jax.kernels import _pieces
+
+_SMALL_TILE, _VARIANCE_TILE = 32, 256  # new rows
 
 
 @pytree
@@ -32,19 +40,19 @@ class LeafFunction:
 
     def __call__(self, X: Any) -> np.ndarray:
         """f at the rows of X, (m', k)."""
-        dtype, (split, linear) = self.split.row_dtype, jax.device_put((self.split, self.linear))
+        dtype, leaves = self.split.row_dtype, self.partition.sorted(X)
+        # Sums in the wider dtype leave a row's value the same in a tile of either size.
+        split, linear = jax.device_put((self.split, self.linear.astype(dtype)))
+        size = min(self.partition.slots.shape[1], TILE)  # The fit compiled this shape.
+        size = min(size, _SMALL_TILE) if X.shape[0] < 2 * _SMALL_TILE * len(leaves) else size
 
         def results() -> Any:
-            for j, rows in self.partition.sorted(X):
+            for j, rows in leaves:
                 slots = self.partition.slots[j]
-                own = (
-                    take(self.rows, filled(slots), dtype),
-                    self.coef[slots] * (slots >= 0)[:, None],
-                )
-                for part, tile in tiles(
-                    rows, min(len(slots), TILE)
-                ):  # The fit compiled this shape.
-                    yield part, split.values(take(X, tile, dtype), *own, self.expansions[j], linear)
+                coef = (self.coef[slots] * (slots >= 0)[:, None]).astype(dtype)
+                own = take(self.rows, filled(slots), dtype), coef, self.expansions[j].astype(dtype)
+                for part, tile in tiles(rows, size):
+                    yield part, split.values(take(X, tile, dtype), *own, linear)
 
         found = np.empty((X.shape[0], self.coef.shape[1]), self.coef.dtype)
         for part, values in ahead(results()):
@@ -55,3 +63,73 @@ class LeafFunction:
 def filled(slots: Any) -> Any:
     """With a leaf's first row in its empty slots, where another row might not be finite."""
     return namespace(slots).where(slots >= 0, slots, slots[..., :1])
+
+
+@dataclasses.dataclass(frozen=True)
+class LeafSystem:
+    """What a leaf is factored from. `scale` is sqrt(w / gamma), (m, 1), and `basis` is (m, q)."""
+
+    split: Split
+    partition: Partition
+    rows: Any
+    scale: np.ndarray
+    basis: np.ndarray
+
+    def own(self, j: int) -> np.ndarray:
+        return take(self.rows, filled(self.partition.slots[j]), self.split.row_dtype)
+
+    def part(self, values: np.ndarray, j: int) -> Any:
+        slots = self.partition.slots[j]
+        return np.where(slots[:, None] >= 0, values[slots], 0)
+
+    def factored(self, split: Split, j: int) -> Leaf:
+        """On the device that holds `split`."""
+        parts = self.part(self.scale, j), self.part(self.basis, j)
+        return programs.factored(split, self.own(j), *parts)
+
+
+@dataclasses.dataclass(frozen=True)
+class LeafVariance:
+    """The variance of f + B a at new rows, over s^2. Each leaf that they fall in is factored."""
+
+    system: LeafSystem
+    core: np.ndarray
+    gamma: float
+
+    def _parts(self, X: Any, basis: np.ndarray) -> Iterator[tuple[int, np.ndarray, list[Any]]]:
+        """A leaf, some rows of X that fall in it, and their `posterior_parts`."""
+        system, dtype = self.system, self.core.dtype
+        split, core = jax.device_put((system.split, self.core))
+
+        def results() -> Any:
+            for j, rows in system.partition.sorted(X):
+                held = jax.device_put(system.own(j)), system.factored(split, j), core
+                for part, tile in tiles(rows, _VARIANCE_TILE):
+                    new = take(X, tile, split.row_dtype), basis[tile].astype(dtype)
+                    yield j, part, programs.posterior_parts(split, *new, *held)
+
+        for j, part, found in ahead(results()):
+            yield j, part, [x[: len(part)] for x in found]
+
+    def __call__(self, X: Any, basis: np.ndarray) -> np.ndarray:
+        found = np.empty(X.shape[0])
+        for _, part, (remainder, _, known, unknown) in self._parts(X, basis):
+            local = np.maximum(remainder - np.sum(known**2, axis=1), 0)
+            found[part] = local + np.sum(unknown**2, axis=1)
+        return found / self.gamma
+
+    def covariance(self, X: np.ndarray, basis: np.ndarray) -> np.ndarray:
+        """(m', m'). Rows in different leaves share only the features."""
+        leaves, parts, found = zip(*self._parts(X, basis), strict=True)
+        order = np.concatenate(parts).argsort()
+        leaf = np.repeat(leaves, [*map(len, parts)])[order]
+        _, features, known, unknown = (
+            np.concatenate(x, dtype=float)[order] for x in zip(*found, strict=True)
+        )
+        covariance = unknown @ unknown.T
+        for rows in (np.flatnonzero(leaf == j) for j in np.unique(leaf)):
+            gram = _pieces.gram(self.system.split.kernel, X[rows[row_cycle(len(rows))]])
+            explained = np.hstack([features[rows], known[rows]])
+            values, axes = np.linalg.eigh(gram[: len(rows), : len(rows)] - explained @ explained.T)
+            covariance[np.ix_(rows, rows)] += axes * values.clip(0) @ axes.T
+        return (covariance + covariance.T) / (2 * self.gamma)

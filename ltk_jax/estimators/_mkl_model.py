@@ -23,7 +23,7 @@ from ltk_jax._selection.training import AlphaRange, AsRidge, Rows, Training
 from ltk_jax._tables.covariates import CovariateColumns
 from ltk_jax.constraints import Orthant
 from ltk_jax.constraints._base import as_constraint
-from ltk_jax.estimators import _chosen, _given, _precomputed, _solving, _views
+from ltk_jax.estimators import _chosen, _given, _many_rows, _precomputed, _solving, _views
 from ltk_jax.estimators._base import distinct, widest_precision
 from ltk_jax.estimators._kernel_model import KernelEstimator
 from ltk_jax.estimators._memory import Needs, budget_in_bytes
@@ -91,6 +91,12 @@ class MKLModel(KernelEstimator):
     @property
     def _is_precomputed(self) -> bool:
         return isinstance(self.kernels, str) and self.kernels == "precomputed"
+
+    def _is_blocked(self, weight: np.ndarray) -> bool:
+        """Whether this is the default model, on too many rows for an exact fit."""
+        is_plain = all(x is None for x in (self.kernels, self.n_components, self.constraint))
+        is_plain = is_plain and self.p == 1 and self._flag("squared") and self._has_square_loss()
+        return is_plain and _many_rows.has_many_rows(weight)
 
     def _read_X(self, X: Any) -> Rows:
         return Rows(self._read_stack(X, False)) if self._is_precomputed else super()._read_X(X)
@@ -230,6 +236,12 @@ class MKLModel(KernelEstimator):
                 "kernel learns each column's scale. Drop scale=False, or pass kernels such as "
                 "[Linear(), Gaussian([0.1, 1])]."
             )
+        if self._is_blocked(training.weight):
+            self._require(_many_rows.needed_bytes(training), f"{len(training.y):,} rows")
+            self.storage_, options = "blocked", (self.tol, self._seed(), self._flag("progress"))
+            about = self._covariates_, self.view_names_, isinstance(self, Classifier)
+            model = _many_rows.BlockedModel(*about, *options)
+            return model.prepare(training, holdout, self._coding_, self._header(), columns)
         width = sum(map(len, columns))
         linear = width + min(TOTAL_RAMPS, RAMPS * width)
         needs = self._needs(training, len(TERMS) * len(columns), width + linear)
@@ -291,8 +303,10 @@ class MKLModel(KernelEstimator):
         budget, what = budget_in_bytes(self.memory_budget), f"{len(training.y):,} rows"
         fitting = needs.rank_within(budget)
         cure = f"With n_components={fitting}, approximate kernels would fit. " if fitting else ""
+        cure += _many_rows.CURE * _many_rows.has_many_rows(training.weight)
         if rank is None:
             self._require(needs.exact(0), what, cure)
+            _many_rows.refuse_slow_fit(needs, self.memory_budget, cure)
             self.storage_ = "stored" if needs.exact(stored) <= budget else "tiled"
             return None
         if isinstance(rank, bool) or not isinstance(rank, numbers.Integral) or int(rank) < 1:

@@ -306,18 +306,26 @@ class MonotoneWarp(Ramps):
 
     The warp rises by h_jk between two knots, and is flat beyond the first and the last.
 
+    Attributes:
+        partial: Warp only the first columns, one for each row of `knots`. Static under `jit`.
+
     >>> from ltk_jax.kernels import Linear
     >>> MonotoneWarp(Linear(), [[0, 1, 3]], heights=[[1, 4]])([[2.0]], [[1.0]]).tolist()
     [[3.0]]
     """
 
+    partial: bool = static(default=False)
+
     _name = "monotone_warp"
 
     def _map(self, rows: jax.Array) -> jax.Array:
-        return self._ramps(rows).sum(axis=2)
+        warped = self._ramps(rows[..., : (d := len(self.knots))]).sum(axis=2)
+        if d == rows.shape[-1]:
+            return warped
+        return namespace(warped).concatenate([warped, rounded(rows[..., d:])], 1)
 
     def _header(self, header: Header) -> Header:
-        super()._header(header)
+        super()._header(Header(min([header.width, *self._shape("knots")[: self.partial]])))
         return Header(header.width, header.names)
 
 

@@ -76,7 +76,8 @@ def test_a_low_rank_estimator_is_tuned_by_gradient():
 @pytest.mark.parametrize(
     ("model", "message"),
     [
-        (MKLRegressor(memory_budget="4GB"), r"needs about 2\.7 TB.* is 4\.0 GB.*n_components=200,"),
+        (MKLRegressor(memory_budget="4GB", p=2), r"2\.7 TB.* is 4\.0 GB.*n_components=200,.*any"),
+        (MKLRegressor(memory_budget="100MB"), r"200,000 rows needs about 3.*MB"),
         (MKLRegressor(memory_budget="4GB", n_components=2000), "n_components=200,"),
         (ContinuousKernelRegressor(memory_budget=4e9), "needs about .* TB.*n_components"),
     ],
@@ -101,7 +102,7 @@ from ltk_jax.estimators import MKLRegressor, _memory
 cap = int(_memory._host_limit()) - 10**8
 resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
 assert _memory.budget_in_bytes(None) == 0.8 * cap
-MKLRegressor().fit(np.ones((200_000, 2)), np.ones(200_000))
+MKLRegressor(loss="poisson").fit(np.ones((200_000, 2)), np.ones(200_000))
 """
     run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert "MemoryError: This fit on 200,000 rows needs" in run.stderr

@@ -1,0 +1,273 @@
+"""The default model on many rows: a kernel that is learned on blocks, and its fit in leaves."""
+
+import contextlib
+import dataclasses
+import numbers
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from ltk_jax._base.columns import moments, reciprocal
+from ltk_jax._base.inputs import is_traced
+from ltk_jax._base.pytrees import pytree, static
+from ltk_jax._duality.bound import Status
+from ltk_jax._learning.expression import TERMS
+from ltk_jax._learning.learn import learn_kernel
+from ltk_jax._leaves import held_out
+from ltk_jax._leaves.fit import LeafFit, fit_leaves
+from ltk_jax._mkl.results import MKLResult
+from ltk_jax._selection.held_out import HeldOut
+from ltk_jax._selection.holdout import Holdout
+from ltk_jax._selection.training import AlphaRange, Rows, Training
+from ltk_jax._tables.coding import Coding
+from ltk_jax._tables.covariates import CovariateColumns
+from ltk_jax.estimators._kernel_predictor import MOST_SHUFFLED
+from ltk_jax.estimators._leaf_predictor import LeafExpansion, LeafPredictor
+from ltk_jax.estimators._memory import Needs
+from ltk_jax.estimators._problem import FittedModel, OutputUnits, PendingFit, Prepared
+from ltk_jax.estimators._solving import fit_bar
+from ltk_jax.kernels import Kernel, Scaled, Sum, _pieces
+from ltk_jax.kernels._rows import Header, Views
+
+EXACT_ROWS, _MOST_EXACT_ROWS = 2048, 22_000
+CURE = "With the default kernels, loss and penalty, the fit takes any number of rows. "
+_TOL = 1e-3
+_FLOAT32_CONDITION = 1e9  # the total weight over alpha, beyond which float32 is not tried
+_ALPHA_ROWS = 16_384  # on which `cv` chooses alpha
+# The held-out sample aims at this many groups and rows of the rarest class, within a limit.
+_ENOUGH, _MOST_HELD_OUT = 200, 32_768
+_LARGE_GROUP = 256  # rows. A sample holds too few such groups, so they are held out in folds.
+
+
+def has_many_rows(weight: np.ndarray) -> bool:
+    """Rows of no weight do not count, until they alone would make an exact fit slow."""
+    return int(np.count_nonzero(weight)) > EXACT_ROWS or len(weight) > 2 * EXACT_ROWS
+
+
+def refuse_slow_fit(needs: Needs, memory_budget: Any, cure: str) -> None:
+    """An exact fit that a large machine could hold, but would take hours over."""
+    matrices = 1 if needs.is_square_loss else needs.k
+    if memory_budget is None and matrices * needs.m**3 > _MOST_EXACT_ROWS**3:
+        raise ValueError(
+            f"An exact fit on about {needs.m:,} rows takes time in their cube, which is too long "
+            f"to start unasked. {cure}To run it all the same, give a memory_budget."
+        )
+
+
+def needed_bytes(training: Training) -> int:
+    """The table, the vectors of a fit, its programs' arrays and the factors that it keeps."""
+    m, width = training.X.shape
+    return 8 * m * (2 * width + 8 * training.y[0].size + 24) + 2**26 + min(2**13 * m, 2**28)
+
+
+@contextlib.contextmanager
+def _reporting(description: str, progress: bool) -> Iterator[Callable[[float], Any]]:
+    with fit_bar(100, description, "%", progress) as bar:
+        yield lambda share: bar.update(int(100 * share) - bar.n)
+
+
+def _variance(term: Kernel, X: np.ndarray) -> float:
+    """That of the rows in its feature space."""
+    gram = _pieces.gram(term, X)
+    return max(float(gram.diagonal().mean() - gram.mean()), 0.0)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Fit:
+    """`leaves` fits y less `basis @ level`, over `unit`. `key` is its alpha, weights and groups."""
+
+    leaves: LeafFit
+    level: np.ndarray
+    unit: float
+    key: tuple[Any, Any, Any]
+
+
+@pytree
+class _Solved(MKLResult):
+    fit: Any = static(default=None)
+    _follows_gamma = False
+
+
+@dataclasses.dataclass(eq=False)
+class BlockedModel:
+    """An estimator's options; and from `prepare` on, its kernel and each term's share of that."""
+
+    covariates: CovariateColumns
+    view_names: list[str]
+    classifies: bool
+    tol: Any
+    seed: int
+    progress: bool
+    kernel: Kernel = dataclasses.field(init=False)
+    shares: np.ndarray = dataclasses.field(init=False)
+    _latest: _Fit | None = None
+
+    def prepare(
+        self, training: Training, holdout: Holdout, coding: Coding, header: Header, views: Views
+    ) -> Prepared:
+        self.tol = _TOL if self.tol is None else self.tol
+        if not (isinstance(self.tol, numbers.Real) and float(self.tol) >= 0):
+            raise ValueError(f"tol must be None or a number of at least 0, not {self.tol!r}.")
+        X, y = training.X, training.y.reshape(len(training.y), -1)
+        if not self.classifies:
+            y = y * reciprocal(moments(y, holdout.weight)[1])
+        given = holdout.importance, self.covariates.design(X), coding.is_indicator, coding.source
+        options: Any = {"views": [*map(np.unique, views)], "groups": holdout.groups}
+        with _reporting("Learning the kernel", self.progress) as report:
+            kernel, gamma = learn_kernel(X, y, *given, seed=self.seed, report=report, **options)
+        typical = X[np.resize(holdout.sample(MOST_SHUFFLED), MOST_SHUFFLED)]
+        variances = np.zeros((len(views), len(TERMS)))
+        for own, view in zip(variances, kernel._children(), strict=True):
+            own[: len(view._terms())] = [_variance(term, typical) for term in view._terms()]
+        # As on few rows, alpha refers to a kernel of variance 1.
+        size = variances.sum() or 1.0
+        scaled = Sum(tuple(Scaled(view, 1 / size) for view in kernel._children()))
+        self.kernel, self.shares = scaled._cast(np.float64)._resolve(header), variances / size
+
+        def pose(rows: Training) -> PendingFit:
+            return self._pose(rows, holdout if rows is training else None, gamma / size, typical)
+
+        def values(holdout: Holdout, alpha: float) -> HeldOut:
+            return self._held_out(training, holdout, alpha)
+
+        return Prepared(pose, _ALPHA_ROWS, alpha=gamma / size, held_out=values)
+
+    def _fit(self, training: Training, alpha: float, weight: np.ndarray, groups: Any) -> _Fit:
+        key, latest = (alpha, weight, groups), self._latest
+        is_alike = latest and all(map(np.array_equal, key, latest.key))
+        if latest and is_alike and latest.leaves.function.rows is training.X:
+            return latest
+        y, basis = training.y.reshape(len(weight), -1), self.covariates.design(training.X)
+        # Float32 keeps its digits for what the basis leaves.
+        weighted = basis.T * (weight / weight.sum())
+        level = np.linalg.pinv(weighted @ basis, 1e-12) @ (weighted @ y)
+        unit = float(np.abs(y := y - basis @ level).max()) or 1.0
+        y /= unit
+        size = _ENOUGH * _group_size(groups, weight)
+        if self.classifies:
+            counts = np.bincount(training.strata(True)[weight > 0])
+            size = max(size, _ENOUGH * counts.sum() / counts[counts > 0].min())
+        options: Any = {"n_held_out": int(np.clip(size, held_out.SAMPLE, _MOST_HELD_OUT))}
+        options |= {"groups": groups, "seed": self.seed}
+        dtypes = [np.dtype("f4")] * bool(weight.sum() < _FLOAT32_CONDITION * alpha)
+        for dtype in dict.fromkeys([*dtypes, jax.dtypes.canonicalize_dtype(float)]):
+            given = self.kernel, training.X, y.astype(dtype), weight, alpha, basis
+            with _reporting("Fitting", self.progress) as report:
+                leaves = fit_leaves(*given, report=report, **options)
+            if leaves.gap <= self.tol:
+                break
+        self._latest = _Fit(leaves, level, unit, key)
+        return self._latest
+
+    def _predictor(self, fit: _Fit, shape: Any, units: OutputUnits, typical: Any) -> LeafPredictor:
+        """For outputs of that `shape`."""
+        own, weight = self.covariates, fit.key[1]
+        level = (fit.level + fit.unit * fit.leaves.basis_coef) * units.factor
+        intercept, coef = level[: int(own.has_intercept)].sum(axis=0), None
+        if len(own.positions):
+            coef = level[int(own.has_intercept) :] * own.factors[:, None]
+            intercept, coef = intercept - own.origin @ coef, coef.reshape(-1, *shape)
+        f = LeafExpansion(fit.leaves.function, np.full(shape, fit.unit * units.factor))
+        given = f, own, coef, intercept.reshape(shape)[()], typical
+        return LeafPredictor(*given, leaves=fit.leaves.variance, weight=weight[weight > 0].mean())
+
+    def _pose(
+        self, training: Training, holdout: Holdout | None, start: float, typical: np.ndarray
+    ) -> PendingFit:
+        """The fit to all the rows pools their copies, and so serves the `holdout` too."""
+        shape = training.y.shape[1:]
+
+        def fit(alpha: Any, weight: np.ndarray, **_: Any) -> _Solved:
+            if is_traced(alpha):
+                raise ValueError(
+                    f"On more than {EXACT_ROWS:,} rows the default model has no derivative in "
+                    "alpha. Use ltk_jax.tuning.cross_validate, or leave alpha=None."
+                )
+            groups = None
+            if holdout and weight is training.weight:
+                weight, groups = holdout.weight, holdout.groups
+                groups = groups if _has_closed_form(holdout) else None
+            return self._result(self._fit(training, float(alpha), weight, groups), shape)
+
+        def scores(result: _Solved, _: Any) -> np.ndarray:
+            return self._predictor(result.fit, shape, OutputUnits(), None)(Rows(training.X))
+
+        def finish(solved: _Solved, units: OutputUnits) -> FittedModel:
+            fields = {name: x for name, x in vars(solved).items() if name != "fit"}
+            result = units.of_result(MKLResult(**fields))
+            support = np.flatnonzero(solved.fit.key[1])
+            attributes = {
+                "kernel_": self.kernel,
+                "weights_": self.shares.ravel(),
+                "weight_names_": [f"{view}: {term}" for view in self.view_names for term in TERMS],
+                "view_weights_": dict(
+                    zip(self.view_names, self.shares.sum(axis=1).tolist(), strict=True)
+                ),
+                "support_": support,
+                "dual_coef_": result.coef[support],
+            }
+            predictor = self._predictor(solved.fit, shape, units, typical)
+            return FittedModel(predictor, result, attributes)
+
+        alphas = AlphaRange(start, start / 100, start * 1e4, patience=1)
+        return PendingFit(fit, scores, lambda: alphas, finish, 0, starts_warm=False)
+
+    def _result(self, fit: _Fit, shape: Any) -> _Solved:
+        """That of the one blocked kernel."""
+        (alpha, weight, _), leaves = fit.key, fit.leaves
+        model, gap = self._predictor(fit, shape, OutputUnits(), None), np.float64(leaves.gap)
+        coef, objective = leaves.function.coef.astype(float), np.float64(leaves.objective)
+        loss = alpha**2 * np.sum(reciprocal(weight) @ coef**2)
+        coef, Z = (fit.unit * coef).reshape(-1, *shape), model.covariate_coef
+        converged = gap <= self.tol
+        build: Any = _Solved  # Its arrays are on the host.
+        return build(
+            coef=coef,
+            intercept=model.intercept,
+            objective=objective * fit.unit**2,
+            dual_coef=coef,
+            lower_bound=objective * (1 - gap) * fit.unit**2,
+            gap=gap,
+            certified=np.isfinite(gap),
+            converged=converged,
+            status=np.int32(Status.CONVERGED if converged else Status.STALLED),
+            n_iter=np.int32(1),
+            covariate_coef=Z,
+            _covariate_centre=None if Z is None else (np.zeros(len(Z)), model.intercept),
+            weights=np.ones(1),
+            norms=fit.unit * np.sqrt([max(objective - loss, 0) / alpha]),
+            fit=fit,
+        )
+
+    def _held_out(self, training: Training, holdout: Holdout, alpha: float) -> HeldOut:
+        """For a sample of the rows. The variance is NaN at the others."""
+        shape, variance = training.y.shape[1:], np.full(len(training.y), np.nan)
+        if _has_closed_form(holdout) or not (folds := holdout.folds()):
+            fit = self._fit(training, alpha, holdout.weight, holdout.groups)
+            rows, residuals, own = fit.leaves.held_out
+            variance[rows] = own * holdout.weight[holdout.weight > 0].mean()
+            scores = training.y[rows] - fit.unit * residuals.reshape(-1, *shape)
+            return HeldOut(rows, scores, variance)
+        found, share = [], (_MOST_HELD_OUT if self.classifies else held_out.SAMPLE) // len(folds)
+        for fold in folds:
+            fit = self._fit(training, alpha, holdout.weight * fold.fitted, None)
+            model = self._predictor(fit, shape, OutputUnits(), None)
+            rows = fold.rows[holdout.ranks[fold.rows].argsort()[: max(share, 1)]]
+            variance[rows] = model.variance(new := Rows(training.X[rows]))
+            found.append((rows, model(new)))
+        rows, scores = map(np.concatenate, zip(*found, strict=True))
+        return HeldOut(rows, scores, variance)
+
+
+def _group_size(groups: np.ndarray | None, weight: np.ndarray) -> float:
+    """That of a random row's group."""
+    if groups is None:
+        return 1.0
+    sizes = np.bincount(groups[weight > 0])
+    return float(sizes @ sizes / sizes.sum())
+
+
+def _has_closed_form(holdout: Holdout) -> bool:
+    return holdout.cv is None and _group_size(holdout.groups, holdout.weight) <= _LARGE_GROUP
