@@ -20,6 +20,7 @@ TERMS = "matern(nu=2.5)", "matern(nu=0.5)", "linear", "additive"
 _MOST_COMPONENTS = 64
 _ROWS_PER_ENTRY = 10
 _REACH = 100  # ranges of a column, for which its warp goes on beyond them
+_MOST_EXTENDED = 256  # columns whose curves go on too, at the cost of two features each
 _FOR_CATEGORIES = 4  # further components, in which categories can come close to each other
 
 
@@ -55,19 +56,24 @@ def _mixed(kernel: Kernel, mixing: Any, scales: Any, d: int) -> Kernel:
     return Projected(inner, mixing + own * scales[:, None], append=True)
 
 
-def _extended(knots: np.ndarray, rises: np.ndarray, means: np.ndarray) -> tuple[Any, Any, Any]:
-    """A warp that goes on beyond the sample, so that a row far from the data is not at its edge.
+def _extended(view: ViewLayout, heights: Any, low: Any, high: Any) -> tuple[Any, Any, Any]:
+    """Ramps that go on beyond the sample, so that a row far from the data is not at its edge.
 
-    It keeps the slope that it has at each end, held between a tenth of its mean slope and that.
+    They rise by `low` and `high` over each further range of a column.
     """
-    span, widths = np.ptp(knots, axis=1), np.diff(knots)
-    mean, every = rises.sum(axis=1) / span, np.arange(len(knots))
-    low, high = (
-        _REACH * span * np.clip(rises[every, end] / widths[every, end], mean / 10, mean)
-        for end in (0, np.count_nonzero(widths, axis=1) - 1)
+    knots, reach = view.knots, _REACH * np.ptp(view.knots, axis=1)
+    return (
+        np.c_[knots[:, 0] - reach, knots, knots[:, -1] + reach],
+        np.c_[_REACH * low, heights, _REACH * high],
+        np.pad(view.means, [(0, 0), (1, 1)], constant_values=(1, 0)),
     )
-    knots = np.c_[knots[:, 0] - _REACH * span, knots, knots[:, -1] + _REACH * span]
-    return knots, np.c_[low, rises, high], np.c_[1 + 0 * low, means, 0 * high]
+
+
+def _end_rises(knots: np.ndarray, rises: np.ndarray) -> list[np.ndarray]:
+    """A warp keeps its slope at each end, held between a tenth of its mean slope and that."""
+    shares, total = np.diff(knots) / np.ptp(knots, axis=1, keepdims=True), rises.sum(axis=1)
+    ends = ((np.arange(len(knots)), end) for end in (0, np.count_nonzero(shares, axis=1) - 1))
+    return [np.clip(rises[end] / shares[end], total / 10, total) for end in ends]
 
 
 def expression(view: ViewLayout, moves: dict[str, Any], share: float, is_final: bool) -> Kernel:
@@ -88,7 +94,17 @@ def expression(view: ViewLayout, moves: dict[str, Any], share: float, is_final: 
     )
     if not d:
         return Sum(terms).on(view.indicators)
-    warp = view.knots, view.rises * xp.exp(moves["warp"]), view.means
-    warped = MonotoneWarp(Sum(terms), *(_extended(*warp) if is_final else warp), partial=True)
-    curves = Ramps(Linear().on(view.ramps), view.knots, 0.3 * effects[:d, None], view.means)
+    rises, heights = view.rises * xp.exp(moves["warp"]), 0.3 * effects[:d, None]
+    warp, curve = (view.knots, rises, view.means), (view.knots, heights, view.means)
+    ramps: Any = view.ramps
+    if is_final:
+        warp = _extended(view, rises, *_end_rises(view.knots, rises))
+    if is_final and d <= _MOST_EXTENDED:
+        heights = heights * (view.rises > 0)
+        curve = _extended(view, heights, *[np.linalg.norm(heights, axis=1)] * 2)
+        ramps = np.flatnonzero(np.pad(view.rises, [(0, 0), (1, 1)], constant_values=1))
+    warped, curves = (
+        MonotoneWarp(Sum(terms), *warp, partial=True),
+        Ramps(Linear().on(ramps), *curve),
+    )
     return Sum((warped.on(view.numbers + view.indicators), curves.on(view.numbers)))

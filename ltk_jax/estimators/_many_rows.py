@@ -136,7 +136,7 @@ class BlockedModel:
 
     def _fit(self, training: Training, alpha: float, weight: np.ndarray, groups: Any) -> _Fit:
         key, latest = (alpha, weight, groups), self._latest
-        is_alike = latest and all(map(np.array_equal, key, latest.key))
+        is_alike = latest and all(np.array_equal(*x) for x in zip(key, latest.key, strict=True))
         if latest and is_alike and latest.leaves.function.rows is training.X:
             return latest
         y, basis = training.y.reshape(len(weight), -1), self.covariates.design(training.X)
