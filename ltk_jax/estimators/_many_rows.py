@@ -135,7 +135,8 @@ class BlockedModel:
         return Prepared(pose, _ALPHA_ROWS, alpha=gamma / size, held_out=values)
 
     def _fit(self, training: Training, alpha: float, weight: np.ndarray, groups: Any) -> _Fit:
-        key, latest = (alpha, weight, groups), self._latest
+        key: Any = alpha, weight, groups
+        latest = self._latest
         is_alike = latest and all(np.array_equal(*x) for x in zip(key, latest.key, strict=True))
         if latest and is_alike and latest.leaves.function.rows is training.X:
             return latest
