@@ -1,7 +1,6 @@
 """Time the library and its peers on a workload, and judge every answer by a recomputed gap."""
 
 import argparse
-import contextlib
 import importlib.metadata
 import importlib.util
 import json
@@ -10,16 +9,13 @@ import os
 import platform
 import re
 import statistics
-import sys
-import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -30,7 +26,6 @@ from benchmarks.loop_turns import as_on_an_accelerator, count_turns
 
 RESULTS = Path(__file__).with_name("results")
 TOLERANCE = {"float64": 1e-6, "float32": 1e-3}
-RELEASE = "LTK_JAX_RELEASE"  # the environment variable that names a checkout of the last release
 
 
 @dataclass(frozen=True)
@@ -206,23 +201,13 @@ def time_peer(workload: Workload, peer: Peer, dtype: str, repeats: int) -> dict[
     return best | {"trials": trials}
 
 
-@contextlib.contextmanager
-def _importing_from(checkout: str | None) -> Iterator[None]:
-    """A process that starts meanwhile takes the library, and nothing else, from there."""
-    with tempfile.TemporaryDirectory() as folder, mock.patch("sys.path", [folder, *sys.path]):
-        if checkout:
-            Path(folder, "ltk_jax").symlink_to(Path(checkout, "ltk_jax").resolve(strict=True))
-        yield
-
-
 def compare(workload: Workload, dtype: str, repeats: int) -> dict[str, Any]:
     """Both sides, one after the other, with the peers' times over ours if ours reached the gap."""
     ours = in_fresh_process(time_ours, workload, dtype, repeats)
     ours["loop_turns"], peers = in_fresh_process(loop_turns, workload, dtype), {}
     for peer in workload.peers:
         timing = partial(time_peer, workload, peer, dtype, repeats)
-        with _importing_from(os.environ.get(RELEASE) if peer.setting == RELEASE else None):
-            peers[peer.name] = in_fresh_process(timing) if peer.uses_jax else timing()
+        peers[peer.name] = in_fresh_process(timing) if peer.uses_jax else timing()
     for peer in peers.values():
         if "skipped" not in peer and ours["reached_tol"]:
             peer["ratio"] = peer["seconds"] / ours["seconds"]

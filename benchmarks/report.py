@@ -7,8 +7,8 @@ from typing import Any
 _HEADER = """\
 # Speed
 
-`python -m benchmarks` writes this page. [Benchmarks](benchmarks.md) gives the method
-and where the time goes. A ratio is the peer's time over ours, so above 1 we are ahead.
+`python -m benchmarks` writes this page. [Benchmarks](benchmarks.md) gives the method.
+A ratio is the peer's time over ours, so above 1 we are ahead.
 Ratios are in float64 at a gap of 1e-6, unless a row has only a time in float32, whose gap is 1e-3.
 
 ![Each peer's time over ours](figures/speed.png)

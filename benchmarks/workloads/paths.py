@@ -13,7 +13,7 @@ import numpy as np
 
 import ltk_jax as ltk
 from benchmarks import mkl, sparse, sparse_peers
-from benchmarks.harness import RELEASE, Peer, SelfTimed, Workload
+from benchmarks.harness import Peer, SelfTimed, Workload
 
 _ADELIE = "ADELIE_PYTHON"
 
@@ -97,10 +97,7 @@ def _cold_fits(path: PathProblem, tol: float) -> SelfTimed:
 
 
 def _mkl_path(title: str, hinge: bool) -> Workload:
-    peers = [
-        Peer("Our cold fits", _cold_fits, uses_jax=True),
-        Peer("The release's cold fits", _cold_fits, uses_jax=True, setting=RELEASE),
-    ]
+    peers = [Peer("Our cold fits", _cold_fits, uses_jax=True)]
     build, gap = partial(_mkl_problem, hinge), partial(_worst_gap, mkl.gap)
     return Workload(title, build, _mkl_arrays, _fit_mkl, gap, peers)
 
