@@ -41,13 +41,11 @@ nav:
       - continuous.md
       - continuous-certificate.md
       - multitask.md
-      - multitask-experiments.md
       - sparse.md
-      - sparse-experiments.md
       - covariates.md
       - many-targets.md
       - constraints.md
-      - talk.md
+      - experiments.md
   - Scale and speed:
       - large-problems.md
       - many-rows.md
@@ -56,7 +54,6 @@ nav:
       - speed.md
   - Inside:
       - extending.md
-      - custom-constraints.md
       - mathematics.md
       - architecture.md
   - Reference:

@@ -12,7 +12,7 @@ import ltk_jax as ltk
 ROOT = Path(__file__).parents[1]
 
 
-@pytest.mark.parametrize("page", ["choosing", "talk"])
+@pytest.mark.parametrize("page", ["choosing", "mathematics"])
 def test_the_guides_name_every_fit_and_nothing_that_is_missing(page):
     text = (ROOT / "docs" / f"{page}.md").read_text(encoding="utf-8")
     names = re.findall(r"`(fit_\w+|(?:plot|tasks|dual|penalty|constraints|datasets)\.\w+)", text)
@@ -22,7 +22,7 @@ def test_the_guides_name_every_fit_and_nothing_that_is_missing(page):
         left_out
         == {
             "choosing": {"fit_sparse_alternating"},
-            "talk": {"fit_new_tasks", "fit_mkl_per_target"},
+            "mathematics": {"fit_new_tasks", "fit_mkl_per_target"},
         }[page]
     )
 

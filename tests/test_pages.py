@@ -8,8 +8,6 @@ import matplotlib
 import numpy as np
 import pytest
 
-import ltk_jax as ltk
-
 matplotlib.use("agg")
 ROOT = Path(__file__).parents[1]
 PAGES = {
@@ -33,7 +31,7 @@ def two_features_are_shared(names):
 
 
 def the_sparse_set_serves_long_vectors(names):
-    beta = ltk.penalty.prox(np.ones(5000), names["SparseDecay"](0.99, lag=2), gamma=0.1)
+    beta = names["beta"]
     np.testing.assert_allclose(beta[::2], beta[1::2], atol=1e-7)
     assert beta[0] > beta[1000] > 0
 
@@ -44,7 +42,7 @@ CLAIMS = dict.fromkeys(
 CLAIMS |= {
     "sparse": the_support_is_found,
     "multitask": two_features_are_shared,
-    "custom-constraints": the_sparse_set_serves_long_vectors,
+    "extending": the_sparse_set_serves_long_vectors,
 }
 
 

@@ -2,7 +2,7 @@
 
 A point t of [0, 1] is written (1 - cos(pi a)) / 2, so that an interpolant is a cosine series in
 the angles a. An axis that the function does not have gets a single node.
-docs/continuous.md proves the bounds here.
+docs/continuous-certificate.md proves the bounds here.
 """
 
 import math
