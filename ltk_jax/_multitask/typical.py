@@ -21,7 +21,7 @@ _SURE = 4.0
 _N_RIDGES = 40  # that are tried, evenly in logarithm from rounding to far above every eigenvalue
 
 
-def _pooled_ridge(X: jax.Array, y: jax.Array, n_rows: jax.Array) -> jax.Array:
+def pooled_ridge(X: jax.Array, y: jax.Array, n_rows: jax.Array) -> jax.Array:
     """Ridge regression at the strength with the best marginal likelihood, by the smaller side."""
     wide, size, eps = len(X) < X.shape[1], jnp.sum(X**2), float(jnp.finfo(X.dtype).eps)
     gram, rhs = (X @ X.T, y) if wide else (X.T @ X, y @ X)
@@ -65,7 +65,7 @@ def typical_task(
     if len(rows.X) > 1:  # Tasks with the same rows have no column of their own.
         scale = root(risk.weight)
         X = (scale[..., None] * (rows.X + layout.spread(places - drift))).reshape(scale.size, -1)
-        coef = _pooled_ridge(X, (scale * (target - level)).ravel(), n_rows)
+        coef = pooled_ridge(X, (scale * (target - level)).ravel(), n_rows)
 
     loss = jnp.maximum(divide(solution.objective, n_rows), jnp.finfo(W.dtype).eps)
     strays = means - level - jnp.sum(places * (coef + deviations), axis=1)

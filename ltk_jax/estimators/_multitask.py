@@ -16,6 +16,7 @@ from ltk_jax._base.columns import moments
 from ltk_jax._base.inputs import is_traced, warn
 from ltk_jax._multitask.fit import fit_task_clusters, fit_task_features, fit_task_mixture
 from ltk_jax._multitask.mixture import common_part
+from ltk_jax._multitask.pooled import PooledModel, constant_for, with_constant, with_intercepts
 from ltk_jax._multitask.solve import MAX_ITER
 from ltk_jax._multitask.transfer import fit_new_tasks
 from ltk_jax._selection import alpha_range
@@ -193,9 +194,9 @@ class _MultiTask(Estimator):
             entries += 4 * min(m * (T if is_shared else 1), T * d) ** 2
         self._require(8 * entries, f"{m:,} rows of {d:,} columns in {T:,} tasks")
         self._column_factors_ = self._linear_factors(training, self._is_scaled(self.scale, True))
-        return Prepared(functools.partial(self._pose, int(np.count_nonzero(holdout.weight))))
+        return Prepared(functools.partial(self._pose, holdout.sample(np.inf)))
 
-    def _pose(self, n_distinct: int, training: Training) -> PendingFit:
+    def _pose(self, distinct_rows: np.ndarray, training: Training) -> PendingFit:
         X = training.X * self._column_factors_
 
         def alphas() -> AlphaRange:
@@ -204,10 +205,13 @@ class _MultiTask(Estimator):
             shares_features = getattr(self._fit_function(), "func", None) is fit_task_features
             size = variances.mean() if shares_features else variances.sum()
             found = alpha_range.for_squared_norm(training, self._loss(), self._covariates_, size)
-            return found._replace(start=found.highest / n_distinct / 10, step=3.0)
+            return found._replace(start=found.highest / len(distinct_rows) / 10, step=3.0)
 
         given = alphas, functools.partial(self._fitted, training)
-        problem = self._pose_on(training._replace(X=X), *given)
+        pose_on: Any = self._pose_on
+        if self._shrinks_intercepts(training):
+            pose_on = functools.partial(self._pose_around_pooled, distinct_rows)
+        problem = pose_on(training._replace(X=X), *given)
         is_diagonal = isinstance(self.structure, str) and self.structure == "diagonal"
         if len(X) >= X.shape[1] or is_diagonal or isinstance(self.structure, EigenvalueBounds):
             return problem
@@ -215,7 +219,7 @@ class _MultiTask(Estimator):
         def on_span() -> PendingFit:
             """With more columns than rows, their span gives the same values in less memory."""
             span = np.linalg.qr((X - X[training.weight.argmax()] * self.fit_intercept).T, mode="r")
-            return self._pose_on(training._replace(X=np.transpose(span)), *given)
+            return pose_on(training._replace(X=np.transpose(span)), *given)
 
         return problem._replace(for_folds=functools.cache(on_span))
 
@@ -245,6 +249,51 @@ class _MultiTask(Estimator):
 
         work = 20 * m * d * y[0].size + 20 * T * d * min(T, d)
         return PendingFit(fit, scores, alphas, finish, work, starts_warm=work > WORTH_A_WARM_START)
+
+    def _shrinks_intercepts(self, training: Training) -> bool:
+        is_named = isinstance(self.structure, str) and self.structure != "clusters"
+        is_plain = isinstance(self, Regressor) and self._has_square_loss() and self.fit_intercept
+        return is_named and is_plain and self.alpha is None and training.task is not None
+
+    def _pose_around_pooled(
+        self, distinct_rows: np.ndarray, training: Training, alphas: Any, finish: Any
+    ) -> PendingFit:
+        """Under "diagonal" the pooled model has no slopes, so that columns can still be dropped."""
+        (m, d), T, rows = training.X.shape, len(self.tasks_), padding.row_cycle(len(training.X))
+        center, level = (np.average(x, 0, training.weight) for x in training[:2])
+        some = training.take(distinct_rows)
+        constant = constant_for(
+            some.X - center, (some.y - level).reshape(len(some.y), -1), some.task
+        )
+        X, task = with_constant(training.X[rows], center, constant), training.task[rows]  # type: ignore[index]
+        columns, options = training.y[rows].reshape(len(rows), -1).T, {"task": task, "n_tasks": T}
+        solve = functools.partial(self._fit_function(), jax.device_put(X), **options)
+        gammas = []  # The last is that of the fit that is kept.
+
+        def pooled(weight: np.ndarray) -> list[PooledModel]:
+            weight = padding.with_zero_rows(weight)
+            return [PooledModel.of(X, y, weight, self.structure != "diagonal") for y in columns]
+
+        def fit(alpha: Any, weight: np.ndarray, init: Any, **stopping: Any) -> Any:
+            starts = [None] * len(columns) if init is None else _apart(init)
+            given = {"gamma": alpha, "sample_weight": padding.with_zero_rows(weight), **stopping}
+            each = zip(columns, pooled(weight), starts, strict=True)
+            gammas.append(alpha)
+            return _together([solve(y - model(X), init=x, **given) for y, model, x in each])
+
+        def scores(result: Any, weight: np.ndarray) -> Any:
+            coef, absent = np.array(result.coef), np.bincount(task[:m], weight, T) == 0
+            coef[..., absent, :] = coef[..., ~absent, :].mean(axis=-2, keepdims=True)
+            values = task_values(X, task, coef, 0 * coef[..., 0])
+            return values + np.transpose([x(X) for x in pooled(weight)]).reshape(values.shape)
+
+        def whole(result: Any, units: OutputUnits) -> FittedModel:
+            given = center, constant, (gammas[-1], np.count_nonzero(training.weight))
+            pairs = zip(_apart(result), pooled(training.weight), strict=True)
+            return finish(_together([with_intercepts(*pair, *given) for pair in pairs]), units)
+
+        work = 20 * m * d * len(columns) + 20 * T * d * min(T, d)
+        return PendingFit(fit, scores, alphas, whole, work, starts_warm=work > WORTH_A_WARM_START)
 
     def _fitted(self, training: Training, result: Any, units: OutputUnits) -> FittedModel:
         (m, d), source, fits = training.X.shape, self._coding_.source, _apart(result)
@@ -328,7 +377,10 @@ class MultiTaskRegressor(_MultiTask, Regressor):
         scale: Whether the penalty is on the coefficients of standardised columns, to which
             `feature_kernel_` then refers. None means so if alpha is being chosen.
         loss: "square", "poisson", or one of `ltk_jax.losses` such as `Quantile(0.9)`.
-        fit_intercept: Whether each task has an intercept, which is not penalised.
+        fit_intercept: Whether each task has an intercept, which is not penalised. But while alpha
+            is being chosen for the square loss, with a `task_column` and "full", "diagonal" or
+            "common", what is fitted and penalised is each task's departure from a pooled model,
+            intercept included.
         tol, max_iter: As in the fits; None takes their default.
         memory_budget, progress: As in `MKLRegressor`.
 
@@ -341,7 +393,8 @@ class MultiTaskRegressor(_MultiTask, Regressor):
             kernels. `weight_names_` names them.
         clusters_: For "clusters", each task's cluster, (T,).
         gap_: The relative duality gap; `status_` and `certified_` go with it.
-        result_: The fit's result, in NumPy arrays.
+        result_: The fit's result, in NumPy arrays. If alpha was chosen for several outputs, it is
+            for outputs that have been brought to one spread.
 
     >>> X = [["east", -1], ["east", 1], ["west", -1], ["west", 1]]
     >>> model = MultiTaskRegressor(alpha=1e-6, task_column=0).fit(X, [-2, 2, 8, 2])

@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.linear_model import RidgeCV
 
 import ltk_jax as ltk
 from ltk_jax.estimators import MultiTaskClassifier, MultiTaskRegressor
@@ -57,3 +58,19 @@ def test_folds_on_the_span_of_wide_rows_choose_the_same_alpha(monkeypatch):
     pose = MultiTaskRegressor._pose
     monkeypatch.setattr(MultiTaskRegressor, "_pose", lambda *x: pose(*x)._replace(for_folds=None))
     assert quick.alpha_ == pytest.approx(MultiTaskRegressor().fit(rows, y).alpha_)
+
+
+@pytest.mark.parametrize("structure", ["full", pytest.param("common", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("levels", "slopes", "noise"), [(0, 0, 1.5), (2, 0, 1), (2, 1, 0.05)])
+def test_small_tasks_lose_neither_to_pooling_nor_to_separate_fits(structure, levels, slopes, noise):
+    random, task = np.random.default_rng(1), np.arange(1200) % 30
+    rows, coef = random.normal(size=(1200, 2)), 1 + slopes * random.normal(size=(30, 2))
+    y = np.sum(rows * coef[task], axis=1) + levels * random.normal(size=30)[task]
+    y, table, own = y + noise * random.normal(size=1200), np.c_[task, rows], np.eye(30)[task]
+    model = MultiTaskRegressor(task_column=0, structure=structure).fit(table[:120], y[:120])
+    separate = np.hstack([own, own * rows[:, :1], own * rows[:, 1:]])
+    designs = rows, np.c_[rows, own], separate
+    best = max(RidgeCV().fit(x[:120], y[:120]).score(x[120:], y[120:]) for x in designs)
+    assert model.score(table[120:], y[120:]) > best - 0.02
+    assert model.status_ is ltk.Status.CONVERGED
+    assert model.weights_.sum() == pytest.approx(1)
