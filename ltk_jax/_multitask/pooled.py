@@ -40,21 +40,18 @@ class PooledModel(NamedTuple):
 def constant_for(X: np.ndarray, y: np.ndarray, task: Any) -> float:
     """The constant under which intercepts and slopes differ alike, for centred X and y (m, k).
 
-    Two residuals of a task have the mean product var(intercept) + var(slope) x'z. Both variances
-    are taken to be at least their standard errors.
+    The residuals of one task share its intercept. A quarter of the rest is put down to its slopes.
     """
     size, order = np.sqrt(np.mean(np.sum(X**2, axis=1))) or 1.0, np.argsort(task, kind="stable")
     pairs = np.flatnonzero(np.diff(task[order]) == 0)
     first, second = order[pairs], order[pairs + 1]
     residuals = y - X @ np.linalg.lstsq(X, y)[0] if len(X) > 2 * X.shape[1] else y
-    products = np.sum(residuals[first] * residuals[second], axis=1)
-    if len(pairs) < 3 or not products.any():
-        return size
-    likeness = np.sum(X[first] * X[second], axis=1) / size**2
-    inverse = np.linalg.pinv(design := np.column_stack([np.ones(len(pairs)), likeness]))
-    errors = np.std(products - design @ inverse @ products) * np.linalg.norm(inverse, axis=1)
-    levels, slopes = np.maximum(inverse @ products, errors) + 1e-9 * np.abs(products).max()
-    return size * float(np.clip(np.sqrt(levels / slopes), 0.3, 10))
+    shared, rest = (
+        np.sum(residuals[first] * x)
+        for x in (residuals[second], residuals[first] - residuals[second])
+    )
+    ratio = 4 * max(shared, 0) / rest if rest > 0 else 100
+    return size * float(np.clip(np.sqrt(ratio), 0.3, 10))
 
 
 def with_constant(X: np.ndarray, center: np.ndarray, constant: float) -> np.ndarray:

@@ -288,9 +288,9 @@ class _MultiTask(Estimator):
             return values + np.transpose([x(X) for x in pooled(weight)]).reshape(values.shape)
 
         def whole(result: Any, units: OutputUnits) -> FittedModel:
-            given = center, constant, (gammas[-1], np.count_nonzero(training.weight))
+            given = center, constant, (gammas[-1], int(np.count_nonzero(training.weight)))
             pairs = zip(_apart(result), pooled(training.weight), strict=True)
-            return finish(_together([with_intercepts(*pair, *given) for pair in pairs]), units)
+            return finish(_together([with_intercepts(x, own, *given) for x, own in pairs]), units)
 
         work = 20 * m * d * len(columns) + 20 * T * d * min(T, d)
         return PendingFit(fit, scores, alphas, whole, work, starts_warm=work > WORTH_A_WARM_START)
