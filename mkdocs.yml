@@ -43,6 +43,7 @@ nav:
       - multitask.md
       - sparse.md
       - covariates.md
+      - survival.md
       - many-targets.md
       - constraints.md
       - experiments.md

@@ -374,13 +374,17 @@ class Cox(_WithoutConjugate):
     """
 
     def __call__(self, y: Any, z: Any, sample_weight: Any = None) -> jax.Array:
-        y, z = jnp.asarray(y), jnp.asarray(z) * 1.0
+        y, z = jnp.asarray(self._columns(y)), jnp.asarray(z) * 1.0
         if z.ndim != 1 or y.shape != (len(z), 2):
             raise ValueError(
                 f"The Cox loss takes y (m, 2) and z (m,), not {y.shape} and {z.shape}. {_TAKERS}"
             )
         weight = jnp.ones_like(z) if sample_weight is None else jnp.asarray(sample_weight, z.dtype)
         return _partial_likelihood(y, z, weight)
+
+    def _columns(self, y: Any) -> Any:
+        """The times and the events, from y as this class takes it."""
+        return y
 
     @staticmethod
     def _target_faults(y: Any, counted: Any) -> Faults:

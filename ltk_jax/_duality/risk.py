@@ -206,7 +206,7 @@ def make_risk(
     if any(np.ndim(parameter) for parameter in vars(loss).values()):
         raise ValueError("The loss's parameter must be one number. For several, use jax.vmap.")
     if isinstance(loss, Cox):
-        y = survival_targets(y, n_rows)[:, 1]
+        y = survival_targets(loss, y, n_rows)[:, 1]
     try:
         y = cast(y, "y", dtype)
     except ValueError as error:
@@ -227,9 +227,9 @@ def make_risk(
     return risk, y.shape[1:]
 
 
-def survival_targets(y: Any, n_rows: int) -> Any:
+def survival_targets(loss: Cox, y: Any, n_rows: int) -> Any:
     """Only the order of the times counts, so large ones become ranks, which no dtype rounds."""
-    if (y := _as_real(y, "y")).shape != (n_rows, 2):
+    if (y := loss._columns(_as_real(y, "y"))).shape != (n_rows, 2):
         raise ValueError(
             f"For the Cox loss y must have shape ({n_rows}, 2): each row's time, and then 1 for an "
             f"event or 0 if censored. It has shape {y.shape}."

@@ -151,7 +151,7 @@ def standard_form(
     """What a fit's arguments describe, and the shape of y's outputs: () or (k,)."""
     survival = None
     if isinstance(loss, Cox):  # It ignores a constant, so covariates are centred as if for one.
-        survival, fit_intercept = cast(survival_targets(y, n_rows), "y", dtype), True
+        survival, fit_intercept = cast(survival_targets(loss, y, n_rows), "y", dtype), True
     risk, outputs = make_risk(y, n_rows, dtype, loss, sample_weight, fit_intercept)
     origin = np.zeros(risk.y.shape[1], dtype)
     if risk.absorbs_offsets:

@@ -156,6 +156,13 @@ _MULTI_TASK = (
     *_SCALE,
 )
 
+
+def _survival(family: tuple[Any, ...]) -> tuple[Any, ...]:
+    """A family's fields, less the two options that Cox's model lacks."""
+    own = "alpha tol max_iter event_times_", Field("log_hazards_", "_log_hazards_")
+    return *own, *family[1:]
+
+
 SCHEMAS: dict[str, Schema] = {
     # Results
     "Result": Schema("Result", *_RESULT),
@@ -321,6 +328,10 @@ SCHEMAS: dict[str, Schema] = {
     "StructuredSparseClassifier": Schema(
         "estimators.StructuredSparseClassifier", *_SPARSE, *_CLASSIFIER
     ),
+    "StructuredSparseSurvival": Schema(
+        "estimators.StructuredSparseSurvival", *_survival(_SPARSE), "ridge_"
+    ),
+    "MKLSurvival": Schema("estimators.MKLSurvival", *_survival(_MKL)),
     "MultiTaskRegressor": Schema("estimators.MultiTaskRegressor", *_MULTI_TASK, *_REGRESSOR),
     "MultiTaskClassifier": Schema("estimators.MultiTaskClassifier", *_MULTI_TASK, *_CLASSIFIER),
     "ViewScaling": Schema(

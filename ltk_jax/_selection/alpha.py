@@ -10,7 +10,7 @@ from ltk_jax._selection import held_out
 from ltk_jax._selection.held_out import HeldOut
 from ltk_jax._selection.holdout import Holdout
 from ltk_jax._selection.training import AlphaRange, Posed
-from ltk_jax.losses import Loss, Square
+from ltk_jax.losses import Cox, Loss, Square
 
 # A smaller alpha must lower the error by this share to be preferred.
 _GAIN = 1e-3
@@ -19,6 +19,8 @@ _ENOUGH_VALUES = 4000
 
 
 def mean_loss(loss: Loss, y: np.ndarray, scores: np.ndarray, weight: np.ndarray) -> float:
+    if isinstance(loss, Cox):  # Its rows weigh in each other's risk sets.
+        return float(weight @ np.asarray(loss(y, scores, weight / weight.mean())) / weight.sum())
     losses = (y - scores) ** 2 if isinstance(loss, Square) else loss(y, scores)
     return float(weight @ np.reshape(np.asarray(losses), (len(y), -1)).sum(1) / weight.sum())
 

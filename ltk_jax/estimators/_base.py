@@ -28,7 +28,7 @@ from ltk_jax._selection.uncertainty import Uncertainty
 from ltk_jax.estimators import _memory, _solving
 from ltk_jax.estimators._problem import FittedModel, OutputUnits, PendingFit, Prepared
 from ltk_jax.estimators._reading import TableReader
-from ltk_jax.losses import Loss, Square
+from ltk_jax.losses import Cox, Loss, Square
 
 
 def widest_precision() -> contextlib.AbstractContextManager[Any]:
@@ -237,6 +237,8 @@ class Estimator(TableReader):
     def _loss(self) -> Loss:
         if isinstance(self.loss, str) and self.loss in self._losses:
             return self._losses[self.loss]
+        if isinstance(self.loss, Cox):
+            raise ValueError("For the Cox loss, use MKLSurvival or StructuredSparseSurvival.")
         if isinstance(self.loss, Loss) and (is_classifier(self) or not self.loss.classifies):
             return self.loss
         raise ValueError(

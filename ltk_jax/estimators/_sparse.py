@@ -82,12 +82,15 @@ class _Sparse(Estimator):
         self._column_factors_ = self._linear_factors(training, self._is_scaled(self.scale, is_cone))
         return Prepared(self._pose)
 
+    def _ridge(self) -> Any:
+        return self.ridge
+
     def _pose(self, training: Training) -> PendingFit:
         options, constraint = self._options(), self._constraint()
         (m, d), rows = training.X.shape, padding.row_cycle(len(training.y))
         X, y, kept = training.X[rows], training.y[rows], self._covariates_.others(d)
         Z, factors = self._covariates_(X), self._column_factors_[kept]
-        options |= {"squared": self._flag("squared"), "covariates": Z, "ridge": self.ridge}
+        options |= {"squared": self._flag("squared"), "covariates": Z, "ridge": self._ridge()}
         options["positive"] = self._flag("positive")
         options["penalty_factors"] = None if self.groups is None else self._groups_.factors
         if is_sparse := issparse(X):
@@ -138,13 +141,17 @@ class _Sparse(Estimator):
             is_smooth=False,  # It jumps whenever a column enters.
         )
 
+    def _column_variance(self, training: Training) -> float:
+        """The mean over the penalised columns, as the fit sees them."""
+        sizes = moments(training.X, training.weight)[1] * self._column_factors_
+        return np.mean(sizes[self._covariates_.others(len(sizes))] ** 2)
+
     def _alphas(self, training: Training) -> AlphaRange:
         """From about where the Lasso's coefficients vanish."""
         X, weight, given = training.X, training.weight, (training, self._loss(), self._covariates_)
         kept = self._covariates_.others(X.shape[1])
         if self.squared:
-            sizes = moments(X, weight)[1] * self._column_factors_
-            return alpha_range.for_squared_norm(*given, np.mean(sizes[kept] ** 2))
+            return alpha_range.for_squared_norm(*given, self._column_variance(training))
         y = alpha_range.unexplained(*given)
         intercept = self._flag("fit_intercept")
         mean = moments(y, weight)[0] * intercept
