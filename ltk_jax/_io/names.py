@@ -342,7 +342,7 @@ SCHEMAS: dict[str, Schema] = {
         "_io.old_kernels.DerivedColumns", "centre width ramp_source ramp_ends mean factors axes"
     ),
     "CovariateColumns": Schema(
-        "_tables.covariates.CovariateColumns", "positions origin factors has_intercept"
+        "_tables.covariates.CovariateColumns", "positions origin factors has_intercept seasons"
     ),
     "NamedGroups": Schema("estimators._groups.NamedGroups", "names constraint factors"),
     "TargetKernels": Schema("_io.old_kernels.TargetKernels", "views kinds owners factors"),
@@ -414,6 +414,7 @@ SCHEMAS: dict[str, Schema] = {
     "CodingWithoutFills": Schema("_io.old_codings.CodingWithoutFills", "names source fills kinds"),
     "Categories": Schema("_tables.categories.Categories", "lookup places codes"),
     "Lookup": Schema("_tables.categories.Lookup", "texts meanings"),
+    "Seasons": Schema("_tables.seasons.Seasons", "columns numbers names"),
     "Measures": Schema("_tables.measures.Measures", "units day_first"),
 }
 

@@ -7,28 +7,39 @@ import numpy as np
 from scipy import linalg
 
 from ltk_jax._base.columns import dense, moments, reciprocal
+from ltk_jax._tables.seasons import Seasons
 
 
 @dataclasses.dataclass(frozen=True)
 class CovariateColumns:
-    """Their `positions` among the coded columns, (q,), and what standardises them."""
+    """Their `positions` among the coded columns, any `seasons` after them, and what standardises
+    both."""
 
     positions: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0, int))
     origin: Any = 0.0
     factors: Any = 1.0
     has_intercept: bool = True
+    seasons: Seasons | None = None
 
-    @classmethod
-    def of(cls, positions: np.ndarray, X: Any, weight: np.ndarray, fit_intercept: bool) -> Self:
-        if not len(positions):
-            return cls(has_intercept=fit_intercept)
-        mean, sizes = moments(dense(X[:, positions]), weight)
-        sizes = sizes if fit_intercept else np.hypot(mean, sizes)
-        return cls(positions, mean * fit_intercept, reciprocal(sizes), fit_intercept)
+    @property
+    def count(self) -> int:
+        return len(self.positions) + (len(self.seasons.names) if self.seasons else 0)
+
+    def standardised(self, X: Any, weight: np.ndarray) -> Self:
+        if (Z := self(X)) is None:
+            return self
+        mean, sizes = moments(Z, weight)
+        sizes = sizes if self.has_intercept else np.hypot(mean, sizes)
+        return dataclasses.replace(
+            self, origin=mean * self.has_intercept, factors=reciprocal(sizes)
+        )
 
     def __call__(self, X: Any) -> np.ndarray | None:
         """Z, as the fits take it."""
-        return dense(X[:, self.positions]) if len(self.positions) else None
+        if not self.count:
+            return None
+        Z = dense(X[:, self.positions])
+        return np.hstack([Z, self.seasons(X)]) if self.seasons else Z
 
     def others(self, width: int) -> Any:
         """What selects the penalised columns."""
@@ -42,14 +53,14 @@ class CovariateColumns:
     def basis(self, X: Any, weight: np.ndarray) -> np.ndarray:
         """That span, in columns whose weighted mean products are those of the identity."""
         design = self.design(X)
-        if not len(self.positions):
+        if not self.count:
             return design
         _, lengths, axes = linalg.svd(np.sqrt(weight / weight.sum())[:, None] * design, False)
         return design @ (axes[lengths > 1e-7].T / lengths[lengths > 1e-7])
 
     def residuals(self, X: Any, y: np.ndarray, weight: np.ndarray) -> Any:
         """What least squares on the covariates leaves of y (m, k). With none, y."""
-        if not len(self.positions):
+        if not self.count:
             return y
         basis = self.basis(X, weight)
         return y - basis @ ((weight / weight.sum() * basis.T) @ y)

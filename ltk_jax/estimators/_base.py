@@ -187,8 +187,9 @@ class Estimator(TableReader):
         self.intercept_ = self._predictor_.intercept
         if result.covariate_coef is not None:
             self.covariate_coef_ = result.covariate_coef.T
-            names = (self._coding_.names[j] for j in self._covariates_.positions)
-            self.covariate_names_ = distinct(names)
+            names = [self._coding_.names[j] for j in self._covariates_.positions]
+            seasons = self._covariates_.seasons
+            self.covariate_names_ = distinct([*names, *(seasons.names if seasons else ())])
         self.gap_ = float(result.gap.max())
         self.status_ = Status(int(result.status.max()))
         self.certified_ = bool(result.certified.all())

@@ -167,7 +167,7 @@ class BlockedModel:
         own, weight = self.covariates, fit.key[1]
         level = (fit.level + fit.unit * fit.leaves.basis_coef) * units.factor
         intercept, coef = level[: int(own.has_intercept)].sum(axis=0), None
-        if len(own.positions):
+        if own.count:
             coef = level[int(own.has_intercept) :] * own.factors[:, None]
             intercept, coef = intercept - own.origin @ coef, coef.reshape(-1, *shape)
         f = LeafExpansion(fit.leaves.function, np.full(shape, fit.unit * units.factor))

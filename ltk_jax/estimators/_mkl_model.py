@@ -21,6 +21,7 @@ from ltk_jax._selection.held_out import SAMPLE_ROWS, HeldOut, by_folds, tied
 from ltk_jax._selection.holdout import Fold, Holdout
 from ltk_jax._selection.training import AlphaRange, AsRidge, Rows, Training
 from ltk_jax._tables.covariates import CovariateColumns
+from ltk_jax._tables.seasons import Seasons
 from ltk_jax.constraints import Orthant
 from ltk_jax.constraints._base import as_constraint
 from ltk_jax.estimators import _chosen, _given, _many_rows, _precomputed, _solving, _views
@@ -75,17 +76,20 @@ class MKLModel(KernelEstimator):
 
         That is `decision_function` for a classifier and `predict` for a regressor, or its logarithm
         under the Poisson loss. Each precomputed kernel counts as a view, and so does the part of
-        any covariates, as "unpenalized".
+        any covariates, as "unpenalized", and that of any cycles in dates, as "seasons".
         """
         check_is_fitted(self)
         rows = self._read_X(X).X
-        names = distinct([*self.view_names_, "unpenalized"])
-        parts = {name: np.zeros((len(rows), *self.dual_coef_.shape[1:])) for name in names[:-1]}
+        names = distinct([*self.view_names_, "seasons", "unpenalized"])
+        parts = {name: np.zeros((len(rows), *self.dual_coef_.shape[1:])) for name in names[:-2]}
         with widest_precision():
             for view, part in self._predictor_.f.parts(rows):
                 parts[names[view]] += part
-        if len(self._covariates_.positions):
-            parts[names[-1]] = self._predictor_.level(rows) - self.intercept_
+        rest, q = self._predictor_.level(rows) - self.intercept_, len(self._covariates_.positions)
+        if seasons := self._covariates_.seasons:
+            parts[names[-2]] = seasons(rows) @ self._predictor_.covariate_coef[q:]
+        if q:
+            parts[names[-1]] = rest - parts.get(names[-2], 0)
         return parts
 
     @property
@@ -128,6 +132,7 @@ class MKLModel(KernelEstimator):
             return Prepared(lambda rows: self._pose(rows, _precomputed.kernels(rows)), SAMPLE_ROWS)
         columns = self._coded_views()
         if self.kernels is None:
+            self._add_seasons(training, holdout)
             return self._prepare_default(training, holdout, columns)
         views = self._with_kernels(bare := self._views(training, columns), self.kernels)
         pose = self._poser(training, views)
@@ -145,6 +150,20 @@ class MKLModel(KernelEstimator):
         numbers = [number for kernel in listed for number in kernel._numbers()]
         can_tune = all(x.role == "positive" and np.all(x.value > 0) for x in numbers)
         return Prepared(pose_with, SAMPLE_ROWS, {"kernels": kernels} if can_tune else None)
+
+    def _add_seasons(self, training: Training, holdout: Holdout) -> None:
+        """Any cycles join the covariates, so the kernel is left with the trend and the rest."""
+        if not len(dates := np.flatnonzero(self._header().is_time or ())):
+            return
+        sample = training.take(dataclasses.replace(holdout, groups=None).sample(4 * SAMPLE_ROWS))
+        y = (
+            np.log1p(2 * alpha_range.relative_to_mean(sample))
+            if self._loss().log_link
+            else sample.y
+        )
+        if seasons := Seasons.find(sample.X, y, dates.tolist(), self._coding_.names):
+            columns = dataclasses.replace(self._covariates_, seasons=seasons)
+            self._covariates_ = columns.standardised(training.X, training.weight)
 
     def _poser(
         self, training: Training, views: list[TableView], labels: Any = None

@@ -87,7 +87,8 @@ class TableReader(BaseEstimator, abc.ABC):
         if len(apart := self._unpenalised_columns()) == len(positions):
             raise ValueError("unpenalized lists every column, which leaves nothing to learn.")
         chosen = np.flatnonzero(np.isin(self._coding_.source, list(apart)))
-        self._covariates_ = CovariateColumns.of(chosen, coded, weight, self._flag("fit_intercept"))
+        columns = CovariateColumns(chosen, has_intercept=self._flag("fit_intercept"))
+        self._covariates_ = columns.standardised(coded, weight)
         return Rows(coded, task, filled)
 
     def _flag(self, name: str) -> bool:

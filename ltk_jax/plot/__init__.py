@@ -11,7 +11,7 @@ except ModuleNotFoundError as error:
         "ltk_jax.plot needs matplotlib: run pip install matplotlib.", name=error.name
     ) from error
 
-from ltk_jax.plot._explaining import calibration, effect, importances, view_gains
+from ltk_jax.plot._explaining import calibration, effect, importances, seasons, view_gains
 from ltk_jax.plot._landscape import landscape
 from ltk_jax.plot._progress import convergence, cross_validation, path
 from ltk_jax.plot._tasks import relatedness, spectrum
@@ -27,6 +27,7 @@ __all__ = [
     "landscape",
     "path",
     "relatedness",
+    "seasons",
     "spectrum",
     "view_gains",
     "weight_image",

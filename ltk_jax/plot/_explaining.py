@@ -56,6 +56,27 @@ def view_gains(gains: Mapping[str, tuple[float, float]], *, ax: Axes | None = No
     return ax
 
 
+def seasons(model: Any, X: Any, *, ax: Axes | None = None) -> Axes:
+    """The cycles that an MKL estimator found in a column of dates, and the rest of its values.
+
+    Args:
+        model: A fitted estimator of one output or two classes.
+        X: Rows like those of the fit. The cycles are drawn about the mean of the rest.
+    """
+    _check_fitted(model)
+    if not (found := model._covariates_.seasons) or np.ndim(model.intercept_):
+        raise ValueError("This plot needs a model of one output that has found cycles in a date.")
+    cycles, column = model.predict_per_view(X)["seasons"], found.columns[0]
+    trend, seconds = model._scores(X) - cycles, model._read_X(X).X[:, column]
+    order, ax = np.argsort(seconds), axes(ax, (8, 4))
+    dates = seconds[order].astype("datetime64[s]")
+    ax.plot(dates, trend.mean() + cycles[order], linewidth=0.8, label="seasons")
+    ax.plot(dates, trend[order], label="trend and other columns")
+    ax.set_xlabel(model._coding_.names[column], **LITERAL)
+    ax.legend()
+    return ax
+
+
 def _class_position(model: Any, target: Any) -> int:
     classes = model.classes_.tolist()
     if target is None and len(classes) == 2:

@@ -1,0 +1,49 @@
+"""Cycles in a column of dates: found where they are, and nowhere else."""
+
+import matplotlib
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+
+import ltk_jax as ltk
+from ltk_jax._tables.seasons import Seasons
+from ltk_jax.estimators import MKLRegressor
+
+matplotlib.use("Agg")
+DAY = 86400.0
+
+
+def cycles_in(days, y):
+    found = Seasons.find(DAY * days[:, None], y, [0], ["t"])
+    return {name.split()[1] for name in found.names} if found else set()
+
+
+def test_each_cycle_is_found_at_uneven_times_and_a_random_walk_has_none():
+    rng = np.random.default_rng(0)
+    days = np.sort(rng.uniform(0, 1200, 3000))
+    parts = {"yearly": np.sin(days / 58.13), "weekly": days % 7 > 5, "daily": abs(days % 1 - 0.4)}
+    for name, part in parts.items():
+        assert cycles_in(days, part + days / 300 + 0.3 * rng.normal(size=3000)) == {name}
+    walks = np.cumsum(rng.normal(size=(30, 500)), axis=1)
+    assert sum(bool(cycles_in(3.0 * np.arange(500), walk)) for walk in walks) <= 1
+
+
+def test_a_growing_season_is_forecast_beside_another_column(tmp_path):
+    rng, months = np.random.default_rng(1), np.arange(144)
+    dates = pd.date_range("2001-01-01", periods=144, freq="MS")
+    table = pd.DataFrame({"month": dates, "price": rng.normal(size=144)})
+    season = (5 + months / 20) * np.cos(np.pi * months / 6)
+    y = season + months / 5 + np.cumsum(0.2 * rng.normal(size=144)) + 2 * table.price.to_numpy()
+    ltk.save(MKLRegressor().fit(table[:120], y[:120]), tmp_path / "model")
+    model = ltk.load(tmp_path / "model")
+    assert np.sqrt(np.mean((model.predict(table[120:]) - y[120:]) ** 2)) < 1.5
+    parts = model.predict_per_view(table)
+    assert_allclose(parts["seasons"], season, atol=0.6)
+    assert_allclose(sum(parts.values()) + model.intercept_, model.predict(table))
+    std = model.predict(table[120:].assign(price=0), return_std=True)[1]
+    assert std[-1] > 1.5 * std[0]
+    drawn = ltk.plot.seasons(model, table).lines[0].get_ydata()
+    assert_allclose(drawn - drawn.mean(), parts["seasons"] - parts["seasons"].mean(), atol=1e-9)
+    with pytest.raises(ValueError, match="found cycles"):
+        ltk.plot.seasons(MKLRegressor().fit(table[:120], table.price[:120]), table)
