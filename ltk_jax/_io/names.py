@@ -372,7 +372,8 @@ SCHEMAS: dict[str, Schema] = {
         "estimators._leaf_predictor.LeafPredictor",
         "f covariates covariate_coef intercept typical_rows process stack leaves weight",
     ),
-    "LeafExpansion": Schema("estimators._leaf_predictor.LeafExpansion", "function unit"),
+    "LeafExpansion": Schema("estimators._leaf_predictor.LeafExpansion", "function unit effects"),
+    "CategoryEffects": Schema("_learning.effects.CategoryEffects", "columns values"),
     "LeafFunction": Schema(
         "_leaves.predictor.LeafFunction", "split partition rows coef expansions linear"
     ),
@@ -412,7 +413,7 @@ SCHEMAS: dict[str, Schema] = {
         Field("kinds", "kinds", _old_coding("kinds")),
     ),
     "CodingWithoutFills": Schema("_io.old_codings.CodingWithoutFills", "names source fills kinds"),
-    "Categories": Schema("_tables.categories.Categories", "lookup places codes"),
+    "Categories": Schema("_tables.categories.Categories", "lookup places codes n_numbers"),
     "Lookup": Schema("_tables.categories.Lookup", "texts meanings"),
     "Seasons": Schema("_tables.seasons.Seasons", "columns numbers names"),
     "Measures": Schema("_tables.measures.Measures", "units day_first"),

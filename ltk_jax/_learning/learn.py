@@ -157,11 +157,13 @@ def learn_kernel(
     center, width = np.median(values, axis=0) * ~is_indicator, np.ptp(values, axis=0)
     width[is_indicator | (width == 0)] = 1
     layouts = [ViewLayout.of(values, x, is_indicator, source) for x in views or [range(d)]]
-    starts = [starting_point(view, len(rows), rng) for view in layouts]
+    # Grouped rows are worth between their groups' number and their own.
+    m = len(rows) if groups is None else int((len(rows) * len(np.unique(groups[rows]))) ** 0.5)
+    starts = [starting_point(view, m, rng) for view in layouts]
     shapes = tuple(tuple((name, x.shape) for name, (x, _) in own.items()) for own in starts)
     listed = [*(x for own in starts for x in own.values()), (np.array([_FIRST_NOISE]), 0)]
     flat = np.concatenate([x.ravel() for x, _ in listed], dtype=np.float32)
-    precision = np.concatenate([np.full(x.shape, p / len(rows), "f4").ravel() for x, p in listed])
+    precision = np.concatenate([np.full(x.shape, p / m, "f4").ravel() for x, p in listed])
 
     model = _Hypothesis(tuple(view.standardised(center, width) for view in layouts), shapes, d)
     targets = _Targets(y, weight, basis, groups, sample)

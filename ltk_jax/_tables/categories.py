@@ -12,6 +12,8 @@ from ltk_jax._tables.values import MISSING, as_text, meanings, plain
 
 # The most coded columns that one column gets.
 _WIDEST = 128
+# Where the categories are numbered too, only one with this share of the rows has its own column.
+_COMMON = 0.005
 UNKNOWN, _SEVERAL = -1, -2
 
 
@@ -71,16 +73,20 @@ def _steps(ranks: np.ndarray, knots: np.ndarray) -> np.ndarray:
 class Categories:
     """A column of categories. Each is coded by the row of `codes` at its place in `places`.
 
-    The last row of `codes` is the fit's mean, which stands for an unknown category.
+    The last row of `codes` is the fit's mean, which stands for an unknown category. Its last
+    `n_numbers` columns hold each category's number, for a model to look up, and there it has -1.
     """
 
     lookup: Lookup
     places: np.ndarray
     codes: np.ndarray
+    n_numbers: int = 0
 
     @classmethod
-    def learn(cls, column: Column, weight: np.ndarray, name: str) -> tuple[Self, list[str]]:
-        """From the rows of some weight. Also gives the coded columns' names."""
+    def learn(
+        cls, column: Column, weight: np.ndarray, name: str, n_numbers: int = 0
+    ) -> tuple[Self, list[str]]:
+        """From the rows of some weight, with the coded columns' names. Only many are numbered."""
         (values, index), order, what = column.distinct, column.order, f"Column {name!r}"
         totals = np.bincount(index, weight, len(values))
         seen = [(plain(x), total) for x, total in zip(values, totals, strict=True) if total]
@@ -101,11 +107,19 @@ class Categories:
             kept = np.flatnonzero(totals)
             if is_cut := len(kept) > _WIDEST:
                 kept = np.sort(np.argsort(-totals, kind="stable")[: _WIDEST - 1])
+                kept = kept[totals[kept] >= _COMMON * totals.sum() * bool(n_numbers)]
             names = [f"{name}={labels[j]}" for j in kept] + [f"{name}=other"] * is_cut
             places = np.where(totals > 0, len(kept), UNKNOWN)
             places[kept] = np.arange(len(kept))
             first = int(len(names) == 2)  # Of two categories, one column tells both.
             codes, names = np.eye(len(names))[:, first:], names[first:]
+            if is_cut and n_numbers:
+                numbers = np.r_[: len(levels), UNKNOWN]
+                codes = np.vstack([codes[places], totals @ codes[places] / totals.sum()])
+                codes = np.column_stack([codes, *[numbers] * n_numbers])
+                names += [f"{name} effect {j + 1}" for j in range(n_numbers)]
+                places = np.where(totals > 0, numbers[:-1], UNKNOWN)
+                return cls(lookup, places, codes, n_numbers), names
         mean = totals @ codes[places] / totals.sum()
         return cls(lookup, places, np.vstack([codes, mean])), names
 

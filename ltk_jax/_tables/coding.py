@@ -80,7 +80,13 @@ class Coding:
 
     @classmethod
     def learn(
-        cls, table: Table, names: list[str], positions: list[int], weight: np.ndarray, mark: bool
+        cls,
+        table: Table,
+        names: list[str],
+        positions: list[int],
+        weight: np.ndarray,
+        mark: bool,
+        n_numbers: int = 0,
     ) -> Self:
         """From the rows of some weight. With `mark`, a column says where numbers are missing."""
         counted, kinds = weight > 0, dict[int, Categories | Measures]()
@@ -92,7 +98,7 @@ class Coding:
                     if kind := Measures.learn(column := table.column(j), counted, names[j]):
                         kinds[j], columns[j] = kind, kind.read_column(column, names[j])
                     else:
-                        found, labels = Categories.learn(column, weight, names[j])
+                        found, labels = Categories.learn(column, weight, names[j], n_numbers)
                         kinds[j] = found
                         coded += zip([j] * len(labels), labels, found.codes[-1], strict=True)
             positions = list(columns)
@@ -143,6 +149,12 @@ class Coding:
         for _, own, _ in self._categories:
             found[own] = True
         return found
+
+    @property
+    def numbered(self) -> list[range]:
+        """For each column of very many categories, the coded columns that hold their numbers."""
+        ends = ((own.stop, self.kinds[self._columns[j]]) for j, own, _ in self._categories)
+        return [range(end - n, end) for end, kind in ends if (n := getattr(kind, "n_numbers", 0))]
 
     @property
     def takes_sparse(self) -> bool:

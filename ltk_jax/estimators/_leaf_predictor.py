@@ -7,6 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from ltk_jax._base import padding
+from ltk_jax._learning.effects import CategoryEffects
 from ltk_jax._leaves.predictor import LeafFunction, LeafVariance
 from ltk_jax._selection.holdout import Holdout
 from ltk_jax._selection.training import Rows, Training
@@ -20,13 +21,14 @@ class LeafExpansion:
 
     function: LeafFunction
     unit: np.ndarray
+    effects: CategoryEffects = dataclasses.field(default_factory=CategoryEffects)
 
     @property
     def size(self) -> int:
         return self.function.partition.slots.shape[1] + len(self.function.split.half)
 
     def __call__(self, X: np.ndarray) -> np.ndarray:
-        return self.function(X).reshape(len(X), *self.unit.shape) * self.unit
+        return self.function(self.effects(X)).reshape(len(X), *self.unit.shape) * self.unit
 
     def parts(self, X: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
         split, replace = self.function.split, dataclasses.replace
@@ -36,10 +38,11 @@ class LeafExpansion:
             yield v, replace(self, function=replace(self.function, split=own))(X)
 
     def to(self, Z: np.ndarray) -> RowFunction:
-        return _pieces.against(self.function.split.kernel, Z)
+        against = _pieces.against(self.function.split.kernel, self.effects(Z))
+        return lambda X: against(self.effects(X))
 
     def diagonal(self, X: np.ndarray) -> Any:
-        return _pieces.diagonal(self.function.split.kernel, X)
+        return _pieces.diagonal(self.function.split.kernel, self.effects(X))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -53,10 +56,11 @@ class LeafPredictor(KernelPredictor):
         return self.level(rows.X) + self.f(rows.X)
 
     def variance(self, rows: Rows) -> np.ndarray:
-        return self.weight * self.leaves(rows.X, self.covariates.design(rows.X))
+        return self.weight * self.leaves(self.f.effects(rows.X), self.covariates.design(rows.X))
 
     def covariance(self, rows: Rows) -> np.ndarray:
-        return self.weight * self.leaves.covariance(rows.X, self.covariates.design(rows.X))
+        basis = self.covariates.design(rows.X)
+        return self.weight * self.leaves.covariance(self.f.effects(rows.X), basis)
 
     def prior_variance(self) -> float:
         diagonal = self.f.diagonal(padding.one_batch(self.typical_rows))  # type: ignore[arg-type]

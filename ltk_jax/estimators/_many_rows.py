@@ -13,6 +13,7 @@ from ltk_jax._base.columns import moments, reciprocal
 from ltk_jax._base.inputs import is_traced
 from ltk_jax._base.pytrees import pytree, static
 from ltk_jax._duality.bound import Status
+from ltk_jax._learning.effects import CategoryEffects
 from ltk_jax._learning.expression import TERMS
 from ltk_jax._learning.learn import learn_kernel
 from ltk_jax._leaves import held_out
@@ -33,6 +34,7 @@ from ltk_jax.kernels._rows import Header, Views
 
 EXACT_ROWS, _MOST_EXACT_ROWS = 2048, 22_000
 CURE = "With the default kernels, loss and penalty, the fit takes any number of rows. "
+MOST_EFFECTS = 4  # numbers for each of very many categories
 _TOL = 1e-3
 _FLOAT32_CONDITION = 1e9  # the total weight over alpha, beyond which float32 is not tried
 _ALPHA_ROWS = 16_384  # on which `cv` chooses alpha
@@ -102,6 +104,7 @@ class BlockedModel:
     progress: bool
     kernel: Kernel = dataclasses.field(init=False)
     shares: np.ndarray = dataclasses.field(init=False)
+    effects: CategoryEffects = dataclasses.field(init=False)
     _latest: _Fit | None = None
 
     def prepare(
@@ -113,26 +116,31 @@ class BlockedModel:
         X, y = training.X, training.y.reshape(len(training.y), -1)
         if not self.classifies:
             y = y * reciprocal(moments(y, holdout.weight)[1])
-        given = holdout.importance, self.covariates.design(X), coding.is_indicator, coding.source
+        self.effects, X = CategoryEffects.learn(X, y, holdout, coding.numbered)
+        is_indicator, crossed = coding.is_indicator.copy(), training._replace(X=X)
+        is_indicator[list(self.effects.columns)] = False
+        given = holdout.importance, self.covariates.design(X), is_indicator, coding.source
         options: Any = {"views": [*map(np.unique, views)], "groups": holdout.groups}
         with _reporting("Learning the kernel", self.progress) as report:
             kernel, gamma = learn_kernel(X, y, *given, seed=self.seed, report=report, **options)
-        typical = X[np.resize(holdout.sample(MOST_SHUFFLED), MOST_SHUFFLED)]
+        sample = np.resize(holdout.sample(MOST_SHUFFLED), MOST_SHUFFLED)
         variances = np.zeros((len(views), len(TERMS)))
         for own, view in zip(variances, kernel._children(), strict=True):
-            own[: len(view._terms())] = [_variance(term, typical) for term in view._terms()]
+            own[: len(view._terms())] = [_variance(term, X[sample]) for term in view._terms()]
         # As on few rows, alpha refers to a kernel of variance 1.
         size = variances.sum() or 1.0
         scaled = Sum(tuple(Scaled(view, 1 / size) for view in kernel._children()))
         self.kernel, self.shares = scaled._cast(np.float64)._resolve(header), variances / size
 
         def pose(rows: Training) -> PendingFit:
-            return self._pose(rows, holdout if rows is training else None, gamma / size, typical)
+            own = (crossed, holdout) if rows is training else (rows, None)
+            return self._pose(*own, gamma / size, training.X[sample])
 
         def values(holdout: Holdout, alpha: float) -> HeldOut:
-            return self._held_out(training, holdout, alpha)
+            return self._held_out(crossed, holdout, alpha)
 
-        return Prepared(pose, _ALPHA_ROWS, alpha=gamma / size, held_out=values)
+        most = np.inf if coding.numbered else _ALPHA_ROWS
+        return Prepared(pose, most, alpha=gamma / size, held_out=values)
 
     def _fit(self, training: Training, alpha: float, weight: np.ndarray, groups: Any) -> _Fit:
         key: Any = alpha, weight, groups
@@ -162,8 +170,8 @@ class BlockedModel:
         self._latest = _Fit(leaves, level, unit, key)
         return self._latest
 
-    def _predictor(self, fit: _Fit, shape: Any, units: OutputUnits, typical: Any) -> LeafPredictor:
-        """For outputs of that `shape`."""
+    def _predictor(self, fit: _Fit, shape: Any, units: OutputUnits) -> LeafPredictor:
+        """For outputs of that `shape`, on rows whose categories have become their effects."""
         own, weight = self.covariates, fit.key[1]
         level = (fit.level + fit.unit * fit.leaves.basis_coef) * units.factor
         intercept, coef = level[: int(own.has_intercept)].sum(axis=0), None
@@ -171,7 +179,7 @@ class BlockedModel:
             coef = level[int(own.has_intercept) :] * own.factors[:, None]
             intercept, coef = intercept - own.origin @ coef, coef.reshape(-1, *shape)
         f = LeafExpansion(fit.leaves.function, np.full(shape, fit.unit * units.factor))
-        given = f, own, coef, intercept.reshape(shape)[()], typical
+        given = f, own, coef, intercept.reshape(shape)[()], None
         return LeafPredictor(*given, leaves=fit.leaves.variance, weight=weight[weight > 0].mean())
 
     def _pose(
@@ -193,7 +201,7 @@ class BlockedModel:
             return self._result(self._fit(training, float(alpha), weight, groups), shape)
 
         def scores(result: _Solved, _: Any) -> np.ndarray:
-            return self._predictor(result.fit, shape, OutputUnits(), None)(Rows(training.X))
+            return self._predictor(result.fit, shape, OutputUnits())(Rows(training.X))
 
         def finish(solved: _Solved, units: OutputUnits) -> FittedModel:
             fields = {name: x for name, x in vars(solved).items() if name != "fit"}
@@ -209,7 +217,9 @@ class BlockedModel:
                 "support_": support,
                 "dual_coef_": result.coef[support],
             }
-            predictor = self._predictor(solved.fit, shape, units, typical)
+            model = self._predictor(solved.fit, shape, units)
+            f = dataclasses.replace(model.f, effects=self.effects)
+            predictor = dataclasses.replace(model, f=f, typical_rows=typical)
             return FittedModel(predictor, result, attributes)
 
         alphas = AlphaRange(start, start / 100, start * 1e4, patience=1)
@@ -218,7 +228,7 @@ class BlockedModel:
     def _result(self, fit: _Fit, shape: Any) -> _Solved:
         """That of the one blocked kernel."""
         (alpha, weight, _), leaves = fit.key, fit.leaves
-        model, gap = self._predictor(fit, shape, OutputUnits(), None), np.float64(leaves.gap)
+        model, gap = self._predictor(fit, shape, OutputUnits()), np.float64(leaves.gap)
         coef, objective = leaves.function.coef.astype(float), np.float64(leaves.objective)
         loss = alpha**2 * np.sum(reciprocal(weight) @ coef**2)
         coef, Z = (fit.unit * coef).reshape(-1, *shape), model.covariate_coef
@@ -254,7 +264,7 @@ class BlockedModel:
         found, share = [], (_MOST_HELD_OUT if self.classifies else held_out.SAMPLE) // len(folds)
         for fold in folds:
             fit = self._fit(training, alpha, holdout.weight * fold.fitted, None)
-            model = self._predictor(fit, shape, OutputUnits(), None)
+            model = self._predictor(fit, shape, OutputUnits())
             rows = fold.rows[holdout.ranks[fold.rows].argsort()[: max(share, 1)]]
             variance[rows] = model.variance(new := Rows(training.X[rows]))
             found.append((rows, model(new)))

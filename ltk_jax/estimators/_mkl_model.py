@@ -100,7 +100,13 @@ class MKLModel(KernelEstimator):
         """Whether this is the default model, on too many rows for an exact fit."""
         is_plain = all(x is None for x in (self.kernels, self.n_components, self.constraint))
         is_plain = is_plain and self.p == 1 and self._flag("squared") and self._has_square_loss()
+        is_plain = is_plain and not getattr(self, "per_target", False)
         return is_plain and _many_rows.has_many_rows(weight)
+
+    def _category_effects(self, weight: np.ndarray) -> int:
+        if not self._is_blocked(weight) or self._unpenalised_columns():
+            return 0
+        return min(len(getattr(self, "classes_", range(2))) - 1, _many_rows.MOST_EFFECTS)
 
     def _read_X(self, X: Any) -> Rows:
         return Rows(self._read_stack(X, False)) if self._is_precomputed else super()._read_X(X)

@@ -39,6 +39,10 @@ class TableReader(BaseEstimator, abc.ABC):
         """The column of X that holds each row's task, and is no feature."""
         return None
 
+    def _category_effects(self, weight: np.ndarray) -> int:
+        """How many numbers the model learns for each of a column's categories, if they are many."""
+        return 0
+
     def _read_tasks(self, column: Any, reset: bool) -> np.ndarray:
         raise NotImplementedError
 
@@ -79,7 +83,8 @@ class TableReader(BaseEstimator, abc.ABC):
         names, positions = self._column_names(), self._feature_positions()
         if not positions:
             raise ValueError("X must hold at least one feature besides the task column.")
-        self._coding_ = Coding.learn(table, names, positions, weight, self._marks_missing)
+        options = self._marks_missing, self._category_effects(weight)
+        self._coding_ = Coding.learn(table, names, positions, weight, *options)
         m, width = len(weight), len(self._coding_.source)
         entries = table.data.nnz if table.is_sparse else m * width
         self._require(4 * 8 * entries, f"{m:,} rows and {width:,} coded columns")

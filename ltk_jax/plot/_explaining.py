@@ -121,6 +121,7 @@ def effect(model: Any, X: Any, column: Any, *, target: Any = None, ax: Axes | No
         labels: dict[int, str] = {}
         for text, j in kind.lookup.texts.items():
             labels[kind.places[j]] = "other" if kind.places[j] in labels else text or "missing"
+        labels = dict([*labels.items()][:: len(labels) // 256 + 1])  # Each takes a prediction.
         ax.bar(range(len(labels)), [mean_at(kind.codes[place]) for place in labels])
         name_ticks(ax.xaxis, list(labels.values()), rotation=30, ha="right")
     else:
