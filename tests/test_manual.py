@@ -29,7 +29,7 @@ def test_the_guides_name_every_fit_and_nothing_that_is_missing(page):
 
 def test_notebooks_hold_no_outputs_and_set_their_source_once():
     files = list((ROOT / "notebooks").glob("*.ipynb"))
-    assert len(files) == 8
+    assert len(files) == 9
     for file in files:
         cells = json.loads(file.read_text(encoding="utf-8"))["cells"]
         code = ["".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"]

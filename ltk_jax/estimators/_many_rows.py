@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import numbers
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -19,6 +19,8 @@ from ltk_jax._learning.learn import learn_kernel
 from ltk_jax._leaves import held_out
 from ltk_jax._leaves.fit import LeafFit, fit_leaves
 from ltk_jax._mkl.results import MKLResult
+from ltk_jax._selection import default_kernel
+from ltk_jax._selection.default_kernel import DefaultKernel
 from ltk_jax._selection.held_out import HeldOut
 from ltk_jax._selection.holdout import Holdout
 from ltk_jax._selection.training import AlphaRange, Rows, Training
@@ -103,13 +105,21 @@ class BlockedModel:
     seed: int
     progress: bool
     kernel: Kernel = dataclasses.field(init=False)
+    terms: tuple[str, ...] = dataclasses.field(init=False)
     shares: np.ndarray = dataclasses.field(init=False)
     effects: CategoryEffects = dataclasses.field(init=False)
     _latest: _Fit | None = None
 
     def prepare(
-        self, training: Training, holdout: Holdout, coding: Coding, header: Header, views: Views
+        self,
+        training: Training,
+        holdout: Holdout,
+        coding: Coding,
+        header: Header,
+        views: Views,
+        choose: Callable[[], tuple[DefaultKernel, Any, float]],
     ) -> Prepared:
+        """`choose` is the search for few rows, which serves a long table of their copies too."""
         self.tol = _TOL if self.tol is None else self.tol
         if not (isinstance(self.tol, numbers.Real) and float(self.tol) >= 0):
             raise ValueError(f"tol must be None or a number of at least 0, not {self.tol!r}.")
@@ -117,30 +127,43 @@ class BlockedModel:
         if not self.classifies:
             y = y * reciprocal(moments(y, holdout.weight)[1])
         self.effects, X = CategoryEffects.learn(X, y, holdout, coding.numbered)
-        is_indicator, crossed = coding.is_indicator.copy(), training._replace(X=X)
-        is_indicator[list(self.effects.columns)] = False
-        given = holdout.importance, self.covariates.design(X), is_indicator, coding.source
-        options: Any = {"views": [*map(np.unique, views)], "groups": holdout.groups}
-        with _reporting("Learning the kernel", self.progress) as report:
-            kernel, gamma = learn_kernel(X, y, *given, seed=self.seed, report=report, **options)
+        crossed = training._replace(X=X)
         sample = np.resize(holdout.sample(MOST_SHUFFLED), MOST_SHUFFLED)
-        variances = np.zeros((len(views), len(TERMS)))
-        for own, view in zip(variances, kernel._children(), strict=True):
+        if coding.numbered or np.count_nonzero(holdout.weight) > EXACT_ROWS:
+            (kernels, gamma), self.terms = self._learn(X, y, holdout, coding, views), TERMS
+        else:
+            chosen, _, unit = choose()
+            kernels, gamma, self.terms = chosen.kernels, unit * chosen.gamma, default_kernel.TERMS
+        variances = np.zeros((len(views), len(self.terms)))
+        for own, view in zip(variances, kernels, strict=True):
             own[: len(view._terms())] = [_variance(term, X[sample]) for term in view._terms()]
         # As on few rows, alpha refers to a kernel of variance 1.
         size = variances.sum() or 1.0
-        scaled = Sum(tuple(Scaled(view, 1 / size) for view in kernel._children()))
+        scaled = Sum(tuple(Scaled(view, 1 / size) for view in kernels))
         self.kernel, self.shares = scaled._cast(np.float64)._resolve(header), variances / size
 
         def pose(rows: Training) -> PendingFit:
-            own = (crossed, holdout) if rows is training else (rows, None)
-            return self._pose(*own, gamma / size, training.X[sample])
+            if rows is training:
+                return self._pose(crossed, holdout, gamma / size, training.X[sample])
+            return self._pose(rows, None, gamma / size, training.X[sample])
 
         def values(holdout: Holdout, alpha: float) -> HeldOut:
             return self._held_out(crossed, holdout, alpha)
 
         most = np.inf if coding.numbered else _ALPHA_ROWS
         return Prepared(pose, most, alpha=gamma / size, held_out=values)
+
+    def _learn(
+        self, X: np.ndarray, y: np.ndarray, holdout: Holdout, coding: Coding, views: Views
+    ) -> tuple[Sequence[Kernel], float]:
+        """Each view's kernel, and gamma."""
+        is_indicator = coding.is_indicator.copy()
+        is_indicator[list(self.effects.columns)] = False
+        given = holdout.importance, self.covariates.design(X), is_indicator, coding.source
+        options: Any = {"views": [*map(np.unique, views)], "groups": holdout.groups}
+        with _reporting("Learning the kernel", self.progress) as report:
+            kernel, gamma = learn_kernel(X, y, *given, seed=self.seed, report=report, **options)
+        return kernel._children(), gamma
 
     def _fit(self, training: Training, alpha: float, weight: np.ndarray, groups: Any) -> _Fit:
         key: Any = alpha, weight, groups
@@ -210,7 +233,7 @@ class BlockedModel:
             attributes = {
                 "kernel_": self.kernel,
                 "weights_": self.shares.ravel(),
-                "weight_names_": [f"{view}: {term}" for view in self.view_names for term in TERMS],
+                "weight_names_": [f"{view}: {x}" for view in self.view_names for x in self.terms],
                 "view_weights_": dict(
                     zip(self.view_names, self.shares.sum(axis=1).tolist(), strict=True)
                 ),

@@ -116,6 +116,8 @@ def test_intervals_are_for_a_new_group(are_named):
     rows = X[groups] + 0.002 * NEW[:M]
     model = MKLRegressor().fit(rows, Y[groups], groups=groups if are_named else None)
     assert 0.8 < coverage(model, NEW, Y_NEW) < 0.97
+    # Copies are pooled, which leaves few enough rows for the search of small tables.
+    assert model.weight_names_[0] == f"all: matern(nu={2.5 if are_named else 1.5})"
 
 
 @pytest.mark.slow
