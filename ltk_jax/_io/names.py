@@ -240,6 +240,7 @@ SCHEMAS: dict[str, Schema] = {
     "Laplacian": Schema("kernels.Laplacian", "omega"),
     "Matern": Schema("kernels.Matern", "omega nu"),
     "MaternMixture": Schema("kernels.MaternMixture", "omega smooth rough"),
+    "Precomputed": Schema("kernels.Precomputed", "gram"),
     "Periodic": Schema("kernels.Periodic", "period omega", Field("is_duration", "_is_duration")),
     "White": Schema("kernels.White"),
     "Custom": Schema("kernels.Custom", "f", Field("parameters", "_parameters")),

@@ -8,6 +8,9 @@ from ltk_jax._selection.training import AlphaRange, Training
 from ltk_jax._tables.covariates import CovariateColumns
 from ltk_jax.losses import Loss, Square
 
+# With this much alpha for each unit of weight, a model is its intercept and its covariates.
+CONSTANT = 1e12
+
 
 def relative_to_mean(training: Training) -> np.ndarray:
     """Counts in units of their mean."""

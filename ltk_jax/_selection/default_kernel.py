@@ -55,6 +55,7 @@ class DefaultKernel(NamedTuple):
         weights: Each term's share of the variance, (views, 4).
         rates: The factor on each warped column's squared differences, (D,).
         header: That of the coded columns.
+        is_constant: Whether there are several views, and even the best is not worth keeping.
     """
 
     kernels: list[Kernel]
@@ -62,6 +63,7 @@ class DefaultKernel(NamedTuple):
     gamma: float
     rates: np.ndarray
     header: Header
+    is_constant: bool
 
 
 def search_rows(
@@ -230,4 +232,6 @@ def choose_default(
         rates[view] += (factor > 0) * scales[0][: len(view)] ** 2
         kernel = transforms.expression(v, view, mixture, scales).on(view)
         kernels.append(kernel._cast(np.float64)._resolve(header))
-    return DefaultKernel(kernels, choice.weights, float(choice.gamma), rates, header)
+    return DefaultKernel(
+        kernels, choice.weights, float(choice.gamma), rates, header, bool(choice.is_constant)
+    )

@@ -82,6 +82,7 @@ class SearchEnd(NamedTuple):
     log_evidence: Any
     n_iter: Any
     converged: Any
+    is_constant: Any = False
 
 
 def _gram(kernel: Kernel, X: jax.Array) -> jax.Array:
@@ -247,7 +248,8 @@ def _worth_keeping(search: KernelSearch, point: jax.Array, variances: jax.Array)
     """Drop in turn each view that is of little worth, but not the last.
 
     A rough kernel can stand in for the noise, so the noise is offered each view's variance.
-    Returns 0 or 1 for each view: whether it is kept, and whether it was noise.
+    Returns 0 or 1 for each view: whether it is kept, and whether it was noise. Then whether
+    those that are left are of little worth too.
     """
     (stacks, gamma), parameters = search.kernels(point), search.parameters
     grams, costs = search.grams(stacks), parameters.prior_costs(point)
@@ -264,7 +266,10 @@ def _worth_keeping(search: KernelSearch, point: jax.Array, variances: jax.Array)
         return select(goes, (kept, is_noise, grams, jnp.max(values)), old)
 
     start = jnp.ones_like(variances), 0 * variances, grams, search.evidence(grams, gamma)[0]
-    return _fold_views(visit, start, stacks)[:2]
+    kept, is_noise, _, evidence = _fold_views(visit, start, stacks)
+    worth = evidence - search.evidence(0 * grams, gamma)[0]
+    worth -= jnp.sum(costs * kept[parameters.owner], where=parameters.owner >= 0)
+    return kept, is_noise, worth < _WORTH_OF_A_VIEW
 
 
 @compiled("eager", "with_noise")
@@ -285,15 +290,15 @@ def _finish(
 
     shape = sum(len(stack.view) for stack in stacks), len(stacks[0].kernel._terms())
     variances = _fold_views(measure, jnp.zeros(shape, X.dtype), stacks)
-    kept = jnp.ones(len(variances), X.dtype)
+    kept, is_constant = jnp.ones(len(variances), X.dtype), False
     if len(kept) > 1:
         totals = jnp.sum(variances, axis=1)
-        kept, is_noise = _worth_keeping(*lax.stop_gradient((search, point, totals)))
+        kept, is_noise, is_constant = _worth_keeping(*lax.stop_gradient((search, point, totals)))
         gamma += is_noise @ totals
     total = jnp.sum(variances := variances * kept[:, None])
     # On rows that are all alike, any weights will do.
     weights = jnp.where(total > 0, divide(variances, total), 1 / variances.size)
     total = jnp.where(total > 0, total, 1)
     evidence = height + jnp.sum(search.parameters.prior_costs(point))
-    counts = climb.steps, climb.steps < max_iter
+    counts = climb.steps, climb.steps < max_iter, is_constant
     return SearchEnd(stacks, kept / total, gamma / total, noise, weights, evidence, *counts)

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from ltk_jax._base import padding
+from ltk_jax._base.inputs import warn
 from ltk_jax._base.pytrees import with_leaves
 from ltk_jax._selection.default_kernel import TERMS, DefaultKernel
 from ltk_jax._selection.holdout import Holdout
@@ -49,7 +50,9 @@ def _kernels(
         squares = np.zeros(chosen.weights.shape)
         for place, form in forms(result).items():
             squares[place] = max(form, 0)
-        weights = chosen.weights.ravel()
+        if chosen.is_constant:
+            warn("No view predicts y better than a constant does, so each has the weight 0.")
+        weights = chosen.weights.ravel() * (not chosen.is_constant)
         return dataclasses.replace(
             result, weights=weights, norms=np.sqrt(weights * squares.ravel())
         )

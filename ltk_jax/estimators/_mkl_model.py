@@ -16,6 +16,7 @@ from ltk_jax._base.columns import moments
 from ltk_jax._base.compiling import compiled
 from ltk_jax._mkl.fit import fit_mkl, fit_structured_mkl
 from ltk_jax._selection import alpha_range, default_kernel
+from ltk_jax._selection.alpha_range import CONSTANT
 from ltk_jax._selection.default_kernel import RAMPS, TERMS, TOTAL_RAMPS, DefaultKernel
 from ltk_jax._selection.held_out import SAMPLE_ROWS, HeldOut, by_folds, tied
 from ltk_jax._selection.holdout import Fold, Holdout
@@ -289,10 +290,15 @@ class MKLModel(KernelEstimator):
                 features = _chosen.approximated(*given)
                 kernels = functools.partial(_chosen.low_rank, features=features)
                 noise = chosen.gamma + _chosen.lost_variance(features, sample)
+            alpha = unit * noise if has_alpha else None
+            if chosen.is_constant and self.alpha is None and self.cv is None:
+                alpha = CONSTANT * training.weight.sum()
+            else:
+                chosen = chosen._replace(is_constant=False)
             return Prepared(
                 lambda rows: self._pose(rows, kernels(rows, chosen)),
                 SAMPLE_ROWS,
-                alpha=unit * noise if has_alpha else None,
+                alpha=alpha,
                 rates=chosen.rates,
             )
 
@@ -311,13 +317,12 @@ class MKLModel(KernelEstimator):
         return choose(1)._replace(held_out=held_out if is_wide else None)
 
     def _check_stack(self, training: Training) -> None:
-        is_whole = isinstance(self.views, str) and self.views == "all"
-        if self.n_components is not None or self._flag("tune_kernels") or not is_whole:
+        if self.n_components is not None or self._flag("tune_kernels"):
             raise ValueError(
-                "views and n_components need columns, as does tune_kernels, and precomputed "
-                "kernels have none: drop them."
+                "n_components and tune_kernels need columns, and precomputed kernels have none: "
+                "drop them."
             )
-        self.view_names_ = [f"kernel {j}" for j in range(training.X.shape[2])]
+        self.view_names_ = _precomputed.names(self.views, training.X.shape[2])
         self.storage_ = "stored"
         _precomputed.require_kernels(training.X, training.weight)
 

@@ -30,6 +30,19 @@ def read_stack(X: Any, fitted: tuple[int, int] | None, owner: Any) -> np.ndarray
     return stack
 
 
+def names(views: Any, count: int) -> list[str]:
+    """Those of the kernels, which the option `views` may list."""
+    if isinstance(views, str) and views == "all":
+        return [f"kernel {j}" for j in range(count)]
+    listed = list(views) if isinstance(views, list | tuple | np.ndarray) else []
+    if not all(isinstance(x, str) for x in listed) or not len(listed) == len(set(listed)) == count:
+        raise ValueError(
+            f"With precomputed kernels, views must be a list of {count} different names, one for "
+            f"each kernel, not {views!r}. To use a table too, see ltk_jax.kernels.Precomputed."
+        )
+    return list(map(str, listed))
+
+
 def require_kernels(stack: np.ndarray, weight: np.ndarray) -> None:
     """Check each matrix in full, on the rows of some weight."""
     rows = np.resize(np.flatnonzero(weight), padding.round_size(len(stack)))

@@ -10,7 +10,7 @@ import numpy as np
 from ltk_jax._base import padding
 from ltk_jax._base.columns import moments
 from ltk_jax._selection.default_kernel import DefaultKernel
-from ltk_jax.kernels import Kernel, Linear, OnColumns, Periodic, Scaled, Standardized
+from ltk_jax.kernels import Kernel, Linear, OnColumns, Periodic, Precomputed, Scaled, Standardized
 from ltk_jax.kernels._algebra import singles, total
 from ltk_jax.kernels._kinds import Kind
 from ltk_jax.kernels._rows import Header, Views, resolve_columns
@@ -167,6 +167,9 @@ def with_kernels(
         )
 
     def own(view: TableView, listed: tuple[Kernel, ...]) -> TableView:
+        listed = tuple(
+            x.on(slice(None))._cast(np.float64) if isinstance(x, Precomputed) else x for x in listed
+        )
         if any(_holds(kernel, Periodic | Transform) for kernel in listed):
             given = view.table.take(view.columns), sources[list(view.columns)].tolist()
             listed = tuple(on_coded(kernel, *given) for kernel in listed)

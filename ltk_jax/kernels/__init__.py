@@ -14,6 +14,7 @@ from ltk_jax.kernels._grams import gaussian, laplacian, linear, matern, polynomi
 from ltk_jax.kernels._kernel import Kernel
 from ltk_jax.kernels._kinds import Gaussian, Laplacian, Linear, Matern, Periodic, Polynomial, White
 from ltk_jax.kernels._mixture import MaternMixture
+from ltk_jax.kernels._precomputed import Precomputed
 from ltk_jax.kernels._transforms import (
     ArcsinhWarp,
     MonotoneWarp,
@@ -42,6 +43,7 @@ __all__ = [
     "OnColumns",
     "Periodic",
     "Polynomial",
+    "Precomputed",
     "Product",
     "Projected",
     "Ramps",

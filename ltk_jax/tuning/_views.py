@@ -1,5 +1,6 @@
 """Whether each view helps: the held-out loss of a model that lacks it."""
 
+import warnings
 from typing import Any
 
 import numpy as np
@@ -7,16 +8,19 @@ import numpy as np
 from ltk_jax._base.progress import progress_bar
 from ltk_jax.kernels._rows import resolve_views
 
-# With this much alpha for each unit of weight, a model is its intercept and its covariates.
-_CONSTANT = 1e12
-
 
 def _without_each_view(model: Any, X: Any, training: Any) -> dict[str, tuple[dict[str, Any], Any]]:
     """By the name of each view: the parameters and the X that leave it out."""
+    from ltk_jax._selection.alpha_range import CONSTANT
+    from ltk_jax.estimators._precomputed import names
+
     found: dict[str, tuple[dict[str, Any], Any]]
     if training.X.ndim == 3:
-        stack = training.X
-        found = {f"kernel {j}": ({}, np.delete(stack, j, 2)) for j in range(stack.shape[2])}
+        listed = names(model.views, training.X.shape[2])
+        found = {
+            name: ({"views": listed[:j] + listed[j + 1 :]}, np.delete(training.X, j, 2))
+            for j, name in enumerate(listed)
+        }
     else:
         given = model._by_name("views"), model.n_features_in_, model._given_names()
         apart = model._unpenalised_columns()
@@ -27,7 +31,7 @@ def _without_each_view(model: Any, X: Any, training: Any) -> dict[str, tuple[dic
             name: ({key: {x: own[x] for x in own if x != name} for key, own in options.items()}, X)
             for name in options["views"]
         }
-    constant = {"alpha": _CONSTANT * training.weight.sum()}, X
+    constant = {"alpha": CONSTANT * training.weight.sum()}, X
     return found if len(found) > 1 else dict.fromkeys(found, constant)
 
 
@@ -72,7 +76,11 @@ def view_gains(
     holdout = reader._repeats(training, groups).for_new_rows
     reduced, folds = _without_each_view(reader, X, training), holdout.folds()
     losses = np.zeros((1 + len(reduced), len(training.y)))
-    with progress_bar(len(losses) * len(folds), "View gains", progress) as bar:
+    with (
+        progress_bar(len(losses) * len(folds), "View gains", progress) as bar,
+        warnings.catch_warnings(),
+    ):
+        warnings.filterwarnings("ignore", "No view predicts")
         for own, (options, table) in zip(losses, [({}, X), *reduced.values()], strict=True):
             for fitted, rows in folds:
                 model = clone(estimator).set_params(**options, progress=False)

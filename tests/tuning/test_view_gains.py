@@ -2,11 +2,13 @@
 
 import matplotlib
 import numpy as np
+import pandas as pd
 import pytest
 from sklearn.model_selection import KFold, cross_val_predict
 
 import ltk_jax as ltk
 from ltk_jax.estimators import MKLClassifier, MKLRegressor, StructuredSparseRegressor
+from ltk_jax.kernels import Linear, Precomputed
 from ltk_jax.tuning import view_gains
 
 matplotlib.use("Agg")
@@ -37,3 +39,45 @@ def test_views_of_shuffled_labels_have_no_gain():
     model = MKLClassifier(views={"one": [0], "two": [1, 2]})
     draws = (view_gains(model, X, rng.permutation(Y > 0), cv=3).values() for _ in range(10))
     assert sum(gain > 2 * error for gains in draws for gain, error in gains) <= 1
+
+
+def test_views_that_predict_nothing_give_a_constant():
+    model = MKLRegressor(views={"one": [1], "two": [2]})
+    with pytest.warns(UserWarning, match="No view predicts y better than a constant"):
+        model.fit(X, Y)
+    assert model.view_weights_ == {"one": 0, "two": 0}
+    np.testing.assert_allclose(model.predict(X), Y.mean())
+    assert model.fit(X, Y + X[:, 2]).view_weights_ == {"one": 0, "two": pytest.approx(1)}
+
+
+def test_precomputed_kernels_have_names_and_can_stand_beside_a_table():
+    named = MKLRegressor(1.0, kernels="precomputed", views=["genes", "age"], scale=False)
+    named.fit(STACK[:50, :50], Y[:50])
+    table = pd.DataFrame({"row": np.arange(60), "age": X[:, 1]})
+    kernels = {"genes": Precomputed(STACK[..., 0]), "age": Linear()}
+    beside = MKLRegressor(1.0, kernels=kernels, views={"genes": "row", "age": "age"}, scale=False)
+    assert beside.fit(table[:50], Y[:50]).view_weights_ == pytest.approx(
+        named.view_weights_, abs=1e-3
+    )
+    np.testing.assert_allclose(
+        beside.predict(table[50:]), named.predict(STACK[50:, :50]), atol=1e-3
+    )
+    scaled = beside.set_params(scale=True).fit(table[:50], Y[:50]).predict(table[50:])
+    np.testing.assert_allclose(scaled, named.predict(STACK[50:, :50]), atol=0.05)
+    assert not beside.predict_per_view(table.assign(row=-1))["genes"].any()
+    with pytest.raises(ValueError, match="none missing"):
+        beside.fit(table.assign(row=table.row.where(table.row > 0)), Y)
+    with pytest.raises(ValueError, match="a list of 2 different names"):
+        named.set_params(views=["genes"]).fit(STACK, Y)
+
+
+@pytest.mark.slow
+def test_a_row_that_lacks_a_view_is_predicted_by_the_others():
+    rows = rng.normal(size=(600, 3))
+    y = rows.sum(axis=1) + 0.1 * rng.normal(size=600)
+    rows[::3, 1:] = np.nan
+    model = MKLRegressor(views={"one": [0], "two": [1, 2]}).fit(rows[:240], y[:240])
+    assert np.std(model.predict(rows[240::3]) - rows[240::3, 0]) < 0.25
+    assert np.mean(model.predict(rows[::3], True)[1]) > 3 * np.mean(
+        model.predict(rows[1::3], True)[1]
+    )
