@@ -37,6 +37,8 @@ from ltk_jax.kernels._rows import Header, Views
 EXACT_ROWS, _MOST_EXACT_ROWS = 2048, 22_000
 CURE = "With the default kernels, loss and penalty, the fit takes any number of rows. "
 MOST_EFFECTS = 4  # numbers for each of very many categories
+# The kernel has seen the held-out rows. Their residuals shrink as under this many free parameters.
+_FREEDOM = 200
 _TOL = 1e-3
 _FLOAT32_CONDITION = 1e9  # the total weight over alpha, beyond which float32 is not tried
 _ALPHA_ROWS = 16_384  # on which `cv` chooses alpha
@@ -129,7 +131,7 @@ class BlockedModel:
         self.effects, X = CategoryEffects.learn(X, y, holdout, coding.numbered)
         crossed = training._replace(X=X)
         sample = np.resize(holdout.sample(MOST_SHUFFLED), MOST_SHUFFLED)
-        if coding.numbered or np.count_nonzero(holdout.weight) > EXACT_ROWS:
+        if is_learned := bool(coding.numbered) or np.count_nonzero(holdout.weight) > EXACT_ROWS:
             (kernels, gamma), self.terms = self._learn(X, y, holdout, coding, views), TERMS
         else:
             chosen, _, unit = choose()
@@ -147,8 +149,13 @@ class BlockedModel:
                 return self._pose(crossed, holdout, gamma / size, training.X[sample])
             return self._pose(rows, None, gamma / size, training.X[sample])
 
-        def values(holdout: Holdout, alpha: float) -> HeldOut:
-            return self._held_out(crossed, holdout, alpha)
+        def values(own: Holdout, alpha: float) -> HeldOut:
+            found = self._held_out(crossed, own, alpha)
+            if self.classifies or not is_learned:
+                return found
+            optimism = _FREEDOM / max(int(np.count_nonzero(holdout.weight)), 4 * _FREEDOM)
+            residuals = training.y[found.rows] - found.scores
+            return found._replace(scores=found.scores - optimism * residuals)
 
         most = np.inf if coding.numbered else _ALPHA_ROWS
         return Prepared(pose, most, alpha=gamma / size, held_out=values)

@@ -27,6 +27,7 @@ def _small_sizes():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(_many_rows, "EXACT_ROWS", 500)
         patch.setattr(_many_rows, "learn_kernel", functools.partial(learn_kernel, steps=80))
+        patch.setattr(_many_rows, "_FREEDOM", 30)  # Few steps on three columns fit little.
         small = functools.partial(fit_leaves, leaf_size=128, n_landmarks=128)
         patch.setattr(_many_rows, "fit_leaves", small)
         yield
