@@ -15,7 +15,7 @@ from ltk_jax.kernels._measures import RowPairs, rounded
 from ltk_jax.kernels._transforms import Transform
 
 _TILE = 2048  # rows that are placed at once, and that a direction is found from
-_MOST_AXES = 32
+_MOST_AXES, _WIDE = 32, 640
 _FILL = 0.97  # Leaves have room to spare, so that a cut can move to a gap.
 
 
@@ -41,6 +41,11 @@ def principal_axes(points: np.ndarray, count: int) -> np.ndarray:
     if not np.isfinite(points).all():
         raise ValueError("X holds NaN or infinity: drop or fill those entries.")
     centred = points - points.mean(axis=0, dtype=float)
+    if centred.shape[1] > _WIDE:  # A randomised range finder, whose cost is linear in the width.
+        span = centred.T @ np.random.default_rng(0).normal(size=(len(centred), 2 * count))
+        for _ in range(2):
+            span = np.linalg.qr(centred.T @ (centred @ span))[0]
+        return span @ principal_axes(centred @ span, count)
     return np.linalg.eigh(centred.T @ centred)[1][:, ::-1][:, :count]
 
 

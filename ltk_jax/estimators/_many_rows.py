@@ -35,7 +35,9 @@ from ltk_jax.kernels import Kernel, Scaled, Sum, _pieces
 from ltk_jax.kernels._rows import Header, Views
 
 EXACT_ROWS, _MOST_EXACT_ROWS = 2048, 22_000
-CURE = "With the default kernels, loss and penalty, the fit takes any number of rows. "
+CURE = (
+    "With their default kernels and loss, MKLRegressor and MKLClassifier take any number of rows. "
+)
 MOST_EFFECTS = 4  # numbers for each of very many categories
 # The kernel has seen the held-out rows. Their residuals shrink as under this many free parameters.
 _FREEDOM = 200
@@ -179,11 +181,7 @@ class BlockedModel:
         if latest and is_alike and latest.leaves.function.rows is training.X:
             return latest
         y, basis = training.y.reshape(len(weight), -1), self.covariates.design(training.X)
-        # Float32 keeps its digits for what the basis leaves.
-        weighted = basis.T * (weight / weight.sum())
-        level = np.linalg.pinv(weighted @ basis, 1e-12) @ (weighted @ y)
-        unit = float(np.abs(y := y - basis @ level).max()) or 1.0
-        y /= unit
+        y, level, unit = _less_basis(y, basis, weight)
         size = _ENOUGH * _group_size(groups, weight)
         if self.classifies:
             counts = np.bincount(training.strata(True)[weight > 0])
@@ -300,6 +298,20 @@ class BlockedModel:
             found.append((rows, model(new)))
         rows, scores = map(np.concatenate, zip(*found, strict=True))
         return HeldOut(rows, scores, variance)
+
+
+def _less_basis(y: np.ndarray, basis: np.ndarray, weight: np.ndarray) -> tuple[Any, Any, float]:
+    """What least squares leaves, over its size; the coefficients; and that size.
+
+    Float32 keeps its digits for that, unless it is only rounding.
+    """
+    weighted, level, sizes = basis.T * (weight / weight.sum()), 0, np.abs(y).max(axis=0)
+    inverse = np.linalg.pinv(weighted @ basis, 1e-12)
+    for _ in range(2):
+        step = inverse @ (weighted @ y)
+        y, level = y - basis @ step, level + step
+    y *= np.abs(y).max(axis=0) > 1e-14 * sizes
+    return y / (unit := float(np.abs(y).max()) or 1.0), level, unit
 
 
 def _group_size(groups: np.ndarray | None, weight: np.ndarray) -> float:

@@ -17,7 +17,7 @@ from leaf_jobs import GAMMA, KERNEL, NEW, WEIGHT, X, Y, design, fitted
 import ltk_jax as ltk
 from ltk_jax._leaves import fit as fitting
 from ltk_jax._leaves import split
-from ltk_jax._leaves.partition import Partition
+from ltk_jax._leaves.partition import Partition, principal_axes
 from ltk_jax.kernels import Matern
 
 
@@ -138,3 +138,10 @@ def test_devices_and_processes_share_the_leaves(count):
     assert sum(report["leaves"] for report in reports) == len(fit.function.partition.slots)
     for report in reports:
         np.testing.assert_allclose(report["numbers"], leaf_jobs.numbers(fit), atol=1e-8)
+
+
+def test_the_axes_of_a_wide_table_need_no_square_of_its_width():
+    random = np.random.default_rng(0)
+    axes = np.linalg.qr(random.normal(size=(20_000, 2)))[0]
+    points = random.normal(size=(200, 2)) * [100, 10] @ axes.T + 0.01 * random.random((200, 20_000))
+    np.testing.assert_allclose(np.abs(principal_axes(points, 2).T @ axes), np.eye(2), atol=0.05)

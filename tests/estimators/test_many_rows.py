@@ -104,6 +104,11 @@ def test_an_interrupt_leaves_the_model_as_it_was(model, monkeypatch):
     assert np.array_equal(model.predict(NEW), before)
 
 
+def test_a_constant_target_is_reproduced():
+    model = MKLRegressor().fit(X, np.full(M, 7.0))
+    np.testing.assert_allclose(model.predict_interval(NEW[:5]), 7)
+
+
 def test_an_exact_fit_of_hours_is_refused(monkeypatch):
     monkeypatch.setattr(_many_rows, "_MOST_EXACT_ROWS", 600)
     with pytest.raises(ValueError, match=r"cube.*n_components=.*any number of rows.*memory_budget"):
