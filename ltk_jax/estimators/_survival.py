@@ -160,6 +160,12 @@ class StructuredSparseSurvival(Survival, _Sparse):
     def _ridge(self) -> Any:
         return self.ridge_
 
+    def _alphas(self, training: Training, *more: Any) -> AlphaRange:
+        """A model of zeros ranks nobody, so a ridge that is chosen does that last shrinking."""
+        alphas = super()._alphas(training)
+        is_capped = self.ridge is None and not self.squared
+        return alphas._replace(highest=4 * alphas.start) if is_capped else alphas
+
     def _prepare(self, training: Training, holdout: Holdout) -> Prepared:
         prepared, self.ridge_ = (
             super()._prepare(training, holdout),
