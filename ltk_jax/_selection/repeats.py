@@ -110,10 +110,11 @@ def _described(training: Training, rows: np.ndarray) -> tuple[Clusters, np.ndarr
         columns = columns[np.argsort(~is_continuous, kind="stable")][
             : max(1, min(is_continuous.sum(), 16))
         ]
-    table = dense(X[:, columns])[rows]
-    origin, deviations = moments(table, np.ones(len(rows)))
+    points = dense(X[:, columns])[rows].astype(float, copy=False)
+    origin, deviations = moments(points, np.ones(len(rows)))
     deviations = np.full(len(columns), deviations.max()) if training.X.ndim == 3 else deviations
-    points = (table - origin) * (factors := reciprocal(deviations))
+    points -= origin  # In place, since the table may be most of the memory.
+    points *= (factors := reciprocal(deviations))
     return Clusters(columns, origin, factors, points, clustering.ROUNDING), points
 
 
