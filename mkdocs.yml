@@ -29,6 +29,7 @@ nav:
       - estimators.md
       - tables.md
       - defaults.md
+      - uncertainty.md
       - tuning.md
       - plots.md
       - saving.md
