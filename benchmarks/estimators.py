@@ -1,9 +1,7 @@
-"""The default MKL estimators against grid-searched peers, and their memory at scale."""
+"""The default MKL estimators against grid-searched peers."""
 
-import resource
 import subprocess
 import sys
-import time
 
 import numpy as np
 from sklearn import datasets
@@ -14,7 +12,6 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.svm import SVC
 
-import ltk_jax as ltk
 from benchmarks import harness
 from ltk_jax.estimators import MKLClassifier, MKLRegressor
 
@@ -43,38 +40,6 @@ def accuracy(name: str) -> dict:
     return found
 
 
-def low_rank() -> dict:
-    """20,000 MNIST images at rank 500. The peak is that of the whole process."""
-    (X, y), (X_test, y_test) = map(ltk.datasets.load_mnist, ("train", "test"))
-    start = time.perf_counter()
-    model = MKLClassifier(n_components=500).fit(X[:20_000], y[:20_000])
-    found = {"fit_seconds": time.perf_counter() - start, "gap": model.gap_}
-    found["accuracy"] = model.score(X_test, y_test)
-    return found | {"peak_bytes": 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss}
-
-
-def growth(m: int) -> dict:
-    """Friedman's first function on m rows, at rank 200. The time is that of a second fit."""
-    X, y = datasets.make_friedman1(m + 2000, noise=1, random_state=0)
-    model = MKLRegressor(n_components=200).fit(X[:m], y[:m])
-    start = time.perf_counter()
-    model.fit(X[:m], y[:m])
-    found = {"fit_seconds": time.perf_counter() - start, "score": model.score(X[m:], y[m:])}
-    return found | {"peak_bytes": 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss}
-
-
-def refusal() -> dict:
-    """An exact fit on 200,000 rows of 20 columns, with the address space capped at 16 GB."""
-    resource.setrlimit(resource.RLIMIT_AS, (16 * 10**9, 16 * 10**9))
-    X = np.random.default_rng(0).normal(size=(200_000, 20))
-    start, message = time.perf_counter(), None
-    try:
-        MKLClassifier().fit(X, X[:, 0] > 0)
-    except MemoryError as error:
-        message = str(error)
-    return {"seconds": time.perf_counter() - start, "message": message}
-
-
 def import_time() -> dict:
     """What `import ltk_jax` adds to `import jax`, in five new processes."""
     script = (
@@ -86,9 +51,6 @@ def import_time() -> dict:
 
 STUDIES = {
     **{name: (accuracy, name) for name in ("wine", "breast_cancer", "digits", "diabetes")},
-    "low_rank": (low_rank,),
-    **{f"rows_{m}": (growth, m) for m in (2000, 20_000)},
-    "refusal": (refusal,),
     "import": (import_time,),
 }
 

@@ -374,7 +374,7 @@ SCHEMAS: dict[str, Schema] = {
         "f covariates covariate_coef intercept typical_rows process stack leaves weight",
     ),
     "LeafExpansion": Schema("estimators._leaf_predictor.LeafExpansion", "function unit effects"),
-    "CategoryEffects": Schema("_learning.effects.CategoryEffects", "columns values"),
+    "CategoryEffects": Schema("_selection.effects.CategoryEffects", "columns values"),
     "LeafFunction": Schema(
         "_leaves.predictor.LeafFunction", "split partition rows coef expansions linear"
     ),

@@ -10,8 +10,8 @@ from ltk_jax._mkl.arguments import (
     as_single_kernel,
     kernel_arguments,
 )
+from ltk_jax._mkl.program import run
 from ltk_jax._mkl.results import KernelResult, MKLResult
-from ltk_jax._mkl.smooth_program import run
 from ltk_jax.constraints import Constraint
 from ltk_jax.losses import Loss, Square
 

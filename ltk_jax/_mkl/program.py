@@ -17,7 +17,8 @@ from ltk_jax._duality.bound import refusal_of, shortfall_of, verdict
 from ltk_jax._duality.continuation import answered, asked_ratio
 from ltk_jax._duality.gram import DenseGram
 from ltk_jax._duality.result import Result, blank_if_refused, deliver
-from ltk_jax._mkl import column_generation, ridge
+from ltk_jax._duality.smooth import SmoothRisk
+from ltk_jax._mkl import column_generation, ridge, smooth_derivatives, smooth_loss
 from ltk_jax._mkl.arguments import EarlierModel, KernelArguments
 from ltk_jax._mkl.constrained import MISSES_BALL
 from ltk_jax._mkl.derivatives import differentiable
@@ -61,6 +62,8 @@ def _may_use_rounds(given: KernelArguments, warm: EarlierModel | None) -> bool:
     """Only the host can see that a working set has overflowed, so no traced fit asks this."""
     if warm is None or not getattr(given.kernels, "reads_singly", False):
         return False
+    if isinstance(given.standard.risk, SmoothRisk):
+        return False
     if given.constraint is not None and not isinstance(given.constraint, Orthant):
         return False
     weight_set = given.weight_set
@@ -93,10 +96,13 @@ def _solved(
         weights, coef = earlier[0] / units.weights, earlier[1].reshape(problem.risk.y.shape)
         warm = Model(weights, coef / units.coef, units.standard_intercept(earlier[2]))
     allowed = jnp.where(any_fault(bad | empty), 0, max_iter - n_spent)
-    if in_rounds and warm is not None:
+    gives_up, is_smooth = None, isinstance(problem.risk, SmoothRisk)
+    if is_smooth:
+        solution, n_iter = smooth_loss.solve(solve, problem, tol, allowed, warm)
+    elif in_rounds and warm is not None:
         solution, n_iter, gives_up = column_generation.solve_in_rounds(problem, tol, allowed, warm)
     else:
-        (solution, n_iter), gives_up = solve(problem, tol, allowed, warm, ratio=ratio), None
+        solution, n_iter = solve(problem, tol, allowed, warm, ratio=ratio)
     n_iter += n_spent
     fixed = lax.stop_gradient(problem)
     gap = fixed.gap(solution)
@@ -112,7 +118,8 @@ def _solved(
         gap = fixed.gap(lax.stop_gradient(solution))
         linear_coef = (linear_coef * units.norm).reshape(*linear_coef.shape[:2], *given.outputs)
     elif not eager:
-        solution = differentiable(problem, solution)
+        attach = smooth_derivatives.differentiable if is_smooth else differentiable
+        solution = attach(problem, solution)
     (weights, coef, intercept), scores = solution.model, solution.scores
     each, groups = weights, None
     if isinstance(pooled := problem.kernels, PooledKernels):

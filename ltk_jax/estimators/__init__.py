@@ -7,16 +7,17 @@ from ltk_jax.estimators._continuous import ContinuousKernelClassifier, Continuou
 from ltk_jax.estimators._mkl import MKLClassifier, MKLRegressor
 from ltk_jax.estimators._multitask import MultiTaskClassifier, MultiTaskRegressor
 from ltk_jax.estimators._sparse import StructuredSparseClassifier, StructuredSparseRegressor
-from ltk_jax.estimators._survival import MKLSurvival as MKLSurvival
-from ltk_jax.estimators._survival import StructuredSparseSurvival as StructuredSparseSurvival
+from ltk_jax.estimators._survival import MKLSurvival, StructuredSparseSurvival
 
 __all__ = [
     "ContinuousKernelClassifier",
     "ContinuousKernelRegressor",
     "MKLClassifier",
     "MKLRegressor",
+    "MKLSurvival",
     "MultiTaskClassifier",
     "MultiTaskRegressor",
     "StructuredSparseClassifier",
     "StructuredSparseRegressor",
+    "StructuredSparseSurvival",
 ]

@@ -7,8 +7,8 @@ from typing import Any, Self
 import numpy as np
 
 from ltk_jax._base import padding
-from ltk_jax._learning.effects import CategoryEffects
 from ltk_jax._leaves.predictor import LeafFunction, LeafVariance
+from ltk_jax._selection.effects import CategoryEffects
 from ltk_jax._selection.holdout import Holdout
 from ltk_jax._selection.training import Rows, Training
 from ltk_jax.estimators._kernel_predictor import KernelPredictor, RowFunction

@@ -13,7 +13,6 @@ from ltk_jax._base.columns import moments, reciprocal
 from ltk_jax._base.inputs import is_traced
 from ltk_jax._base.pytrees import pytree, static
 from ltk_jax._duality.bound import Status
-from ltk_jax._learning.effects import CategoryEffects
 from ltk_jax._learning.expression import TERMS
 from ltk_jax._learning.learn import learn_kernel
 from ltk_jax._leaves import held_out
@@ -21,6 +20,7 @@ from ltk_jax._leaves.fit import LeafFit, fit_leaves
 from ltk_jax._mkl.results import MKLResult
 from ltk_jax._selection import default_kernel
 from ltk_jax._selection.default_kernel import DefaultKernel
+from ltk_jax._selection.effects import CategoryEffects
 from ltk_jax._selection.held_out import HeldOut
 from ltk_jax._selection.holdout import Holdout
 from ltk_jax._selection.training import AlphaRange, Rows, Training

@@ -14,7 +14,7 @@ _TOO_FINE = dict.fromkeys(
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", estimators.__all__)
+@pytest.mark.parametrize("name", [x for x in estimators.__all__ if "Survival" not in x])
 def test_check_estimator(name, monkeypatch):
     # Wider padding leaves fewer shapes to compile. test_estimators shows that it changes no answer.
     monkeypatch.setattr(padding, "ROW_STEP", 320)

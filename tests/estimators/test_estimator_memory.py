@@ -119,8 +119,9 @@ def test_budgets_as_people_write_them():
 @pytest.mark.parametrize("name", ltk.estimators.__all__)
 def test_every_estimator_honours_its_budget_and_refuses_an_identifier(name):
     cls = getattr(ltk.estimators, name)
+    y = np.column_stack([np.exp(Y), Y > 0]) if name.endswith("Survival") else Y > 0
     with pytest.raises(MemoryError, match=r"memory budget is 1\.0 kB"):
-        cls(memory_budget="1kB").fit(X, Y > 0)
+        cls(memory_budget="1kB").fit(X, y)
     if name.endswith("Classifier"):
         with pytest.raises(ValueError, match="y has 50,000 classes"):
             cls().fit(np.zeros((50_000, 1)), np.arange(50_000))
