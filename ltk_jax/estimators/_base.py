@@ -102,7 +102,7 @@ class Estimator(TableReader):
         """
         check_is_fitted(self)
         with widest_precision():
-            changes = self._predictor_.importances(getattr(self, "_coding_", None))
+            changes = self._predictor_.importances(self._coding_)
         if changes is None:
             raise AttributeError("feature_importances_ needs a fit on a table, by this release.")
         return changes / changes.sum() if changes.any() else np.full(len(changes), 1 / len(changes))

@@ -58,7 +58,7 @@ class MKLRegressor(PerTargetModel):
         scale: Whether to centre each view and give it a total variance of 1, and then give each
             kernel a variance of 1 in feature space. A view's columns keep their proportions, and
             a period its units. A kernel that holds `.on` or a transform reads the columns as they
-            are. False needs `kernels`.
+            are. The default kernel learns each column's scale either way.
         p: The norm that bounds the weights. At 1 few kernels are kept; at `inf`, all.
         constraint: A set from `ltk_jax.constraints`, with a coordinate for each kernel.
         squared: False gives the penalty of `fit_structured_mkl`, which can drop every kernel.

@@ -121,6 +121,7 @@ class MKLModel(KernelEstimator):
                 "as ltk_jax.fit_mkl, take covariates= beside the kernels."
             )
         self._covariates_ = CovariateColumns(has_intercept=self._flag("fit_intercept"))
+        vars(self).update(_coding_=None, _own_names_=None)
         stack = self._read_stack(X, True)
         self._check_rows(len(stack), len(weight))
         return Rows(stack)
@@ -179,7 +180,7 @@ class MKLModel(KernelEstimator):
         n = sum(kernel._count for view in views for kernel in view.kernels)
         needs = self._needs(training, n, sum(len(view.columns) for view in views))
         approximation = self._approximation(training, needs, 2 * n)
-        options = self.storage_, approximation, self._flag("scale"), labels
+        options = self.storage_, approximation, self._scales_kernels(), labels
         return lambda rows, views: self._pose(rows, _given.kernels(rows, views, *options))
 
     def _coded_views(self) -> Views:
@@ -204,9 +205,14 @@ class MKLModel(KernelEstimator):
         is_time = np.isin(coding.source, times) & ~coding.is_indicator
         return Header(len(is_time), tuple(distinct(coding.names)), tuple(is_time.tolist()))
 
+    def _scales_kernels(self) -> bool:
+        """The default kernel learns each column's scale, so the option has nothing to keep."""
+        is_chosen = self.kernels is None and not getattr(self, "per_target", False)
+        return self._flag("scale") or is_chosen
+
     def _views(self, training: Training, columns: Views) -> list[TableView]:
         X, weight, coding = training.X, training.weight, self._coding_
-        if not self._flag("scale"):
+        if not self._scales_kernels():
             return [TableView(self._header(), own) for own in columns]
         scaling = coding.standardising if self.kernels is None else coding.rescaling_times
         return scaled_views(self._header(), columns, X, weight, scaling(X, weight))
@@ -256,12 +262,6 @@ class MKLModel(KernelEstimator):
 
     def _prepare_default(self, training: Training, holdout: Holdout, columns: Views) -> Prepared:
         """With the square loss, alpha is the noise that was chosen and what landmarks miss."""
-        if not self._flag("scale"):
-            raise ValueError(
-                "scale=False keeps kernels as they were given, and there are none: the default "
-                "kernel learns each column's scale. Drop scale=False, or pass kernels such as "
-                "[Linear(), Gaussian([0.1, 1])]."
-            )
         if self._is_blocked(training.weight):
             self._require(_many_rows.needed_bytes(training), f"{len(training.y):,} rows")
             self.storage_, options = "blocked", (self.tol, self._seed(), self._flag("progress"))

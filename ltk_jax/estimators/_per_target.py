@@ -170,7 +170,7 @@ class PerTargetModel(MKLModel, Regressor):
         for _, kernel in listed:
             raise_first(kernel._faults())
         grams = _grams(kernels, training.X)
-        if self._flag("scale"):
+        if self._scales_kernels():
             factors = unit_variance_factors(StoredKernels(grams), training.weight)
             grams, kernels = (
                 grams * factors[:, None, None],

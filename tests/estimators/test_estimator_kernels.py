@@ -117,10 +117,14 @@ def test_p_weighs_the_chosen_terms_anew():
     close(even.learned_kernel(OLD), sum(x / (x.diagonal().mean() - x.mean()) for x in grams))
 
 
+def test_scale_leaves_the_default_kernel_alone():
+    scaled, unscaled = (MKLRegressor(scale=x).fit(OLD, Y).predict(OLD) for x in (True, False))
+    close(scaled, unscaled)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"scale": False}, "Drop scale=False, or pass kernels"),
         ({"constraint": ltk.constraints.Groups([0] * 6)}, "default kernel has 4 terms"),
         ({"kernels": {"time": Linear()}, "views": VIEWS}, "an entry for each of the views"),
         ({"kernels": Gaussian(-1.0), "tune_kernels": True}, "omega must be finite and at least 0"),
