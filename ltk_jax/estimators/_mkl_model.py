@@ -121,7 +121,7 @@ class MKLModel(KernelEstimator):
                 "as ltk_jax.fit_mkl, take covariates= beside the kernels."
             )
         self._covariates_ = CovariateColumns(has_intercept=self._flag("fit_intercept"))
-        vars(self).update(_coding_=None, _own_names_=None)
+        self.__dict__.update(_coding_=None, _own_names_=None)
         stack = self._read_stack(X, True)
         self._check_rows(len(stack), len(weight))
         return Rows(stack)
