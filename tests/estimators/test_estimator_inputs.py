@@ -108,7 +108,12 @@ def changed(values, value):
         (MKLRegressor(fit_intercept="no"), X, Y, "fit_intercept must be True or False"),
         (MKLRegressor(squared=False, p=2), X, Y, "leave p at 1"),
         (MKLRegressor(kernels="precomputed"), np.ones((2, 40, 40)), Y, "np.moveaxis"),
-        (MKLRegressor(kernels="precomputed", views=[0]), np.ones((40, 40, 1)), Y, "drop them"),
+        (
+            MKLRegressor(kernels="precomputed", views=[0]),
+            np.ones((40, 40, 1)),
+            Y,
+            "a list of 1 dif",
+        ),
         (ContinuousKernelRegressor(family="rbf"), X, Y, "family must be"),
         (ContinuousKernelRegressor(family=GaussianFamily(1, 2), blocks=[0]), X, Y, "drop blocks"),
         (StructuredSparseRegressor(constraint=Wedge), X, Y, "Wedge"),
