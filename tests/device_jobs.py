@@ -97,9 +97,14 @@ def in_shard_map(name, order):
         return jax.grad(lambda X, y: function(X, y).sum(), (0, 1))
 
     each, own_slopes = jax.vmap(read, (None, 0)), jax.vmap(jax.grad(read, (0, 1)), (None, 0))
+
+    def shared_slopes(X, y):  # JAX takes that sum inside `shard_map` too, and gives it to each.
+        in_X, in_y = own_slopes(X, y)
+        return in_X.sum(axis=0) + 0 * in_X, in_y
+
     sharded, whole = {
         "values": (on_shards(lambda X, y: read(X, y[0])[None]), each),
-        "grad inside": (on_shards(own_slopes), own_slopes),
+        "grad inside": (on_shards(own_slopes), shared_slopes),
         "grad outside": (slopes(on_shards(each)), slopes(each)),
     }[order]
     data = X[:24, :4], np.sign(X[:24, 4:6] + X[:24, :1]).T
