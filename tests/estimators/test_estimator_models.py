@@ -223,7 +223,9 @@ def test_batches_of_targets_and_precomputed_kernels_change_nothing():
     )
     assert model._batch_size(3, 190, 40) < 40
     assert_allclose(model.fit(X[FIT], y).weights_, whole.weights_, atol=1e-9)
-    assert_allclose(model.predict_interval(X), whole.predict_interval(stack), atol=1e-6)
+    assert_allclose(model.predict(X), whole.predict(stack), atol=1e-6)
+    # A stack lacks the new rows' own diagonal, which is estimated.
+    assert_allclose(model.predict_interval(X), whole.predict_interval(stack), atol=1e-4)
     alone = model.fit(X[FIT], y[:, 5]).predict(X)
     assert_allclose(alone, whole.predict(stack)[:, 5], atol=1e-6)
     assert_allclose(model.set_params(alpha=2.0).fit(X[FIT], y).alpha_, 2.0)
