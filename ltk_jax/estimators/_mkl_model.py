@@ -267,7 +267,7 @@ class MKLModel(KernelEstimator):
             self.storage_, options = "blocked", (self.tol, self._seed(), self._flag("progress"))
             about = self._covariates_, self.view_names_, isinstance(self, Classifier)
             model = _many_rows.BlockedModel(*about, *options)
-            search = functools.partial(self._choose, training, holdout, columns)
+            search = functools.partial(self._choose, training, columns=columns)
             return model.prepare(training, holdout, self._coding_, self._header(), columns, search)
         width = sum(map(len, columns))
         linear = width + min(TOTAL_RAMPS, RAMPS * width)
