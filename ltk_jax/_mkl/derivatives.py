@@ -10,7 +10,7 @@ A row that sits on a kink of its loss stays there: its z is the kink's position.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -43,10 +43,22 @@ def differentiable(problem: MKLProblem, solution: Solution) -> Solution:
         return ridge.differentiable(problem, solution)
     solution = lax.stop_gradient(solution)
     point, active = _stationary(lax.stop_gradient(problem), solution)
-    point = implicit.stationary_point(_lagrangian, _inverse_hessian, point, (problem, active))
+    return moving_with(problem, solution, point, active, _lagrangian, _inverse_hessian)
+
+
+def moving_with(
+    problem: MKLProblem,
+    solution: Solution,
+    point: _Unknowns,
+    active: ActiveSet,
+    lagrangian: Any,
+    inverse_hessian: Any,
+) -> Solution:
+    """The solution as a function of the problem, through that stationary point of a Lagrangian."""
+    point = implicit.stationary_point(lagrangian, inverse_hessian, point, (problem, active))
     old = solution.model.coef
     coef = implicit.known_value(lambda x: x[0] / (2 * x[1]), old, (point.dual, problem.gamma))
-    objective = implicit.optimal_value(_lagrangian, solution.objective, point, (problem, active))
+    objective = implicit.optimal_value(lagrangian, solution.objective, point, (problem, active))
     scores = implicit.known_value(lambda x: x[0].scores_at(x[1]), solution.scores, (problem, coef))
     model = Model(point.x[: problem.weight_set.n], coef, point.intercept)
     return solution.moving(model, scores, objective)

@@ -9,9 +9,8 @@ from jax import lax
 
 from ltk_jax._duality.smooth import transposed
 from ltk_jax._mkl import derivatives
-from ltk_jax._mkl.problem import MKLProblem, Model, Solution
+from ltk_jax._mkl.problem import MKLProblem, Solution
 from ltk_jax._mkl.smooth_loss import newton_model
-from ltk_jax._numerics import implicit
 
 
 def _without_loss(problem: MKLProblem) -> MKLProblem:
@@ -21,14 +20,8 @@ def _without_loss(problem: MKLProblem) -> MKLProblem:
 def differentiable(problem: MKLProblem, solution: Solution) -> Solution:
     """With its numbers as functions of the problem. The bound moves with the objective."""
     solution, fixed = lax.stop_gradient((solution, problem))
-    point, active = derivatives._stationary(_without_loss(fixed), solution)
-    point = implicit.stationary_point(_lagrangian, _inverse_hessian, point, (problem, active))
-    old = solution.model.coef
-    coef = implicit.known_value(lambda x: x[0] / (2 * x[1]), old, (point.dual, problem.gamma))
-    objective = implicit.optimal_value(_lagrangian, solution.objective, point, (problem, active))
-    scores = implicit.known_value(lambda x: x[0].scores_at(x[1]), solution.scores, (problem, coef))
-    model = Model(point.x[: problem.weight_set.n], coef, point.intercept)
-    return solution.moving(model, scores, objective)
+    stationary = derivatives._stationary(_without_loss(fixed), solution)
+    return derivatives.moving_with(problem, solution, *stationary, _lagrangian, _inverse_hessian)
 
 
 def _lagrangian(point: Any, conditions: Any) -> jax.Array:

@@ -13,7 +13,7 @@ from ltk_jax._numerics.risk_sets import Contrasts
 from ltk_jax.operators._columns import ColumnKernels
 from ltk_jax.operators._low_rank import LowRankKernels
 from ltk_jax.operators._pooled import PooledKernels
-from ltk_jax.operators._protocol import KernelOperator
+from ltk_jax.operators._protocol import KernelOperator, ShapedAsMembers
 from ltk_jax.operators._standard import StandardKernels
 
 
@@ -34,19 +34,11 @@ def contrasted(kernels: KernelOperator, T: Any) -> KernelOperator:
 
 
 @pytree
-class ContrastedKernels:
+class ContrastedKernels(ShapedAsMembers):
     """The `KernelOperator` for `members` of any kind."""
 
     members: KernelOperator
     T: Contrasts
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self.members.shape
-
-    @property
-    def dtype(self) -> Any:
-        return self.members.dtype
 
     def diagonals(self) -> jax.Array:
         """The members' own, which decide the rounding."""

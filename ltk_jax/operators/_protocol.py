@@ -30,3 +30,17 @@ class KernelOperator(Protocol):
 
     def apply(self, coef: jax.Array, live: jax.Array | None = None) -> jax.Array:
         """Every K_j c, (n, m, k); zero outside the mask `live`. Differentiable without a mask."""
+
+
+class ShapedAsMembers:
+    """For an operator that changes each kernel of its `members`, and keeps their number."""
+
+    members: KernelOperator
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.members.shape
+
+    @property
+    def dtype(self) -> Any:
+        return self.members.dtype

@@ -13,24 +13,16 @@ from ltk_jax._base.pytrees import pytree
 from ltk_jax.kernels import Bank, _bank
 from ltk_jax.kernels._measures import compiled_for_pairs
 from ltk_jax.operators._low_rank import LowRankKernels
-from ltk_jax.operators._protocol import Gram, KernelOperator
+from ltk_jax.operators._protocol import Gram, KernelOperator, ShapedAsMembers
 from ltk_jax.operators._stored import StoredKernels
 
 
 @pytree
-class ScaledKernels:
+class ScaledKernels(ShapedAsMembers):
     """The `KernelOperator` whose kernels are those of `members`, each times its factor."""
 
     members: KernelOperator
     factors: jax.Array
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self.members.shape
-
-    @property
-    def dtype(self) -> Any:
-        return self.members.dtype
 
     def diagonals(self) -> jax.Array:
         return self.factors[:, None] * self.members.diagonals()

@@ -11,11 +11,11 @@ from ltk_jax._base.pytrees import pytree
 from ltk_jax._duality.gram import DenseGram, Gram
 from ltk_jax._duality.units import FILL_RATIO
 from ltk_jax.operators._low_rank import LowRankKernels
-from ltk_jax.operators._protocol import KernelOperator
+from ltk_jax.operators._protocol import KernelOperator, ShapedAsMembers
 
 
 @pytree
-class StandardKernels:
+class StandardKernels(ShapedAsMembers):
     """The `KernelOperator` of `members` / `unit`^2, with zeros outside the rows `kept`, (m, 1)."""
 
     members: KernelOperator
@@ -32,14 +32,6 @@ class StandardKernels:
         unit = power_of_two(jnp.where(largest > 0, largest, idle))
         kept = ~(sizes / FILL_RATIO > largest)
         return cls(kernels, unit, kept[:, None], jnp.where(counted, diagonals, 0) / unit / unit)
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self.members.shape
-
-    @property
-    def dtype(self) -> Any:
-        return self.members.dtype
 
     @property
     def is_factored(self) -> bool:
