@@ -13,6 +13,7 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 import hypothesis
 import jax
 import pytest
+from matplotlib import pyplot
 
 from ltk_jax._base import programs
 
@@ -31,6 +32,12 @@ hypothesis.settings.load_profile("quick")
 def _room_for_programs():
     """Programs are dropped between tests, and not in one that counts compilations."""
     programs.release_beyond(_KEPT)
+
+
+@pytest.fixture(autouse=True)
+def _close_figures():
+    yield
+    pyplot.close("all")
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -5,7 +5,6 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse
-from matplotlib import pyplot
 from numpy.testing import assert_allclose
 from sklearn.linear_model import ElasticNet, LogisticRegression, PoissonRegressor
 from sklearn.metrics import r2_score, roc_auc_score
@@ -37,12 +36,6 @@ REGRESSORS = [
     pytest.param(MKLRegressor, marks=slow),
     pytest.param(ContinuousKernelRegressor, marks=slow),
 ]
-
-
-@pytest.fixture(autouse=True)
-def _close_figures():
-    yield
-    pyplot.close("all")
 
 
 def reloaded(model, folder):

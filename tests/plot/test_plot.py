@@ -29,12 +29,6 @@ X, TASK = TABLE.to_numpy(), np.arange(40) % 4
 Y = np.sin(2 * X[:, 0]) + X[:, 1] + 0.5 * X[:, 2]
 
 
-@pytest.fixture(autouse=True)
-def _close_figures():
-    yield
-    pyplot.close("all")
-
-
 @pytest.fixture(scope="module")
 def mkl():
     return MKLRegressor(views="columns", kernels=ltk.kernels.Gaussian([0.1, 1])).fit(TABLE, Y)
