@@ -50,7 +50,7 @@ class Risk:
         """One of the same shapes that has `pieces`. If this has none, its value is zero."""
         return self
 
-    def about(self, z: jax.Array) -> Self:
+    def about(self, z: jax.Array, dual: jax.Array | None = None) -> Self:
         """For a bound from the slope near z. Only a loss with no conjugate needs to know z."""
         return self
 

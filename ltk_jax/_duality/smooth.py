@@ -2,6 +2,7 @@
 
 The bound needs Q* at one point only. Q*(Q'(z)) = z'Q'(z) - Q(z) for any z, and with Q's least value
 taken off, Q*(t u) <= t Q*(u) for t in [0, 1]. So a slope can be shrunk until it is feasible.
+That chord gives up 1 - t of the loss as well as of the penalty, and `_above_chord` wins it back.
 """
 
 import dataclasses
@@ -21,6 +22,7 @@ from ltk_jax._numerics.risk_sets import Contrasts, RiskSets
 from ltk_jax.losses import Cox, Square
 
 _MOST_BALANCING_STEPS = 60
+_ROUNDINGS = 8  # A prediction is known to so many roundings of the largest.
 
 
 def transposed(linear: Callable[[jax.Array], jax.Array], rows: jax.Array) -> jax.Array:
@@ -45,8 +47,9 @@ class LocalQuadratic(NamedTuple):
 
 
 class _Tangent(NamedTuple):
-    """A balanced dual variable a, and at most -Q*(-a)."""
+    """A balanced dual variable a, which is minus the slope near z; and at most -Q*(-a)."""
 
+    z: jax.Array
     dual: jax.Array
     value: jax.Array
 
@@ -85,16 +88,29 @@ class SmoothRisk(Risk):
             return zero
         return _lowest(jax.grad(lambda b: self.value(jnp.broadcast_to(b, self.y.shape))), zero)
 
-    def about(self, z: jax.Array) -> Self:
-        z, slope, error = self._balanced(z) if self.has_unpenalised else (z, None, 0)
-        slope, eps = jax.grad(self.value)(z) if slope is None else slope, jnp.finfo(z.dtype).eps
+    def about(self, z: jax.Array, dual: jax.Array | None = None) -> Self:
+        z, slope, error = self._balanced(z, dual) if self.has_unpenalised else self._slope(z, dual)
+        eps = jnp.finfo(z.dtype).eps
         sizes = self.weight * (jnp.abs(self.terms(z)) + jnp.abs(self.least)) + jnp.abs(slope * z)
         value = self.value(z) - jnp.vdot(slope, z) - 4 * eps * jnp.sum(sizes) - error
         holds = jnp.isfinite(value)  # Zero proves that no loss is below the least.
-        tangent = _Tangent(jnp.where(holds, -slope, 0), jnp.where(holds, value, 0))
+        tangent = _Tangent(*(jnp.where(holds, x, 0) for x in (z, -slope, value)))
         return dataclasses.replace(self, tangent=tangent)
 
-    def _balanced(self, z: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    def _slope(self, z: jax.Array, dual: jax.Array | None) -> tuple[jax.Array, jax.Array, Any]:
+        """z; of the slopes within its rounding, the nearest to -`dual`; and what that may cost.
+
+        Where a fit nearly interpolates, the slope at z itself is mostly rounding.
+        """
+        if dual is None:
+            return z, jax.grad(self.value)(z), 0
+        largest = jnp.max(jnp.abs(z), axis=0, where=self.weight > 0, initial=0)
+        reach = _ROUNDINGS * jnp.finfo(z.dtype).eps * largest
+        low, own, high = jax.vmap(jax.grad(self.value))(jnp.stack([z - reach, z, z + reach]))
+        slope = jnp.clip(-dual, low, high)
+        return z, slope, jnp.sum(jnp.abs(slope - own) * reach)
+
+    def _balanced(self, z: jax.Array, dual: jax.Array | None) -> tuple[jax.Array, jax.Array, Any]:
         """z after Newton's method on the intercept; a balanced slope; and what that may cost.
 
         The last step is too short for z to hold, and moves the slope alone.
@@ -105,14 +121,15 @@ class SmoothRisk(Risk):
 
         def advance(state: State) -> State:
             z, step, _, _, earlier, _, count = state
-            value, (slope, h, T) = self.value(z := z - step), self.expansion(z)
+            z, slope, cost = self._slope(z - step, dual)
+            value, (_, h, T) = self.value(z), self.expansion(z)
             totals, columns = basis.T @ slope, T.apply(basis)
             change = dataclasses.replace(self, basis=columns)._normal_solve(h, totals)
             slope -= transposed(T.apply, h * (columns @ change))
             gain = jnp.vdot(change, totals)
             ends = (gain <= eps * value) & dataclasses.replace(self, basis=basis).is_balanced(slope)
             goes_on = ~ends & (value <= 2 * earlier) & (count < _MOST_BALANCING_STEPS)
-            error = jnp.where(ends, gain, jnp.inf)
+            error = jnp.where(ends, gain + cost, jnp.inf)
             return z, basis @ change, slope, error, value, goes_on, count + 1
 
         worst = jnp.full((), jnp.inf, z.dtype)
@@ -131,7 +148,22 @@ class SmoothRisk(Risk):
         """At most -Q*(-dual), for a `feasible` point that may since have been shrunk."""
         assert self.tangent is not None
         size, whole = (jnp.max(jnp.abs(x)) for x in (dual, self.tangent.dual))
-        return jnp.where(whole > 0, divide(size, whole), 1) * self.tangent.value
+        kept = jnp.where(whole > 0, divide(size, whole), 1)
+        lost = lax.stop_gradient(jnp.maximum(1 - kept, 0))
+        regained = self._above_chord(self.tangent, lost)
+        return kept * self.tangent.value + lost * jnp.where(regained > 0, regained, 0)
+
+    def _above_chord(self, tangent: _Tangent, lost: jax.Array) -> jax.Array:
+        """At most what -Q* has above its chord once the slope has lost this share, per share.
+
+        The slope of a row's conjugate is z. So it is bounded by a z at which the loss's slope has
+        fallen further, which is sought where the tangent has fallen by a small share of the loss.
+        """
+        z, dual, _ = tangent
+        losses, share = self.weight * (self.terms(z) - self.least), jnp.sqrt(lost)
+        further = -jax.grad(self.value)(z + share * divide(losses, dual))
+        has_fallen = jnp.sign(dual) * further < (1 - lost) * jnp.abs(dual)
+        return (1 - share) * jnp.sum(losses, where=has_fallen)
 
 
 @pytree
@@ -147,6 +179,19 @@ class CoxRisk(SmoothRisk):
     def terms(self, z: jax.Array) -> jax.Array:
         z = jnp.broadcast_to(z, self.y.shape)[:, 0]
         return self.y * self.sets.log_odds(z, self.weight[:, 0])[:, None]
+
+    def _slope(self, z: jax.Array, dual: jax.Array | None) -> tuple[jax.Array, jax.Array, Any]:
+        """The rows do not separate, so no other slope is known."""
+        return super()._slope(z, None)
+
+    def _above_chord(self, tangent: _Tangent, lost: jax.Array) -> jax.Array:
+        """-Q* is the greatest sum of entropies of a distribution over each event's risk set.
+
+        Moving the `lost` share of each onto its own event shrinks the slope, and keeps this much.
+        """
+        own = (1 - lost) * jnp.exp(-self.terms(tangent.z)) + divide(lost, self.weight)
+        events = self.weight * self.y
+        return -jnp.sum(events * (jnp.log(own) + self.least), where=events > 0)
 
     def offset(self, weight_unit: jax.Array) -> jax.Array:
         events = jnp.sum(self.weight * self.y)

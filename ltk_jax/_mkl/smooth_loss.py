@@ -116,8 +116,9 @@ def solve(
         # Where the fit nearly interpolates, the dual variable knows z better than K c does.
         u = found.fitted + inner.risk.unpenalised(found.model.intercept)
         slope, h = inner.risk.derivatives(u)
-        u -= divide(2 * gamma * found.bound.coef + slope, h + eps * jnp.max(h))
-        about = dataclasses.replace(problem, risk=risk.about(T.solve(u)))
+        dual = 2 * gamma * found.bound.coef
+        u -= divide(dual + slope, h + eps * jnp.max(h))
+        about = dataclasses.replace(problem, risk=risk.about(T.solve(u), transposed(T.apply, dual)))
         c = about.risk.feasible(coef) / (2 * gamma)
         bound = bound_at(about, weights, c, found.bound.multipliers)
         # A set that misses its ball shows as a bound on the model which grows without limit.
