@@ -116,7 +116,7 @@ def _inverse_hessian(point: _Unknowns, conditions: _Conditions) -> Callable[[_Un
 
     if not weight_set.is_fixed:
         model = Model(x[:n], coef := point.dual / (2 * gamma), point.intercept)
-        images = problem.linearised(model, free[:n])[0]
+        images = problem.images(model, free[:n])
         whitened, normal = rows.whiten(images), weight_set.normal(x)
         system = problem.weight_system(model, whitened.white, free, eps * len(h) ** 0.5)
         scores = weight_set.padded(problem.scores(coef, images))

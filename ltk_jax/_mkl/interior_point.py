@@ -187,6 +187,7 @@ class _InteriorPoint:
         objective = loss + penalty + cost
         scale = jnp.maximum(objective, self.eps * self.null_loss)
         row_gap = jnp.abs(loss + 2 * penalty - risk.dual_value(dual))
+        penalty -= (remainder := problem.remainder(model))
 
         held, rescale = ~jnp.any(state.free), jnp.ones_like(scale)
         rough = row_gap <= (_PRICED_ROUGH_GAP if is_priced else _ROUGH_GAP) * (scale - 0.9 * cost)
@@ -199,15 +200,15 @@ class _InteriorPoint:
         scan = jnp.where(held, rough & (rescale == 1), state.gap < state.scan_gap)
         scan |= state.on_boundary | state.is_last | jnp.all(state.free) | weight_set.is_fixed
         scan |= state.progress.idle > _PATIENCE // 4
-        images, remainder = fitted[None], 0
+        images = fitted[None]
         if n > 1 or not weight_set.is_fixed:
-            images, remainder = problem.linearised(model, state.free[:n] | scan)
-        scores, penalty = problem.scores(model.coef, images), penalty - remainder
+            images = problem.images(model, state.free[:n] | scan)
+        scores = problem.scores(model.coef, images)
 
         multipliers = self.pairs.region(trial.multiplier)
         bound = problem.bound(model.coef, scores, self.diagonals, multipliers, remainder)
         outside, gain = weight_set.violation(x, multipliers, trial.multiplier[-1])
-        error = image_rounding(model.coef, model.weights @ self.diagonals)
+        error = image_rounding(model.coef, problem.diagonal(model.weights, self.diagonals))
         if risk.basis is not None:  # The terms of Z a can cancel.
             own = self.eps * (jnp.abs(risk.basis) @ jnp.abs(intercept))
             error, gain = error + own, gain + jnp.vdot(jnp.abs(dual), own)

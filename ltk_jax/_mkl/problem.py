@@ -130,9 +130,17 @@ class MKLProblem:
         """gamma c'K c, in a form that can be differentiated."""
         return weights @ self.scores_at(coef)
 
-    def linearised(self, model: Model, live: jax.Array) -> tuple[jax.Array, Any]:
-        """The images in the mask `live`, and what the penalty has beyond weights times scores."""
-        return self.kernels.apply(model.coef, live), 0
+    def images(self, model: Model, live: jax.Array) -> jax.Array:
+        """Those in the mask `live`."""
+        return self.kernels.apply(model.coef, live)
+
+    def remainder(self, model: Model) -> Any:
+        """What the penalty has beyond weights times scores."""
+        return 0
+
+    def diagonal(self, weights: jax.Array, diagonals: jax.Array) -> jax.Array:
+        """That of K, from those of the kernels."""
+        return weights @ diagonals
 
     def weight_system(
         self, model: Model, white: jax.Array, free: jax.Array, jitter: jax.Array

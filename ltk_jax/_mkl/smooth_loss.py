@@ -59,8 +59,8 @@ def newton_model(
 
 def _scores(problem: MKLProblem, weights: jax.Array, c: jax.Array) -> tuple[jax.Array, Any]:
     model = Model(weights, c, problem.risk.zero_intercept())
-    images, remainder = problem.linearised(model, jnp.ones(len(weights), bool))
-    return problem.scores(c, images), remainder
+    images = problem.images(model, jnp.ones(len(weights), bool))
+    return problem.scores(c, images), problem.remainder(model)
 
 
 def bound_at(

@@ -105,11 +105,17 @@ class ElasticNetProblem(ColumnProblem):
     def penalty(self, weights: jax.Array, coef: jax.Array) -> jax.Array:
         return jnp.vdot(self.column_weights(weights), self._column_scores(coef))
 
-    def linearised(self, model: Model, live: jax.Array) -> tuple[jax.Array, jax.Array]:
-        (weights, coef, _), damping = model, self._damping(model.weights)
-        images = self.members.apply(coef, self.constraint._spread(live, len(damping)))
-        rest = jnp.vdot(self.column_weights(weights) * (1 - damping), self._column_scores(coef))
-        return self.constraint._pool(damping[..., None] ** 2 * images), rest
+    def images(self, model: Model, live: jax.Array) -> jax.Array:
+        damping = self._damping(model.weights)
+        images = self.members.apply(model.coef, self.constraint._spread(live, len(damping)))
+        return self.constraint._pool(damping[..., None] ** 2 * images)
+
+    def remainder(self, model: Model) -> jax.Array:
+        rest = self.column_weights(model.weights) * (1 - self._damping(model.weights))
+        return jnp.vdot(rest, self._column_scores(model.coef))
+
+    def diagonal(self, weights: jax.Array, diagonals: jax.Array) -> jax.Array:
+        return self.column_weights(weights)[:, 0] @ self.members.diagonals()
 
     def weight_system(
         self, model: Model, white: jax.Array, free: jax.Array, jitter: jax.Array
