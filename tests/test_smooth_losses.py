@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from jax.sharding import PartitionSpec
 from mkl_reference import M, assert_certifies, weights
+from scipy.optimize import minimize
 from survival_reference import (
     kernel_optimum,
     least_value,
@@ -72,6 +73,20 @@ def test_the_factored_hessian_is_the_hessian():
     factored, hessian, identity = both(X[:, :1])
     np.testing.assert_allclose(factored, hessian, atol=1e-13)
     np.testing.assert_allclose(identity, np.eye(M), atol=1e-13)
+
+
+@pytest.mark.parametrize("loss", [Cox(), Smooth(Logistic().__call__)])
+def test_a_shrunk_slope_proves_nearly_all_that_it_can(loss):
+    y = Y if isinstance(loss, Cox) else np.sign(X[:, 1] + 0.01)
+    risk, z = standard_form(y, M, np.float64, 1.0, loss, WEIGHT, False)[0].risk, X[:, :1]
+    about = jax.jit(lambda z: risk.about(z))(z)
+    dual, proved = about.feasible(z), jax.jit(lambda a: about.dual_value(a))
+    tilted = jax.jit(jax.value_and_grad(lambda v, a: risk.value(v[:, None]) + v @ a[:, 0]))
+    for lost in (0.5, 1e-3):
+        shrunk = (1 - lost) * dual
+        truth = minimize(tilted, z[:, 0], (shrunk,), jac=True, tol=1e-9).fun
+        assert (1 - lost) * proved(dual) <= proved(shrunk) <= truth
+    assert truth - proved(shrunk) < 0.1 * lost * risk.value(z)
 
 
 @pytest.mark.parametrize(("gamma", "censored"), [(3.0, 0.3), (0.3, 0.7), (0.03, 0.0)])

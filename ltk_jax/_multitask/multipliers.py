@@ -60,6 +60,7 @@ class _MultiplierState:
     intercept: jax.Array
     centre: _Multipliers
     softness: jax.Array  # the relative sizes of the shift and the zone
+    hardest: jax.Array  # their least values
     last_changes: jax.Array
     damping: jax.Array
     best: TaskCandidate
@@ -157,6 +158,7 @@ def refine(
     typical_gain = jnp.where(typical_gain > 0, typical_gain, 1)
     # A multiplier's rounding error is eps over its softness, and that of t enters the bound.
     hardest = jnp.stack([one * eps**0.6, jnp.clip(3 * eps / tol, eps**0.6, 1e-3)])
+    softest = jnp.array(_SOFTEST, tol.dtype)
 
     def centred(U: jax.Array, t: jax.Array, softness: jax.Array) -> _Multipliers:
         zone = softness[1] * typical_gain / _largest_t(problem, t) * risk.has_kinks
@@ -183,6 +185,11 @@ def refine(
         )
         settled = promise <= _SETTLED * jnp.sum(changes)
         slow = (changes > _FAST * state.last_changes) & (changes > _FAST * jnp.sum(changes))
+        # A step that points uphill shows that the factor has no digits left at this smoothing.
+        uphill = -promise > _SETTLED * jnp.sum(changes)
+        hardest = jnp.where(
+            uphill, jnp.minimum(_HARDENING * state.softness, softest), state.hardest
+        )
         softness = jnp.maximum(state.softness / jnp.where(settled & slow, _HARDENING, 1), hardest)
         progress = (found.gap < _GAP_PROGRESS * state.best.gap) | jnp.any(softness < state.softness)
         progress |= length * promise > eps**0.5 * found.objective
@@ -192,6 +199,7 @@ def refine(
             intercept=view.intercept,
             centre=select(settled, centred(view.U, view.t, softness), centre),
             softness=softness,
+            hardest=hardest,
             last_changes=jnp.where(settled, changes, state.last_changes),
             damping=jnp.clip(damping, eps**0.75, 1),
             best=state.best.or_better(found, tol),
@@ -203,8 +211,8 @@ def refine(
         return (state.best.gap > tol) & (state.n_iter < max_iter) & (state.idle < _PATIENCE)
 
     # A start that is nearly optimal needs less smoothing.
-    softness = jnp.clip(jnp.sqrt(jnp.abs(start.gap)), _FAST, 1) * jnp.array(_SOFTEST, tol.dtype)
-    smoothing = centred(start.U, start.t, softness), softness, 0 * softness, softness[0]
+    softness = jnp.clip(jnp.sqrt(jnp.abs(start.gap)), _FAST, 1) * softest
+    smoothing = centred(start.U, start.t, softness), softness, hardest, 0 * softness, softness[0]
     first = _MultiplierState(start.V, start.intercept, *smoothing, start, 0 * n_iter, n_iter)
     last = lax.while_loop(unfinished, iterate, first)
     return last.best, last.n_iter
