@@ -9,6 +9,8 @@ os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 if version("jaxlib").startswith("0.10."):
     os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"  # quicker; gone by 0.12
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+os.environ["LTK_JAX_CACHE"] = "off"  # outside the tests themselves
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share a GPU.
 
 import hypothesis
 import jax
@@ -32,6 +34,12 @@ hypothesis.settings.load_profile("quick")
 def _room_for_programs():
     """Programs are dropped between tests, and not in one that counts compilations."""
     programs.release_beyond(_KEPT)
+
+
+@pytest.fixture(autouse=True)
+def _own_cache(monkeypatch, tmp_path_factory):
+    """Tests patch the library, so none may leave a program for another, or for the user."""
+    monkeypatch.setenv("LTK_JAX_CACHE", str(tmp_path_factory.mktemp("cache")))
 
 
 @pytest.fixture(autouse=True)

@@ -1,6 +1,7 @@
-"""First calls: each in a new process with no cache, beside a peer's whole time.
+"""First calls, each in a new process: with an empty cache, and with the one that it leaves.
 
-With `--against`, the same calls are also made with the package in another checkout.
+A peer's whole time stands beside them. With `--against`, the same calls are also made with the
+package in another checkout.
 """
 
 import argparse
@@ -9,6 +10,7 @@ import os
 import statistics
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 from benchmarks import harness
@@ -52,13 +54,13 @@ CALLS = {
 }
 
 
-def _seconds(call: str, checkout: Path, repeats: int) -> dict[str, float]:
-    settings = os.environ | {"PYTHONPATH": str(checkout), "JAX_ENABLE_COMPILATION_CACHE": "false"}
-    command = [sys.executable, "-c", _SCRIPT.replace("{call}", call)]
-    runs = [
-        json.loads(subprocess.check_output(command, cwd=checkout, env=settings))
-        for _ in range(repeats)
-    ]
+def _seconds(call: str, checkout: Path, caches: list[Path]) -> dict[str, float]:
+    settings = os.environ | {"PYTHONPATH": str(checkout)}
+    settings.pop("JAX_COMPILATION_CACHE_DIR", None)
+    command, runs = [sys.executable, "-c", _SCRIPT.replace("{call}", call)], []
+    for cache in caches:
+        settings["LTK_JAX_CACHE"] = str(cache)
+        runs.append(json.loads(subprocess.check_output(command, cwd=checkout, env=settings)))
     return dict(zip(("wall", "cpu"), map(statistics.median, zip(*runs, strict=True)), strict=True))
 
 
@@ -69,11 +71,14 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default=harness.RESULTS / "first-call.json")
     options, here, found = parser.parse_args(), Path(__file__).parents[1], {}
     for name, (ours, peer) in CALLS.items():
-        found[name] = times = {"ours": _seconds(ours, here, options.repeats)}
-        if peer:
-            times["peer"] = _seconds(peer, here, 1)
-        if options.against:
-            times["against"] = _seconds(ours, options.against.resolve(), options.repeats)
+        with tempfile.TemporaryDirectory() as folder:
+            caches = [Path(folder, str(turn)) for turn in range(options.repeats)]
+            found[name] = times = {x: _seconds(ours, here, caches) for x in ("ours", "cached")}
+            if peer:
+                times["peer"] = _seconds(peer, here, caches[:1])
+            if options.against:
+                empty = [cache / "against" for cache in caches]
+                times["against"] = _seconds(ours, options.against.resolve(), empty)
         print(
             name,
             *(f"{k}: {x['wall']:.2f} s, {x['cpu']:.2f} CPU s" for k, x in times.items()),

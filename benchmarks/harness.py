@@ -136,6 +136,7 @@ def floor_seconds(data: jax.Array) -> float:
 def loop_turns(workload: Workload, dtype: str) -> int:
     """The turns of its loops, with an accelerator's branches. Call it in a fresh process."""
     jax.config.update("jax_enable_x64", dtype == "float64")
+    os.environ["LTK_JAX_CACHE"] = "off"
     problem = workload.build()
     arrays = [array.astype(dtype, copy=False) for array in workload.arrays(problem)]
     with as_on_an_accelerator():
@@ -146,6 +147,7 @@ def time_ours(workload: Workload, dtype: str, repeats: int) -> dict[str, Any]:
     """The library's times, memory and gap. Call it through `in_fresh_process`."""
     jax.config.update("jax_enable_x64", dtype == "float64")
     jax.config.update("jax_enable_compilation_cache", False)
+    os.environ["LTK_JAX_CACHE"] = "off"
     problem, tol = workload.build(), TOLERANCE[dtype]
     on_host = [array.astype(dtype, copy=False) for array in workload.arrays(problem)]
     on_device = jax.block_until_ready(jax.device_put(on_host))

@@ -16,6 +16,7 @@ from jax.sharding import AxisType, PartitionSpec
 from ltk_jax._base.programs import Programs
 from ltk_jax._base.pytrees import with_leaves
 from ltk_jax._base.shards import shard_by_shard
+from ltk_jax._base.stored_programs import name_of
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -90,7 +91,7 @@ def is_eager() -> bool:
 def compiled(
     *static_names: str, measures_pairs: bool = False
 ) -> Callable[[Callable[P, T]], Callable[P, T]]:
-    """`jax.jit` at full precision, with the named arguments static and a bound on its programs.
+    """`jax.jit` at full precision, with the named arguments static, and its programs kept on disk.
 
     What `measures_pairs` of rows goes without the options for solvers, which on JAX 0.10 slow
     distances sixfold.
@@ -98,13 +99,13 @@ def compiled(
 
     def decorate(function: Callable[P, T]) -> Callable[P, T]:
         traceable = full_precision(_sharded_automatically(shard_by_shard(function)))
-        programs = Programs(traceable, static_names, _CPU_OPTIONS)
+        programs = Programs(traceable, static_names, _CPU_OPTIONS, name_of(function))
 
         @functools.wraps(function)
         def call(*args: P.args, **kwargs: P.kwargs) -> T:
-            # Only an outermost `jit` may have options.
-            is_alone = not measures_pairs and is_eager() and jax.default_backend() == "cpu"
-            return programs.call(is_alone, args, kwargs)
+            eager = is_eager()  # Only an outermost `jit` may have options.
+            with_options = eager and not measures_pairs and jax.default_backend() == "cpu"
+            return programs.call(eager, with_options, args, kwargs)
 
         return call
 

@@ -133,7 +133,7 @@ def test_lists_and_data_frames_give_the_same_fit():
         (pd.DataFrame(X), pd.Series(y), pd.Series(task, dtype="category")),
     ):
         result = ltk.fit_task_features(*given_, 2, fit_intercept=True)
-        chex.assert_trees_all_equal(result, expected)
+        chex.assert_trees_all_close(result, expected, atol=1e-12)  # A GPU sums in any order.
     by_hand = X @ expected.coef[3] + expected.intercept[3]
     np.testing.assert_allclose(expected.predict(pd.DataFrame(X), 3), by_hand, atol=1e-12)
 

@@ -79,6 +79,7 @@ def test_doubling_has_the_same_derivative():
 def test_an_accelerator_takes_far_fewer_turns_than_there_are_nodes():
     n = 2**14
     values = np.random.default_rng(0).normal(size=n) + np.linspace(30, 0, n)
-    assert count_turns(lambda: jax.jit(lambda x: decreasing_fit(x))(values)) > n
+    with jax.default_device(jax.devices("cpu")[0]):
+        assert count_turns(lambda: jax.jit(lambda x: decreasing_fit(x))(values)) > n
     with as_on_an_accelerator():
         assert count_turns(lambda: jax.jit(lambda x: decreasing_fit(x))(values)) < 3 * 14**2
