@@ -104,10 +104,11 @@ def _off_diagonal_forms(distances: jax.Array, rates: jax.Array, coef: jax.Array)
 
     def add(turn: jax.Array, total: jax.Array) -> jax.Array:
         apart, products = lax.optimization_barrier(pairs_of_rows(distances, coef, turn, shifts))
-        first, second = jnp.exp(-apart[0][:, None] * rates[0]), products[:, None]
-        if len(rates) == 2:
-            second *= jnp.exp(-apart[1][:, None] * rates[1])
-        return total + first.T @ second
+        # With the pairs on the last axis, a CPU takes several at once.
+        terms = jnp.exp(-rates[0][:, None] * apart[0]) * products
+        if len(rates) == 1:
+            return total + jnp.sum(terms, axis=1, keepdims=True)
+        return total + terms @ jnp.exp(-rates[1][:, None] * apart[1]).T
 
     shape = (rates.shape[1], rates.shape[1] if len(rates) == 2 else 1)
     return lax.fori_loop(0, math.ceil(m // 2 / shifts), add, jnp.zeros(shape, coef.dtype))

@@ -21,8 +21,7 @@ T = TypeVar("T")
 
 def map_in_use(function: Callable[[jax.Array], T], slots: jax.Array, in_use: jax.Array) -> T:
     """`function` on each of the `slots` in use, and zeros for the rest. Not differentiable."""
-    function, order = jax.jit(function), jnp.argsort(~in_use)
-    shapes = jax.eval_shape(function, slots[0])
+    shapes, order = jax.eval_shape(function, slots[0]), jnp.argsort(~in_use)
 
     def store(place: jax.Array, results: T) -> T:
         slot = order[place]

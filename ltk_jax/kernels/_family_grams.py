@@ -57,7 +57,10 @@ class BlockGrams:
         terms = gram * (coef @ coef.T)
 
         def along(block: jax.Array) -> tuple[jax.Array, jax.Array]:
-            return -product(block * gram, coef), product(flat, (block * terms).ravel())
+            slope = -product(block * gram, coef)
+            if len(omega) == 1:  # XLA is slow over the inner product of two long vectors.
+                return slope, jnp.vdot(coef, product(block * block * gram, coef))[None]
+            return slope, product(flat, (block * terms).ravel())
 
         return product(gram, coef), *lax.map(along, self.distances)
 
