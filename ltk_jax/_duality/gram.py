@@ -45,7 +45,8 @@ class Gram(Protocol):
 class CholeskyWhitener:
     """F = L^-1 diag(sqrt h), where L L' = I + diag(sqrt h) K diag(sqrt h).
 
-    This form allows h = 0. Outputs share one factor when h has a single column.
+    This form allows h = 0. Outputs share one factor when h has a single column. That one has
+    no leading axis, with which XLA would copy it for every solve.
     """
 
     scale: jax.Array
@@ -53,13 +54,14 @@ class CholeskyWhitener:
 
     @classmethod
     def of(cls, matrix: jax.Array, h: jax.Array, jitter: jax.Array) -> "CholeskyWhitener":
-        scale = jnp.sqrt(h).T
+        scale = jnp.sqrt(h)
+        each = scale.T if h.shape[1] > 1 else scale[:, 0]
         # LAPACK reads by columns, so the transpose is the one that needs no copy.
-        return cls(scale.T, linalg.cholesky(shifted(matrix, scale, jitter).mT))
+        return cls(scale, linalg.cholesky(shifted(matrix, each, jitter).mT))
 
     def _solve(self, vectors: jax.Array, trans: int) -> jax.Array:
         q, m, k = vectors.shape
-        columns = vectors.transpose(2, 0, 1).reshape(len(self.decomposition), -1, m).mT
+        columns = vectors.transpose(2, 0, 1).reshape(*self.decomposition.shape[:-2], -1, m).mT
         solved = linalg.solve_triangular(self.decomposition, columns, trans=trans)
         return solved.mT.reshape(k, q, m).transpose(1, 2, 0)
 

@@ -18,11 +18,72 @@ from ltk_jax._base.compiling import product
 from ltk_jax._base.pytrees import select
 from ltk_jax._duality.rows import RowSystem
 from ltk_jax._mkl.problem import MKLProblem, Model, Solution
+from ltk_jax._mkl.weight_system import JITTER_GROWTH, MOST_JITTER
 from ltk_jax._numerics import implicit, linalg
 
 _Unknowns = tuple[jax.Array, jax.Array]  # c or the features' coefficients, and the intercept
 _PRIMAL_REFINEMENTS = 3
+_PATIENCE = 5  # refinements of c without progress that count as a stall
 _CLOSE = 0.1  # Above this share of the tolerance, the gap shows that c has lost digits.
+
+
+def _rows(problem: MKLProblem, jitter: jax.Array, decomposition: Any = None) -> RowSystem:
+    risk, gram = problem.risk, problem.combine(jnp.ones(problem.weight_set.n, jitter.dtype))
+    return RowSystem(gram, 2 * risk.weight, problem.gamma, risk, jitter, 0, decomposition)
+
+
+def solve(problem: MKLProblem, tol: jax.Array, max_iter: jax.Array) -> tuple[Solution, jax.Array]:
+    """The best solution met, and how many times c was refined."""
+    risk, gamma, diagonals = problem.risk, problem.gamma, problem.kernels.diagonals()
+    weights, eps = jnp.ones(problem.weight_set.n, tol.dtype), jnp.finfo(tol.dtype).eps
+    Factor = tuple[jax.Array, Any, jax.Array]  # the jitter, the decomposition, and whether it held
+    State = tuple[Solution, jax.Array, jax.Array]  # with the refinements, and the idle ones
+
+    def factor(jitter: jax.Array) -> Factor:
+        whitener = _rows(problem, jitter).factor
+        return jitter, whitener.decomposition, jnp.isfinite(jnp.sum(whitener.whiten(risk.y[None])))
+
+    jitter, decomposition, holds = lax.while_loop(
+        lambda state: ~state[2] & (JITTER_GROWTH * state[0] <= MOST_JITTER) & (max_iter > 0),
+        lambda state: factor(JITTER_GROWTH * state[0]),
+        factor(jnp.full_like(tol, eps)),
+    )
+    rows = _rows(problem, jitter, decomposition)
+
+    def refine(state: State) -> State:
+        old, n_iter, idle = state
+        _, coef, intercept = old.model
+        da, db = rows.solve(rows.whiten(residual(problem, coef, intercept, old.fitted)))
+        coef = risk.feasible(2 * gamma * coef + jnp.where(holds, da, 0)) / (2 * gamma)
+        images, intercept = problem.kernels.apply(coef), intercept + jnp.where(holds, db, 0)
+        fitted, scores = jnp.sum(images, axis=0), problem.scores(coef, images)
+        found = problem.unsolved(weights, coef, intercept)._replace(
+            fitted=fitted,
+            scores=scores,
+            objective=risk.value(fitted + risk.unpenalised(intercept)) + jnp.sum(scores),
+            rounding=jnp.zeros_like(tol),
+            on_boundary=jnp.asarray(True),
+            bound=problem.bound(coef, scores, diagonals, weights[:0]),
+        )
+        best = old.improved(found, jnp.asarray(True), 0 * tol)
+        advanced = best.objective - best.lower_bound < 0.9 * (old.objective - old.lower_bound)
+        advanced |= best.objective < old.objective * (1 - jnp.maximum(tol, 100 * eps) / 10)
+        is_hopeless = ~(holds & jnp.isfinite(found.objective))
+        return best, n_iter + 1, jnp.where(is_hopeless, _PATIENCE, ~advanced * (idle + 1))
+
+    def goes_on(state: State) -> jax.Array:
+        best, n_iter, idle = state
+        return (n_iter < 0) | ~(problem.gap(best) <= tol) & (n_iter < max_iter) & (idle < _PATIENCE)
+
+    start = problem.unsolved(weights, jnp.zeros_like(risk.y), risk.zero_intercept())
+    best, n_iter, _ = lax.while_loop(goes_on, refine, (start, jnp.int32(-1), jnp.int32(0)))
+    return best._replace(decomposition=decomposition), n_iter
+
+
+def residual(problem: MKLProblem, coef: Any, intercept: Any, fitted: jax.Array) -> jax.Array:
+    """That of c's equations, given K c."""
+    error = problem.risk.y - fitted - problem.risk.unpenalised(intercept)
+    return error - divide(problem.gamma * coef, problem.risk.weight)
 
 
 def _root(equations: Callable[[Any], Any], point: Any, inverse: Callable[[Any], Any]) -> Any:
@@ -63,10 +124,8 @@ def differentiable(problem: MKLProblem, solution: Solution) -> Solution:
     """With its numbers as functions of the problem."""
     solution, fixed = lax.stop_gradient((solution, problem))
     weights, risk = solution.model.weights, problem.risk
-    gram, w, gamma = fixed.combine(weights), fixed.risk.weight, fixed.gamma
-    rows = RowSystem(
-        gram, 2 * w, gamma, fixed.risk, jnp.zeros_like(gamma), 0, solution.decomposition
-    )
+    w, gamma = fixed.risk.weight, fixed.gamma
+    rows = _rows(fixed, jnp.zeros_like(gamma), solution.decomposition)
 
     def equations(point: _Unknowns) -> _Unknowns:
         coef, intercept = point
@@ -77,7 +136,7 @@ def differentiable(problem: MKLProblem, solution: Solution) -> Solution:
     def inverse(rhs: _Unknowns) -> _Unknowns:
         # A row of no weight has an equation by itself.
         direct = jnp.where(w > 0, 0, rhs[0] / gamma)
-        side = rows.whiten(divide(rhs[0], w) - gram.apply(direct))
+        side = rows.whiten(divide(rhs[0], w) - _fitted(fixed, direct))
         da, db = rows.solve(side, 2 * gamma * (rhs[1] - fixed.risk.totals(direct)))
         return direct + da / (2 * gamma), db if risk.has_unpenalised else rhs[1]
 

@@ -5,7 +5,7 @@ from jax import lax
 
 from ltk_jax._base.arrays import finite
 from ltk_jax._duality.risk import Risk
-from ltk_jax._mkl import interior_point, square_loss
+from ltk_jax._mkl import interior_point, ridge, square_loss
 from ltk_jax._mkl.problem import MKLProblem, Model, Solution
 from ltk_jax._mkl.weight_set import Ball, WeightSet
 
@@ -29,6 +29,8 @@ def solve(
     `outlook` at gamma times `ratio`.
     """
     problem, tol, warm = lax.stop_gradient((problem, tol, warm))
+    if problem.risk.is_square and problem.weight_set.is_fixed:
+        return ridge.solve(problem, tol, max_iter)
     if uses_newton(problem.risk, problem.weight_set):
         return square_loss.solve(problem, tol, max_iter, finite(warm), enough, ratio)
     return interior_point.solve(problem, tol, max_iter, finite(warm), enough)

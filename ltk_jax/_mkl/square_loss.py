@@ -9,7 +9,7 @@ The loss gives c in closed form, so E is a smooth function of the weights alone.
 
 Near the end, a large problem keeps its factor for the next iterations: the chord method. A step
 that raises E is halved, and from then on the steps are inexact: they solve the model loosely, and
-keep its weights positive until the last. With one kernel, or p = inf, only the first part is left.
+keep its weights positive until the last.
 """
 
 from typing import NamedTuple
@@ -24,6 +24,7 @@ from ltk_jax._duality.gram import Gram
 from ltk_jax._duality.rows import RowSystem
 from ltk_jax._mkl import quadratic_model, working_set
 from ltk_jax._mkl.problem import MKLProblem, Model, Solution
+from ltk_jax._mkl.ridge import residual
 from ltk_jax._mkl.weight_system import JITTER_GROWTH, MOST_JITTER, WeightSystem
 
 # Iterations without progress that count as a stall. Each may halve a step.
@@ -65,7 +66,6 @@ class _NewtonState(NamedTuple):
     best: Solution
     n_iter: jax.Array
     done: jax.Array
-    decomposition: jax.Array | None
 
 
 class _Guess(NamedTuple):
@@ -111,9 +111,7 @@ def solve(
     """The best solution met, and the number of steps."""
     method = _WeightNewton(problem, tol, max_iter, warm, enough, ratio)
     last = lax.while_loop(lambda state: ~state.done, method.factor, method.start(warm))
-    predicts = ratio is not None and not problem.weight_set.is_fixed
-    outlook = last.interior if predicts else None
-    return last.best._replace(decomposition=last.decomposition, outlook=outlook), last.n_iter
+    return last.best._replace(outlook=None if ratio is None else last.interior), last.n_iter
 
 
 class _WeightNewton:
@@ -132,7 +130,7 @@ class _WeightNewton:
         self.eps, self.diagonals = float(jnp.finfo(tol.dtype).eps), problem.kernels.diagonals()
         self.goal, self.ratio = jnp.maximum(tol, 100 * self.eps), ratio
         self.is_cold = warm is None or ~jnp.any(warm.weights > 0)
-        self.has_chords = len(problem.risk.y) >= _CHORD_ROWS and not problem.weight_set.is_fixed
+        self.has_chords = len(problem.risk.y) >= _CHORD_ROWS
 
     def start(self, warm: Model | None) -> _NewtonState:
         problem, weight_set, risk = self.problem, self.problem.weight_set, self.problem.risk
@@ -140,16 +138,10 @@ class _WeightNewton:
         if weight_set.is_sparse and weight_set.n > 2 * working_set.FIRST:
             few = weight_set.normalised(x * working_set.first_kernels(len(x)))
             x = jnp.where(self.is_cold, few, x)
-        decomposition = None
-        if weight_set.is_fixed:
-            shape = jax.eval_shape(
-                lambda: problem.combine(x).whitener(risk.weight, worst).decomposition
-            )
-            decomposition = jax.tree.map(jnp.zeros_like, shape)
         return _NewtonState(
             weights=x,
             interior=x,
-            on_boundary=jnp.asarray(weight_set.is_fixed),
+            on_boundary=jnp.asarray(False),
             # Along a path, the last fit has scanned for this one.
             scans=jnp.asarray(self.ratio is None or self.is_cold | (self.ratio == 1)),
             returned=x < 0,
@@ -161,7 +153,6 @@ class _WeightNewton:
             best=problem.unsolved(x, jnp.zeros_like(risk.y), risk.zero_intercept()),
             n_iter=jnp.int32(-1),
             done=jnp.asarray(False),
-            decomposition=decomposition,
         )
 
     def factor(self, state: _NewtonState) -> _NewtonState:
@@ -176,12 +167,7 @@ class _WeightNewton:
                 lambda both: self.iterate(*both, gram, rows),
                 (state, guess),
             )[0]
-        state = self.iterate(state, guess, gram, rows)[0]
-        return (
-            state._replace(decomposition=rows.factor.decomposition)
-            if problem.weight_set.is_fixed
-            else state
-        )
+        return self.iterate(state, guess, gram, rows)[0]
 
     def iterate(
         self, state: _NewtonState, guess: _Guess, gram: Gram, rows: RowSystem
@@ -201,16 +187,9 @@ class _WeightNewton:
         state = state._replace(
             best=best, idle=idle, jitter=jitter, n_iter=state.n_iter + 1, done=done
         )
-        if problem.weight_set.is_fixed:
-            return state, guess
         state, is_chord = self.step(state, seen, rows, guess.is_chord)
         fitted, found = jnp.tensordot(state.weights, seen.images, 1), seen.found
         return state, _Guess(*found.model[1:], fitted, found.rounding, is_chord)
-
-    def residual(self, coef: jax.Array, intercept: jax.Array, fitted: jax.Array) -> jax.Array:
-        risk = self.problem.risk
-        error = risk.y - fitted - risk.unpenalised(intercept)
-        return error - divide(self.problem.gamma * coef, risk.weight)
 
     def evaluate(
         self, state: _NewtonState, guess: _Guess, gram: Gram, rows: RowSystem, last: jax.Array
@@ -218,7 +197,7 @@ class _WeightNewton:
         """c is found as a correction, so that repeating an evaluation refines it."""
         problem, risk, gamma = self.problem, self.problem.risk, self.problem.gamma
         weights, is_chord = state.weights, guess.is_chord
-        whitened = rows.whiten(jnp.stack([self.residual(*guess[:3]), risk.y]))
+        whitened = rows.whiten(jnp.stack([residual(problem, *guess[:3]), risk.y]))
         da, db = rows.solve(jax.tree.map(lambda both: both[0], whitened))
         factored = jnp.isfinite(jnp.sum(da))
         coef = risk.feasible(2 * gamma * guess.coef + jnp.where(factored, da, 0)) / (2 * gamma)
@@ -229,7 +208,7 @@ class _WeightNewton:
             own, left, is_solved = fitted, jnp.zeros_like(fitted), jnp.asarray(True)
             if self.has_chords:
                 own = jnp.where(is_chord, jnp.tensordot(weights, images, 1), fitted)
-                left = jnp.where(is_chord, self.residual(coef, intercept, own), 0)
+                left = jnp.where(is_chord, residual(problem, coef, intercept, own), 0)
                 size = jnp.linalg.norm(risk.weight * left)
                 is_solved = size <= self.goal * gamma * jnp.linalg.norm(coef)
             loss = risk.value(own + risk.unpenalised(intercept))
@@ -242,10 +221,8 @@ class _WeightNewton:
             within = (jnp.max(problem.scores(coef, images)) <= highest) & is_solved
             return state.on_boundary & (within | (state.idle > 1))
 
-        images, scanned = fitted[None], state.scans | last | problem.weight_set.is_fixed
-        if problem.weight_set.n > 1:
-            live = (state.interior > 0) | scanned
-            images, scanned = working_set.read(problem.kernels, coef, live, may_certify)
+        live = (state.interior > 0) | state.scans | last
+        images, scanned = working_set.read(problem.kernels, coef, live, may_certify)
         scores, (fitted, objective, left, is_solved) = problem.scores(coef, images), valued(images)
         # The combined kernel has a rounding of its own, which this difference shows.
         rounding = 2 * jnp.abs(gamma * jnp.vdot(coef, fitted) - weights @ scores)

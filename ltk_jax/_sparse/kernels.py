@@ -39,8 +39,8 @@ class GramPerOutput:
         each: Any = jax.vmap(lambda root, h: FactoredGram(root).whitener(h[:, None], jitter))(
             self.roots, jnp.broadcast_to(h.T, self.roots.shape[:2])
         )
-        scale, decomposition = each.scale[..., 0].T, each.decomposition[:, 0]
-        return dataclasses.replace(each, scale=scale, decomposition=decomposition)
+        decomposition = each.decomposition.reshape(-1, *each.decomposition.shape[-2:])
+        return dataclasses.replace(each, scale=each.scale[..., 0].T, decomposition=decomposition)
 
 
 @pytree

@@ -65,13 +65,14 @@ def psd_tolerance(dtype: Any) -> float:
 
 def is_asymmetric(grams: jax.Array) -> jax.Array:
     """For one matrix, or any of a stack. A kernel's largest entry is on its diagonal."""
-    largest = jnp.max(jnp.abs(jnp.diagonal(grams, axis1=-2, axis2=-1)), axis=-1)[..., None, None]
-    return jnp.any(jnp.abs(grams - grams.mT) > 10 * psd_tolerance(grams.dtype) * largest)
+    largest = jnp.max(jnp.abs(jnp.diagonal(grams, axis1=-2, axis2=-1)), axis=-1)
+    apart = jnp.max(jnp.abs(grams - grams.mT), axis=(-2, -1))
+    return jnp.any(apart > 10 * psd_tolerance(grams.dtype) * largest)
 
 
 def _is_indefinite(grams: jax.Array, traces: jax.Array | None = None) -> jax.Array:
     """Whether a symmetric matrix, or any of a stack, has an eigenvalue below the tolerance."""
-    traces = jnp.trace(grams, axis1=-2, axis2=-1) if traces is None else traces
+    traces = jnp.sum(jnp.diagonal(grams, 0, -2, -1), axis=-1) if traces is None else traces
     shift = psd_tolerance(grams.dtype) * jnp.eye(grams.shape[-1], dtype=grams.dtype)
     # With a zero trace, only a matrix of zeros stays finite.
     scaled = jnp.where(grams == 0, 0, grams / jnp.abs(traces)[..., None, None])
