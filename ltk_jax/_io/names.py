@@ -21,6 +21,10 @@ import pkgutil
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from ltk_jax._base.arrays import namespace
+
 
 class Field(NamedTuple):
     """An attribute whose name in a file is not its own, or which older files lack.
@@ -87,6 +91,17 @@ def _retired(names: str) -> list[Field]:
     return [Field(name, None) for name in names.split()]
 
 
+def _factored(saved: Mapping[str, Any]) -> Any:
+    """D was held whole. Only a result with clusters lacked its eigenpairs."""
+    xp, cls = namespace(saved["feature_kernel"]), SCHEMAS["FeatureKernel"].cls
+    if "features" in saved:
+        values, axes, floor = saved["importances"], saved["features"], 0 * saved["gap"]
+    else:
+        values, axes = np.linalg.eigh(-np.nan_to_num(saved["feature_kernel"]))
+        values, axes, floor = np.maximum(-values, 0), axes.mT, saved["within"]
+    return cls.of(*map(xp.asarray, (values, axes, floor)))  # type: ignore[attr-defined]
+
+
 def _names_in(saved: Mapping[str, Any]) -> tuple[str, ...] | None:
     return tuple(saved["feature_names_in_"]) if "feature_names_in_" in saved else None
 
@@ -101,6 +116,7 @@ _TASK_RESULT = (
     Field("typical_task", "_typical", None),
     Field("column_factors", "_column_factors", None),
 )
+_FEATURE_KERNEL = Field("factored_kernel", "_kernel", _factored), Field("feature_kernel", None)
 
 _ESTIMATOR: tuple[Any, ...] = (
     "alpha loss fit_intercept tol max_iter",
@@ -151,7 +167,8 @@ _LINEAR = "coef intercept changes leverage"
 _MULTI_TASK = (
     *_ESTIMATOR,
     "task_column structure n_clusters",
-    "tasks_ coef_ coef_names_ feature_kernel_ clusters_",
+    "tasks_ coef_ coef_names_ clusters_",
+    *_retired("feature_kernel_"),
     _old_estimator("units"),
     *_SCALE,
 )
@@ -193,7 +210,7 @@ SCHEMAS: dict[str, Schema] = {
         Field("independent_scale", "_scale"),
     ),
     "TaskFeaturesResult": Schema(
-        "TaskFeaturesResult", *_TASK_RESULT, "feature_kernel importances features"
+        "TaskFeaturesResult", *_TASK_RESULT, "importances", *_FEATURE_KERNEL, *_retired("features")
     ),
     "KernelTaskFeaturesResult": Schema(
         "KernelTaskFeaturesResult", *_TASK_RESULT, "importances features"
@@ -201,10 +218,13 @@ SCHEMAS: dict[str, Schema] = {
     "TaskClustersResult": Schema(
         "TaskClustersResult",
         *_TASK_RESULT,
-        "feature_kernel n_clusters",
-        Field("within", "_within"),
+        "n_clusters",
+        *_FEATURE_KERNEL,
+        *_retired("within"),
         Field("mean", "_mean"),
     ),
+    "FeatureKernel": Schema("_multitask.feature_kernel.FeatureKernel", "axes core floor"),
+    "DiagonalKernel": Schema("_multitask.feature_kernel.DiagonalKernel", "weights scores"),
     "TypicalTask": Schema(
         "_multitask.results.TypicalTask", "mean_row coef level coef_spread level_spread unit_spread"
     ),

@@ -8,8 +8,9 @@ D moves on its face: free eigenvalues change as a block, and the eigenvectors tu
 decomposed, so zero and repeated eigenvalues need no special care.
 """
 
+import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +18,7 @@ from jax import lax
 
 from ltk_jax._base.arrays import divide
 from ltk_jax._base.pytrees import select
+from ltk_jax._multitask.feature_kernel import FeatureKernel, oriented
 from ltk_jax._multitask.penalty import Eigenbasis
 from ltk_jax._multitask.problem import TaskCandidate, TaskProblem
 from ltk_jax._multitask.system import NewtonSides, SpectralFace, face_of, factor_system
@@ -27,13 +29,13 @@ _ACCURACY = 0.3
 
 
 class TaskSolution(NamedTuple):
-    """W, the intercepts, c in tiles, the objective, and D: a vector if it is diagonal."""
+    """W, the intercepts, c in tiles, the objective, and D's weights or axes."""
 
     coef: jax.Array
     intercept: jax.Array
     dual_coef: jax.Array
     objective: jax.Array
-    kernel: jax.Array
+    kernel: Any
 
 
 class _TaskUnknowns(NamedTuple):
@@ -52,8 +54,8 @@ class _TaskActiveSet(NamedTuple):
     on_kink: jax.Array
 
 
-def differentiable(problem: TaskProblem, best: TaskCandidate) -> tuple[TaskSolution, Eigenbasis]:
-    """The solution as a function of the problem, and D's eigenbasis, which has no derivatives."""
+def differentiable(problem: TaskProblem, best: TaskCandidate) -> TaskSolution:
+    """The solution as a function of the problem."""
     risk, penalty = lax.stop_gradient((problem.risk, problem.penalty))
     eigen = best.eigen.completed(penalty.spectrum.lower)
     face, inside = face_of(penalty.spectrum, eigen), jnp.zeros(best.t.shape, bool)
@@ -67,18 +69,22 @@ def differentiable(problem: TaskProblem, best: TaskCandidate) -> tuple[TaskSolut
     # Under `vmap`, JAX needs a value to be batched if its derivative is, even a constant one.
     point = _TaskUnknowns(z, best.dual, select(best.gap > 0, rest, rest))
     point = implicit.stationary_point(_lagrangian, _inverse_hessian, point, active)
-    kernel, lower = eigen.values, penalty.spectrum.lower
-    if (basis := best.eigen.basis) is not None:
-        identity = jnp.eye(len(basis), dtype=basis.dtype)
-        kernel = basis * (best.eigen.values - lower) @ basis.T + lower * identity
-    coef, kernel = implicit.known_value(_model, (penalty.lift(best.V), kernel), (point, active))
+    values, basis = best.eigen.values, best.eigen.basis
+    known = penalty.lift(best.V), values if basis is None else (basis, jnp.diag(values))
+    model = functools.partial(_model, len(values))
+    coef, kernel = implicit.known_value(model, known, (point, active))
+    if basis is not None:  # Ties go by how hard the data pull on each axis.
+        order = jnp.lexsort([-best.eigen.scores, -values])
+        axes, core = kernel[0].T[order], kernel[1][order][:, order]
+        signs, floor = oriented(axes), jnp.asarray(problem.penalty.spectrum.lower, values.dtype)
+        kernel = FeatureKernel(signs * axes, signs * core * signs.T, floor)
     return TaskSolution(
         coef,
         point.rest.intercept,
         point.dual / (2 * problem.gamma),
         implicit.optimal_value(_lagrangian, best.objective, point, active),
-        (kernel + kernel.T) / 2,
-    ), eigen
+        kernel,
+    )
 
 
 def _moved(
@@ -97,12 +103,13 @@ def _moved(
     return values, block, eigen.basis @ linalg.solve(identity - half, identity + half)
 
 
-def _model(arguments: tuple[_TaskUnknowns, _TaskActiveSet]) -> tuple[jax.Array, jax.Array]:
+def _model(k: int, arguments: tuple[_TaskUnknowns, _TaskActiveSet]) -> tuple[jax.Array, Any]:
+    """W; and D's weights, or its first k axes with its matrix in them."""
     point, active = arguments
     problem, (values, block, basis) = active.problem, _moved(point.rest.matrix, active)
     coef = problem.penalty.lift(point.rest.V)
     if basis is not None:
-        return coef, basis @ (jnp.diag(values) + block) @ basis.T
+        return coef, (basis[:, :k], (jnp.diag(values) + block)[:k, :k])
     pull = problem.rows.collect(point.dual) / (2 * problem.gamma)
     return coef + problem.penalty.unrooted(values + block, pull), values + block
 
@@ -147,22 +154,3 @@ def _inverse_hessian(
         return _TaskUnknowns(jnp.where(kinked, 0, dz), rhs.z - h * dz, step)
 
     return inverse
-
-
-@jax.custom_jvp
-def eigenpairs(
-    matrix: jax.Array, values: jax.Array, vectors: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    """The known `values` and `vectors` of a symmetric matrix, with derivatives finite at ties."""
-    return values, vectors
-
-
-@eigenpairs.defjvp
-def _move_eigenpairs(primals: tuple, tangents: tuple) -> tuple:
-    values, vectors = eigenpairs(*primals)
-    change = jnp.matmul(vectors.T, tangents[0], precision="highest")
-    change = jnp.matmul(change, vectors, precision="highest")
-    apart = values - values[:, None]
-    distinct = jnp.abs(apart) > jnp.finfo(values.dtype).eps ** 0.5 * (values + values[:, None])
-    turn = jnp.matmul(vectors, divide(change, jnp.where(distinct, apart, 0)), precision="highest")
-    return (values, vectors), (jnp.diagonal(change), turn)

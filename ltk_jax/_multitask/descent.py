@@ -25,10 +25,10 @@ _FEWEST_TRACKED = 8  # axes; they are tracked if they are at most half of all, a
 
 
 class _ProxMotion(NamedTuple):
-    """The motion, with what the prox gave for its last point."""
+    """The motion, with the arguments of the prox that gave its last point, and that one's D."""
 
     motion: Motion
-    U: jax.Array
+    given: tuple[jax.Array, jax.Array]
     eigen: Eigenbasis
     steps_left: jax.Array
 
@@ -104,16 +104,16 @@ def descend(
         def step(start: Point, slope: jax.Array, length: jax.Array) -> tuple[Point, tuple]:
             by_V, by_intercept = loss.gradients(slope)
             axes, intercept = functools.partial(_next_axes, problem, run), start.intercept
-            shift = 2 * problem.gamma * length
-            V, U, eigen = problem.penalty.prox(start.coef - length * by_V, shift, axes)
+            given = start.coef - length * by_V, 2 * problem.gamma * length
+            V, _, eigen = problem.penalty.prox(*given, axes)
             if risk.fit_intercept:
                 intercept -= length * divide(by_intercept, metric)
-            return loss.point(V, intercept), (U, eigen)
+            return loss.point(V, intercept), (given, eigen)
 
         trial = accelerate(run.motion, loss.slope_at, step, inner, loss.variable)
         # Each refusal shortens the step by a factor, so there cannot be many in a row.
-        U, eigen = select(trial.taken, trial.by_product, (run.U, run.eigen))
-        return _ProxMotion(trial.motion, U, eigen, run.steps_left - trial.taken)
+        given, eigen = select(trial.taken, trial.by_product, (run.given, run.eigen))
+        return _ProxMotion(trial.motion, given, eigen, run.steps_left - trial.taken)
 
     def check(search: _TaskDescent) -> _TaskDescent:
         count = jnp.minimum(search.run.steps_left, max_iter - search.n_iter)
@@ -121,8 +121,10 @@ def descend(
         run = lax.while_loop(lambda run: run.steps_left > 0, advance, run)
         (V, intercept, _), best, n_iter = run.motion.point, search.best, search.n_iter + count
         z = problem.predict(V, intercept)
-        t = jnp.where(count == 0, start.t, risk.split(-jax.grad(risk.value)(z)))
-        found = problem.certify(V, intercept, run.U, run.eigen, t)
+        U = problem.penalty.prox(*run.given, lambda _: run.eigen.basis)[1]  # type: ignore[arg-type, return-value]
+        t = risk.split(-jax.grad(risk.value)(z))
+        U, t = select(count == 0, (start.U, start.t), (U, t))
+        found = problem.certify(V, intercept, U, run.eigen, t)
 
         needed = count * jnp.log(tol / found.gap) / jnp.log(found.gap / search.last_gap)
         needed = jnp.clip(jnp.where(needed > 0, needed + 2, jnp.inf), *_STEPS_PER_CHECK)
@@ -143,7 +145,7 @@ def descend(
 
     point = loss.point(start.V, start.intercept)
     zero, motion = jnp.zeros_like(max_iter), Motion.at_rest(point, 1 / curvature)
-    run = _ProxMotion(motion, start.U, start.eigen, zero)
+    run = _ProxMotion(motion, (start.V, motion.length), start.eigen, zero)
     first = _TaskDescent(run, start, zero, start.gap, start.gap, zero)
     last = lax.while_loop(unfinished, check, first)
     return last.best, last.n_iter

@@ -128,7 +128,7 @@ def _on_rows(
     fit: TaskFeaturesResult, features: jax.Array, inverse: jax.Array, count: int
 ) -> KernelTaskFeaturesResult:
     """From coefficients on Z to coefficients on the training rows."""
-    fields: Any = {name: value for name, value in vars(fit).items() if name != "feature_kernel"}
+    fields: Any = {name: value for name, value in vars(fit).items() if name != "_kernel"}
     if typical := fit._typical:
         moved = {"mean_row": features @ typical.mean_row, "coef": inverse @ typical.coef}
         fields["_typical"] = dataclasses.replace(typical, **moved)

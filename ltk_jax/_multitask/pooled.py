@@ -68,20 +68,9 @@ def with_intercepts(
     spreads = np.sum(coef.var(axis=0)), levels.var() + variance / len(coef), variance / gamma
     typical = TypicalTask(center, coef.mean(axis=0), levels.mean(), *np.sqrt(spreads))  # type: ignore[arg-type]
     changes = {"coef": coef, "intercept": levels - coef @ center, "_typical": typical}
-    if hasattr(fit, "feature_kernel"):
-        kernel = fit.feature_kernel[:-1, :-1]
-        kernel = kernel if np.trace(kernel) > 0 else np.eye(len(kernel))
-        values, vectors = np.linalg.eigh(kernel := kernel / np.trace(kernel))
-        vectors = (
-            vectors.T
-            * np.sign(vectors[np.abs(vectors).argmax(axis=0), range(len(kernel))])[:, None]
-        )
-        values = np.where(values > 1e-12, values, 0)
-        changes |= {
-            "feature_kernel": kernel,
-            "importances": values[::-1],
-            "features": vectors[::-1],
-        }
+    if hasattr(fit, "_kernel"):
+        kernel = fit._kernel.without_last_column()
+        changes |= {"_kernel": kernel, "importances": kernel.values()}
     else:  # As ever, each kernel's weight is in proportion to the norm of its part.
         common = coef.mean(axis=0)
         own = np.hypot(np.linalg.norm(coef - common), np.linalg.norm(fit.coef[:, -1]))

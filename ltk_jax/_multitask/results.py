@@ -12,6 +12,7 @@ from ltk_jax._base.inputs import Faults, is_traced, not_finite, raise_first
 from ltk_jax._base.pytrees import pytree, static
 from ltk_jax._duality.result import Result
 from ltk_jax._multitask.arguments import BAD_X, as_table
+from ltk_jax._multitask.feature_kernel import DiagonalKernel, FeatureKernel
 from ltk_jax._numerics import linalg
 from ltk_jax.tasks._indices import as_task
 
@@ -101,15 +102,24 @@ class TaskFeaturesResult(TaskResult):
     """The `TaskResult` of `fit_task_features`.
 
     Attributes:
-        feature_kernel: D, (d, d).
         importances: D's eigenvalues from the largest down, (d,). Unused features get exactly zero.
-        features: The matching unit eigenvectors as rows, (d, d), each with its largest entry
-            positive. `X @ features[:k].T` projects onto the k most important.
     """
 
-    feature_kernel: jax.Array
     importances: jax.Array
-    features: jax.Array
+    _kernel: FeatureKernel | DiagonalKernel = dataclasses.field(repr=False)
+
+    @property
+    def feature_kernel(self) -> jax.Array:
+        """D, (d, d). Like `features`, it is built when it is read."""
+        return self._kernel.matrix()
+
+    @property
+    def features(self) -> jax.Array:
+        """D's unit eigenvectors as rows, (d, d), each with its largest entry positive.
+
+        They match `importances`, so `X @ features[:k].T` projects onto the k most important.
+        """
+        return self._kernel.vectors()
 
 
 @pytree
@@ -134,15 +144,20 @@ class TaskClustersResult(TaskResult):
     """The `TaskResult` of `fit_task_clusters`.
 
     Attributes:
-        feature_kernel: (d, d): the matrix over columns that gives the same penalty as the one
-            over tasks. It is large along the directions that separate the clusters.
         n_clusters: The fit's argument.
     """
 
-    feature_kernel: jax.Array
-    _within: jax.Array
+    _kernel: FeatureKernel = dataclasses.field(repr=False)
     _mean: jax.Array
     n_clusters: int = static()
+
+    @property
+    def feature_kernel(self) -> jax.Array:
+        """(d, d): the matrix over columns that gives the same penalty as the one over tasks.
+
+        It is large along the directions that separate the clusters.
+        """
+        return self._kernel.matrix()
 
     def task_kernel(self) -> jax.Array:
         """The learned kernel over tasks, mean 11'/T + P S P, of shape (T, T).
@@ -153,7 +168,7 @@ class TaskClustersResult(TaskResult):
         [0.5, 0.5, 0.0, 0.0]
         """
         require_single(self)
-        return _task_kernel(self._scaled_coef, self.feature_kernel, self._within, self._mean)
+        return _task_kernel(self._scaled_coef, self._kernel, self._mean)
 
     def clusters(self) -> np.ndarray:
         """Each task's cluster, (T,), numbered in order of appearance. It cannot be traced.
@@ -168,9 +183,9 @@ class TaskClustersResult(TaskResult):
         from sklearn.cluster import KMeans
 
         require_single(self)
-        coef, kernel = np.asarray(self._scaled_coef, float), np.asarray(self.feature_kernel, float)
+        coef, kernel = np.asarray(self._scaled_coef, float), jax.tree.map(np.asarray, self._kernel)
         left, _, right = np.linalg.svd(coef - coef.mean(axis=0), full_matrices=False)
-        excess = np.sum(right @ kernel * right, axis=1) - float(self._within)
+        excess = (right @ kernel.axes.T) ** 2 @ np.diagonal(kernel.excess)
         points = left * np.sqrt(excess.clip(0))
         labels = KMeans(self.n_clusters, n_init=10, random_state=0).fit_predict(points)
         _, first, labels = np.unique(labels, return_index=True, return_inverse=True)
@@ -178,10 +193,8 @@ class TaskClustersResult(TaskResult):
 
 
 @compiled()
-def _task_kernel(
-    coef: jax.Array, feature_kernel: jax.Array, within: jax.Array, mean: jax.Array
-) -> jax.Array:
-    (T, d), centred = coef.shape, coef - jnp.mean(coef, axis=0)
+def _task_kernel(coef: jax.Array, kernel: FeatureKernel, mean: jax.Array) -> jax.Array:
+    T, within, centred = len(coef), kernel.floor, coef - jnp.mean(coef, axis=0)
     inverse = linalg.pinv(centred, rtol=jnp.finfo(coef.dtype).eps ** 0.5)
-    excess = centred @ (feature_kernel - within * jnp.eye(d, dtype=coef.dtype)) @ inverse
+    excess = centred @ kernel.axes.T @ kernel.excess @ (kernel.axes @ inverse)
     return (excess + excess.T) / 2 + within * jnp.eye(T, dtype=coef.dtype) + (mean - within) / T

@@ -20,11 +20,12 @@ from ltk_jax._duality.result import blank_if_refused, deliver
 from ltk_jax._duality.units import Units
 from ltk_jax._multitask import results
 from ltk_jax._multitask.arguments import TaskArguments, refusal_of
-from ltk_jax._multitask.derivatives import differentiable, eigenpairs
+from ltk_jax._multitask.derivatives import differentiable
 from ltk_jax._multitask.descent import descend
+from ltk_jax._multitask.feature_kernel import DiagonalKernel
 from ltk_jax._multitask.mixture import PairPenalty, StackPenalty
 from ltk_jax._multitask.multipliers import refine
-from ltk_jax._multitask.penalty import ClusterPenalty, ColumnPenalty, Eigenbasis
+from ltk_jax._multitask.penalty import ClusterPenalty, ColumnPenalty
 from ltk_jax._multitask.problem import TaskCandidate, TaskProblem
 from ltk_jax._multitask.typical import typical_task
 from ltk_jax._numerics import linalg
@@ -66,9 +67,9 @@ def solve(given: TaskArguments, tol: Any, max_iter: Any, warm: Any, plain: bool 
     """The result that suits the relatedness, or if `plain` one without it."""
     tol, max_iter = stopping_rule(tol, max_iter, given.X.dtype)
     posed, start, faults = _pose(given, tol, max_iter, warm)
-    raise_first(faults)
     problem, start, goal = constant((posed.narrow or posed.problem, start, tol))
     best, n_iter = descend(problem, start, goal, posed.max_iter)
+    raise_first(faults)  # Only now, so that the descent is dispatched while the problem is posed.
     if is_traced(best.gap) or not np.asarray(best.gap) <= np.asarray(goal):
         best, n_iter = refine(problem, best, goal, n_iter, posed.max_iter)
     return deliver(_conclude(posed, best, tol, n_iter, shape=given.shape, plain=plain), Faults())
@@ -119,7 +120,7 @@ def _conclude(
         basis = None if best.eigen.basis is None else span @ best.eigen.basis
         eigen = dataclasses.replace(best.eigen, basis=basis)
         best = dataclasses.replace(best, V=best.V @ span.T, U=best.U @ span.T, eigen=eigen)
-    (solution, eigen), penalty = differentiable(problem, best), problem.penalty
+    solution, penalty = differentiable(problem, best), problem.penalty
     coef, intercept, typical = solution.coef * units.norm, solution.intercept * units.y, None
     if problem.risk.fit_intercept:
         typical, has_rows = (
@@ -147,24 +148,11 @@ def _conclude(
         scale = getattr(penalty, "scale", None)
         result = results.TaskMixtureResult(**fields, weights=solution.kernel, _scale=scale)
     elif isinstance(penalty, ClusterPenalty):
-        fields |= {"_within": penalty.spectrum.lower, "_mean": penalty.mean}
-        result = results.TaskClustersResult(
-            **fields, feature_kernel=solution.kernel, n_clusters=penalty.n_clusters
-        )
+        fields |= {"_kernel": solution.kernel, "_mean": penalty.mean}
+        result = results.TaskClustersResult(**fields, n_clusters=penalty.n_clusters)
     else:
-        result = results.TaskFeaturesResult(
-            **fields, **_ranked(solution.kernel, eigen, coef.shape[1])
-        )
+        kernel, d = solution.kernel, coef.shape[1]
+        if penalty.diagonal:
+            kernel = DiagonalKernel(*(jnp.broadcast_to(x, d) for x in (kernel, best.eigen.scores)))
+        result = results.TaskFeaturesResult(**fields, _kernel=kernel, importances=kernel.values())
     return blank_if_refused(result, problem)
-
-
-def _ranked(kernel: jax.Array, eigen: Eigenbasis, d: int) -> dict[str, Any]:
-    """D and its eigenpairs by importance. Ties go by how hard the data pull on each."""
-    order = jnp.lexsort([jnp.broadcast_to(-x, d) for x in (eigen.scores, eigen.values)])
-    if eigen.basis is None:
-        kernel, axes = jnp.broadcast_to(kernel, d), jax.nn.one_hot(order, d, dtype=kernel.dtype)
-        return {"feature_kernel": jnp.diag(kernel), "importances": kernel[order], "features": axes}
-    vectors = eigen.basis[:, order]
-    peaks = jnp.take_along_axis(vectors, jnp.argmax(jnp.abs(vectors), axis=0)[None], axis=0)
-    values, vectors = eigenpairs(kernel, eigen.values[order], vectors * jnp.sign(peaks))
-    return {"feature_kernel": kernel, "importances": values, "features": vectors.T}

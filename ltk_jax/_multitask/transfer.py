@@ -8,14 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ltk_jax._base.arrays import constant, divide, root
+from ltk_jax._base.arrays import divide, root
 from ltk_jax._base.compiling import compiled
 from ltk_jax._base.inputs import Faults, as_shifted, cast, cast_leaves, cast_scalar, not_finite
 from ltk_jax._duality.bound import Status
 from ltk_jax._duality.risk import Risk, make_risk
 from ltk_jax._duality.units import without_fill
 from ltk_jax._multitask.arguments import BAD_X, TaskArguments, as_table
-from ltk_jax._multitask.derivatives import eigenpairs
 from ltk_jax._multitask.layout import task_sums
 from ltk_jax._multitask.mixture import common_part
 from ltk_jax._multitask.results import TaskResult, require_single
@@ -27,7 +26,7 @@ from ltk_jax.tasks._indices import count_tasks
 from ltk_jax.tasks._sets import Schatten, as_task_kernels, stack_faults
 
 # What a new task needs of a result, so that one program serves fits on any number of rows.
-_LEARNED = "weights", "_scale", "features", "importances", "feature_kernel", "_typical"
+_LEARNED = "weights", "_scale", "features", "importances", "_kernel", "_typical"
 
 
 def fit_new_tasks(
@@ -89,7 +88,7 @@ def fit_new_tasks(
     (m, d), dtype = (table := fitted._rows(as_table(X))).shape, table.dtype
     if m == 0 and np.size(y) == 0:
         X, y, task, sample_weight = np.zeros((1, d)), [1], [0], [0]
-    learned = {name: getattr(fitted, name) for name in _LEARNED if hasattr(fitted, name)}
+    learned = {name: value for name, value in vars(fitted).items() if name in _LEARNED}
     factors = np.ones(d) if fitted._column_factors is None else fitted._column_factors
     learned |= {"coef": fitted._scaled_coef, "factors": factors}
     learned, stack = cast_leaves(learned, "fitted", dtype), _grown(fitted, task_kernels, dtype)
@@ -155,9 +154,7 @@ def _prior(learned: dict[str, Any], stack: Any) -> tuple[jax.Array, jax.Array, A
     if "features" in learned:
         values, vectors = learned["importances"], learned["features"].T
     else:
-        values, vectors = linalg.eigh(constant(learned["feature_kernel"]))
-        used = values > 4 * d * jnp.finfo(values.dtype).eps * values[-1]
-        values, vectors = eigenpairs(learned["feature_kernel"], values * used, vectors)
+        values, vectors = learned["_kernel"].values(), learned["_kernel"].vectors().T
     return jnp.mean(coef, axis=0), vectors * root(values), None, jnp.sum(values)
 
 

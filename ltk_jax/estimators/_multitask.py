@@ -82,6 +82,11 @@ class _MultiTask(Estimator):
     coef_: np.ndarray = dataclasses.field(init=False)
     _default_max_iter: ClassVar[int] = MAX_ITER
 
+    @property
+    def feature_kernel_(self) -> np.ndarray:
+        """D, (d, d), where the structure has one. It is built when it is read."""
+        return self.result_.feature_kernel
+
     def adapt(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit new tasks to their rows, with all that was learned held fixed, by `fit_new_tasks`.
 
@@ -189,7 +194,7 @@ class _MultiTask(Estimator):
             self.tasks_ = np.arange(k if is_shared else 1)
         T, fits = len(self.tasks_), 1 if is_shared else k
         copies = T if is_shared and not self._has_square_loss() else 1
-        entries = 10 * m * d * copies + 30 * (m * k + T * d) + (4 + 4 * fits) * d**2
+        entries = 10 * m * d * copies + 30 * (m * k + T * d) + (4 + 4 * fits) * min(m, d) * d
         if np.ndim(self.structure) == 3:
             entries += 4 * min(m * (T if is_shared else 1), T * d) ** 2
         self._require(8 * entries, f"{m:,} rows of {d:,} columns in {T:,} tasks")
@@ -308,9 +313,9 @@ class _MultiTask(Estimator):
                 for x in fits
             ]
         )
-        if hasattr(result, "feature_kernel"):
-            found["feature_kernel_"], positions = result.feature_kernel, self._feature_positions()
-            diagonal = np.diagonal(result.feature_kernel, 0, -2, -1).reshape(-1, d).mean(axis=0)
+        if hasattr(result, "_kernel"):
+            positions = self._feature_positions()
+            diagonal = result._kernel.diagonal().reshape(-1, d).mean(axis=0)
             weights = np.bincount(source, diagonal, self.n_features_in_)[positions]
             names = distinct(np.array(self._column_names())[positions].tolist())
         else:

@@ -46,15 +46,13 @@ def as_names(names: Iterable[Any] | None, count: int) -> list[str]:
 
 def named_weights(model: Any, names: Iterable[Any] | None) -> tuple[np.ndarray, list[str]]:
     """A model's lambda, its mean over any targets, or the diagonal of its D."""
-    field = "feature_kernel" if hasattr(model, "feature_kernel") else "weights"
     if hasattr(model, "weights_"):
         values = np.atleast_2d(model.weights_).mean(axis=0)
         names = model.weight_names_ if names is None else names
     else:
-        values = np.asarray(getattr(result_of(model, field, "a fit that learns weights"), field))
-        values = (
-            np.diag(values) if field == "feature_kernel" else np.atleast_2d(values).mean(axis=0)
-        )
+        field = "_kernel" if hasattr(model, "_kernel") else "weights"
+        found = getattr(result_of(model, field, "a fit that learns weights"), field)
+        values = np.atleast_2d(found.diagonal() if field == "_kernel" else found).mean(axis=0)
     return values, as_names(names, len(values))
 
 

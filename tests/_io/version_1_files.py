@@ -49,12 +49,14 @@ def estimator_outputs(model, rows):
     methods.append("learned_kernel")
     found = {name: getattr(model, name)(rows) for name in methods if hasattr(model, name)}
     fitted = [name for name in vars(model) if name.endswith("_") and not name.startswith("_")]
+    fitted += ["feature_kernel_"] * hasattr(model, "feature_kernel_")
     data = {name: getattr(model, name) for name in fitted if name not in ("result_", "family_")}
     return found | data | {"named_weights_": model.named_weights_}
 
 
 def result_outputs(result, *rows):
     names = [field.name for field in dataclasses.fields(result)]
+    names += [name for name in ("feature_kernel", "features") if hasattr(result, name)]
     found = {name: getattr(result, name) for name in names if name[0] != "_" and name != "family"}
     found |= {"predict": result.predict(*rows)} if rows else {}
     methods = [name for name in ("task_kernel", "clusters") if hasattr(result, name)]

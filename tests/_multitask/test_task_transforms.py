@@ -181,3 +181,24 @@ def test_float32_is_kept_and_its_gap_covers_its_error(name, loss):
         assert result.gap <= 1e-3
     with pytest.warns(ltk.ConvergenceWarning, match="STALLED.*float64"):
         model.fit(X, y, task, 1.0, **options, tol=1e-9)
+
+
+@pytest.mark.slow
+def test_many_columns_keep_d_in_factors_whose_derivatives_are_right():
+    X, y, task = reference.problem(sizes=(4, 4, 4), d=40)
+    other = np.random.default_rng(1).normal(size=X.shape)
+
+    def read(t):
+        fit = ltk.fit_task_features(X + t * other, y, task, 0.5, tol=1e-14)
+        return fit.feature_kernel, fit.features[:2], fit.importances
+
+    fit = ltk.fit_task_features(X, y, task, 0.5, tol=1e-14)
+    assert max(np.size(leaf) for leaf in jax.tree.leaves(fit)) <= fit.coef.size
+    _, lengths, right = np.linalg.svd(fit.coef, full_matrices=False)
+    for each in (fit, jax.tree.map(np.asarray, fit)):
+        assert_close(each.feature_kernel, right.T * lengths @ right / lengths.sum(), 1e-8)
+        assert_close(each.features.T * each.importances @ each.features, each.feature_kernel, 1e-8)
+        assert_close(each.features @ each.features.T, np.eye(40), 1e-10)
+    slopes = jax.jvp(read, (0.0,), (1.0,))[1]
+    for slope, above, below in zip(slopes, read(1e-4), read(-1e-4), strict=True):
+        assert_close(slope, (above - below) / 2e-4, 1e-3)
