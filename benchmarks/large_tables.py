@@ -4,8 +4,9 @@
 
 A table's column `target` holds numbers, or text for classes. A shuffled fifth of the rows, and at
 most 8,000, is held out. The error is the share that is misclassified, or the mean squared error
-over the variance. Times are CPU seconds to fit and predict. `ltk` runs twice, and the second time
-compiles nothing. `--growth ROWS` gives the time and the peak memory on made-up rows instead.
+over the variance. Times are CPU seconds to fit and predict, or with an accelerator those that pass.
+`ltk` runs twice: with `LTK_JAX_CACHE=off`, it compiles the first time only. `--growth ROWS` gives
+the time and the peak memory on made-up rows instead.
 """
 
 import argparse
@@ -14,6 +15,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 import pandas as pd
 from sklearn.metrics import log_loss
@@ -22,6 +24,7 @@ from ltk_jax import datasets
 from ltk_jax.estimators import MKLClassifier, MKLRegressor
 
 Fitted = tuple[Any, Any]  # a model, and the new rows as it takes them
+CLOCK = time.process_time if jax.default_backend() == "cpu" else time.perf_counter
 
 
 def ltk(X: Any, y: np.ndarray, new: Any, n_classes: int) -> Fitted:
@@ -66,9 +69,9 @@ def measure(name: str, file: Path) -> str:
     if y.dtype.kind not in "iuf":
         classes, y = np.unique(y, return_inverse=True)
         n_classes = len(classes)
-    truth, start = y[:n], time.process_time()
+    truth, start = y[:n], CLOCK()
     model, new = MODELS[name](X[n:], y[n:], X[:n], n_classes)
-    found, seconds = model.predict(new).ravel(), time.process_time() - start
+    found, seconds = model.predict(new).ravel(), CLOCK() - start
     if n_classes:
         loss = log_loss(truth, model.predict_proba(new), labels=range(n_classes))
         return f"{np.mean(found != truth):.5f} {seconds:6.1f} s, log loss {loss:.4f}"
@@ -83,19 +86,19 @@ def growth(m: int) -> str:
     rng = np.random.default_rng(0)
     X = rng.uniform(size=(m + 8000, 10))
     f = np.sin(3 * X[:, 0] * X[:, 1]) + np.abs(X[:, 2] - X[:, 3])
-    y, start = f[:m] + 0.1 * rng.normal(size=m), time.process_time()
+    y, start = f[:m] + 0.1 * rng.normal(size=m), CLOCK()
     model = MKLRegressor(progress=False).fit(X[:m], y)
     error = np.mean((model.predict(X[m:]) - f[m:]) ** 2)
-    seconds, peak = time.process_time() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    seconds, peak = CLOCK() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     used = f"{seconds:.0f} s, {peak / 977:.0f} MB"
     return f"{m} rows, {X.nbytes / 1e6:.0f} MB: error {error:.2g}, gap {model.gap_:.1e}, {used}"
 
 
 def mnist() -> str:
     train, test = datasets.load_mnist(), datasets.load_mnist("test")
-    start = time.process_time()
+    start = CLOCK()
     accuracy = MKLClassifier(progress=False).fit(*train).score(*test)
-    return f"MNIST: {accuracy:.2%}, {time.process_time() - start:.0f} s"
+    return f"MNIST: {accuracy:.2%}, {CLOCK() - start:.0f} s"
 
 
 if __name__ == "__main__":

@@ -10,11 +10,15 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 import jax
+import jaxlib
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+# An empty array that leaves `shard_map` crashes this compiler, so derivatives save no arrays there.
+_EMPTY_RESIDUALS_CRASH = jaxlib.__version__.startswith("0.11.")
 
 
 def _varying(array: Any) -> frozenset[str]:
@@ -57,6 +61,7 @@ def shard_by_shard(function: Callable[P, T]) -> Callable[P, T]:
             return _toggle.bind(leaf, axes=axes - _varying(leaf))
 
         positional, named = jax.tree.map(hide, (args, kwargs))
-        return jax.tree.map(show, function(*positional, **named))
+        call = functools.partial(function, *positional, **named)
+        return jax.tree.map(show, jax.checkpoint(call)() if _EMPTY_RESIDUALS_CRASH else call())
 
     return wrapped

@@ -35,8 +35,14 @@ class LeafSolution(NamedTuple):
     squares: jax.Array
 
 
-_shifted = compiled()(lambda block, scale: shifted(block, scale[:, 0], 0))
-_whitened = compiled()(lambda half, scale, *columns: half @ (scale * jnp.hstack(columns)))
+@compiled()
+def _shifted(block: jax.Array, scale: jax.Array) -> jax.Array:
+    return shifted(block, scale[:, 0], 0)
+
+
+@compiled()
+def _whitened(half: jax.Array, scale: jax.Array, *columns: jax.Array) -> jax.Array:
+    return half @ (scale * jnp.hstack(columns))
 
 
 def factored(split: Split, rows: Any, scale: Any, basis: Any) -> Leaf:

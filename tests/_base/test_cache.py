@@ -17,6 +17,7 @@ from ltk_jax._base import cache, programs, stored_programs
 from ltk_jax._base.compiling import compiled
 
 posix = pytest.mark.skipif(not hasattr(os, "getuid"), reason="Only POSIX has these permissions.")
+PACKAGE = Path(ltk.__file__).parent
 POINTS = np.random.default_rng(0).normal(size=(7, 2))
 GRAM = np.exp(-((POINTS[:, None] - POINTS) ** 2).sum(axis=2))
 
@@ -45,11 +46,15 @@ result = model.predict_interval(X)
 """
 
 
+def search_path(first):
+    return os.pathsep.join([str(first), *sys.path])
+
+
 def start(job, folder, seed=0, name="secret_column", rows=40, **settings):
     """As a user would, with none of the tests' flags."""
     hidden = ("XLA_FLAGS", "JAX_COMPILATION_CACHE_DIR")
     environment = {key: value for key, value in os.environ.items() if key not in hidden}
-    environment |= {"LTK_JAX_CACHE": str(folder), "PYTHONPATH": str(Path(ltk.__file__).parents[1])}
+    environment |= {"LTK_JAX_CACHE": str(folder), "PYTHONPATH": search_path(PACKAGE.parent)}
     command = [sys.executable, "-P", "-c", SCRIPT.format(job=job), str(seed), name, str(rows)]
     return subprocess.Popen(command, stdout=subprocess.PIPE, env=environment | settings)
 
@@ -68,10 +73,10 @@ def test_processes_share_programs_until_the_code_changes(tmp_path):
     together = [start(RIDGE, tmp_path, seed) for seed in range(2)]
     assert max(report(process)[0] for process in together) == len(files(tmp_path)) == 1
     assert report(start(RIDGE, tmp_path, seed=2))[0] == 0
-    copy = shutil.copytree(Path(ltk.__file__).parent, tmp_path / "newer" / "ltk_jax")
+    copy = shutil.copytree(PACKAGE, tmp_path / "newer" / "ltk_jax")
     with open(copy / "losses.py", "a") as file:
         file.write("# Another release.\n")
-    assert report(start(RIDGE, tmp_path, PYTHONPATH=str(copy.parent)))[0] == 1
+    assert report(start(RIDGE, tmp_path, PYTHONPATH=search_path(copy.parent)))[0] == 1
 
 
 @pytest.mark.slow

@@ -97,7 +97,8 @@ def test_a_fit_that_cannot_fit_is_refused_before_it_allocates(model, message):
 @pytest.mark.skipif(sys.platform != "linux", reason="the cap on the address space is Linux's")
 def test_the_default_budget_follows_the_cap_on_the_process():
     script = """
-import resource, numpy as np
+import resource, jax, numpy as np
+jax.config.update("jax_platforms", "cpu")
 from ltk_jax.estimators import MKLRegressor, _memory
 cap = int(_memory._host_limit()) - 10**8
 resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
