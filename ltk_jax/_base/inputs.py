@@ -7,6 +7,7 @@ one gets a status or NaN.
 
 import functools
 import inspect
+import math
 import operator
 import os
 import warnings
@@ -25,6 +26,8 @@ T = TypeVar("T")
 
 # An integer less its remainder by this is exact in the float of its own width.
 _LOW_DIGITS = 2**11
+
+_ALIGNMENT, _LARGE_BYTES = 64, 2**22
 
 # Each message with a flag that is true where it applies. A plain dict would lose its order,
 # and so its priorities, on leaving `jit`.
@@ -92,9 +95,28 @@ def as_float(value: Any, name: str) -> jax.Array:
     It may share the caller's memory, so keep only a `private_copy` of it.
     """
     array = _as_real(value, name)
-    array = cast(array, name, _float_dtype(array))
+    dtype = _float_dtype(array)
+    if isinstance(array, jax.Array):
+        return cast(array, name, dtype)
     # Unlike `jnp.asarray`, this shares the memory of a suitably aligned NumPy array.
-    return array if isinstance(array, jax.Array) else jax.device_put(array)
+    return jax.device_put(_aligned(array, dtype))
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """An array whose memory a CPU device can share."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    room = np.empty(size + _ALIGNMENT, np.uint8)
+    return room[-room.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)
+
+
+def _aligned(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """NumPy asks for large pages, so its copy of a large array is five times as quick as JAX's."""
+    if array.nbytes < _LARGE_BYTES or jax.default_backend() != "cpu":
+        return array.astype(dtype, copy=False)
+    if array.dtype == dtype and array.flags.c_contiguous and not array.ctypes.data % _ALIGNMENT:
+        return array
+    np.copyto(copy := aligned_empty(array.shape, dtype), array, casting="unsafe")
+    return copy
 
 
 def private_copy(tree: T) -> T:

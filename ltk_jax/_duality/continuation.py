@@ -53,7 +53,7 @@ def reach(earlier: Sequence[float] | np.ndarray, gamma: float) -> float:
     """How far past the last point to go, as a multiple of the step that led to it."""
     if len(earlier) < 2 or earlier[-1] == earlier[-2]:
         return 0.0
-    return float(np.clip((gamma - earlier[-1]) / (earlier[-1] - earlier[-2]), -1, _FURTHEST))
+    return float(min(max((gamma - earlier[-1]) / (earlier[-1] - earlier[-2]), -1), _FURTHEST))
 
 
 @dataclasses.dataclass(frozen=True)

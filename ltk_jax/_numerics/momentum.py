@@ -5,13 +5,15 @@ uphill. The caller supplies the prox, the metric and the rule for stopping.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 
 from ltk_jax._base.arrays import divide
 from ltk_jax._base.pytrees import select
+
+T = TypeVar("T")
 
 _GROWTH = 1.05  # of the step length, after a step is taken
 # Its least and greatest fall after one is refused. Far ahead, an exponential's curvature misleads.
@@ -49,6 +51,11 @@ class Trial(NamedTuple):
     settled: jax.Array
 
 
+def ahead(old: T, new: T, reach: Any) -> T:
+    """On the line through two points, past the newer by `reach` times their difference."""
+    return jax.tree.map(lambda old, new: new + reach * (new - old), old, new)
+
+
 def accelerate(
     motion: Motion,
     slope_at: Callable[[jax.Array], jax.Array],
@@ -61,10 +68,10 @@ def accelerate(
     `slope_at(z)` is the loss's slope in `variable`, which like z is linear in the coefficients.
     """
     point, previous, age, length = motion
-    ahead = jax.tree.map(lambda new, old: new + age / (age + 3) * (new - old), point, previous)
-    slope = slope_at(ahead.z)
-    new, by_product = step(ahead, slope, length)
-    move, progress = (jax.tree.map(jnp.subtract, new, origin) for origin in (ahead, point))
+    start = ahead(previous, point, age / (age + 3))
+    slope = slope_at(start.z)
+    new, by_product = step(start, slope, length)
+    move, progress = (jax.tree.map(jnp.subtract, new, origin) for origin in (start, point))
     distance = inner(move, move)
     curvature = divide(jnp.vdot(slope_at(new.z) - slope, variable(move)), distance)
     curvature = jnp.where(jnp.isnan(curvature), jnp.inf, curvature)  # The loss overflowed.

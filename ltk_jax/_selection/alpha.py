@@ -1,5 +1,6 @@
 """Choosing alpha: a walk along a path of fits, for as long as the held-out error falls."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,8 @@ from ltk_jax.losses import Cox, Loss, Square
 
 # A smaller alpha must lower the error by this share to be preferred.
 _GAIN = 1e-3
+# Two steps in a row that each raise the error by this share end the walk.
+_LOSS = 5e-3
 # Folds beyond those that hold out this many values would add little.
 _ENOUGH_VALUES = 4000
 
@@ -33,12 +36,13 @@ def walk(trial: Callable[[float, Any], tuple[float, Any]], alphas: AlphaRange) -
     least, first = trial(alphas.start, None)
     best, kept = 0, first
     for direction in (-1, 1):
-        place, outcome, error, last_gain = 0, first, least, best
-        while (place - last_gain) * direction < alphas.patience:
+        place, outcome, error, last_gain, rises = 0, first, least, best, 0
+        while (place - last_gain) * direction < alphas.patience and rises < 2:
             place, earlier = place + direction, error
             if not alphas.lowest <= (alpha := alphas.start * alphas.step**place) <= alphas.highest:
                 break
             error, outcome = trial(alpha, outcome)
+            rises = rises + 1 if error > earlier * (1 + _LOSS) else 0
             if error < least * (1 - _GAIN if direction < 0 else 1):
                 best, last_gain, kept, least = place, place, outcome, error
             elif direction < 0 and np.isclose(error, earlier, rtol=1e-5, atol=0) and not best:
@@ -53,10 +57,20 @@ def choose_alpha(
     alphas = posed.alphas()
     if not (folds := holdout.folds(held_out.enough_rows(_ENOUGH_VALUES, posed, y))):
         return alphas.start, None
+    # A path goes down through every alpha that the walk can reach, from just above its start.
+    below = np.arange(
+        -alphas.patience, np.log(alphas.start / alphas.lowest) / np.log(alphas.step) + 1
+    )
+    ladder, known = alphas.start * alphas.step**-below, list[HeldOut]()
+    along = held_out.along_folds(posed, holdout, folds, ladder, alphas.growth, alphas.patience + 3)
 
     def trial(alpha: float, neighbour: Any) -> tuple[float, Any]:
         paths = neighbour and neighbour[1]
-        if posed.is_smooth and held_out.has_closed_form(posed, holdout):
+        if along and alpha < ladder[0] * alphas.step**0.5:
+            place = int(np.argmin(np.abs(np.log(ladder / alpha))))
+            known.extend(itertools.islice(along, max(place + 1 - len(known), 0)))
+            found = known[place]
+        elif posed.is_smooth and held_out.has_closed_form(posed, holdout):
             paths = held_out.extended(paths or Continuation(), posed, alpha, holdout.weight)
             found = held_out.in_closed_form(posed, holdout, y, paths.result, alpha)
         else:

@@ -20,9 +20,14 @@ _MOST_ROWS, MOST_ENTRIES = 2**17, 2**23
 _GAPS = {7.0: 0.25, 20.0: 0.04}
 
 
+def _n_values(table: np.ndarray) -> np.ndarray:
+    """How many each column has in the first rows."""
+    columns = np.sort(np.ascontiguousarray(table[:_TIED_ROWS].T))
+    return 1 + np.count_nonzero(columns[:, 1:] != columns[:, :-1], axis=1)
+
+
 def is_continuous(table: np.ndarray) -> np.ndarray:
-    changes = np.diff(np.sort(table[:_TIED_ROWS], axis=0), axis=0)
-    return np.count_nonzero(changes, axis=0) >= _FEW_VALUES
+    return _n_values(table) > _FEW_VALUES
 
 
 def _agreement(y: np.ndarray, rows: np.ndarray, twins: np.ndarray, others: np.ndarray) -> float:
@@ -81,7 +86,10 @@ def by_gaps(points: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, float] | Non
 def by_ties(table: np.ndarray, y: np.ndarray) -> tuple[int, np.ndarray] | None:
     """A continuous column whose ties have a like y, as a patient's age at entry has; and labels."""
     best, key = 4.0, None
-    for j in np.flatnonzero(is_continuous(table)).tolist():
+    # A column with ties enough would show some among this many rows, which come in a random order.
+    values = _n_values(table)
+    may_be_tied = (values < min(len(table), _TIED_ROWS)) | (len(table) > 64 * _TIED_ROWS)
+    for j in np.flatnonzero((values > _FEW_VALUES) & may_be_tied).tolist():
         column, rows = table[:, j], np.arange(len(table))
         if len(table) > _TIED_ROWS:  # Those of a band of values, which keeps their ties whole.
             rows = np.argpartition(np.abs(column - column[0]), _TIED_ROWS)[:_TIED_ROWS]

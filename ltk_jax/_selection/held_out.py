@@ -1,7 +1,7 @@
 """A fit's values on rows that it did not see: in closed form, or from a fit for each fold."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -77,10 +77,14 @@ def in_closed_form(
     return HeldOut(rows, (y - found)[rows], variance)
 
 
+def _rough_tol() -> float:
+    """For fits that are only scored on held-out rows."""
+    return 1e-4 if jax.dtypes.canonicalize_dtype(np.float64) == np.float64 else 1e-3
+
+
 def extended(path: Continuation, posed: Posed, alpha: float, weight: np.ndarray) -> Continuation:
-    """With one more fit, which is rough, since it is only scored on held-out rows."""
-    tol = 1e-4 if jax.dtypes.canonicalize_dtype(np.float64) == np.float64 else 1e-3
-    fit = functools.partial(posed.fit, alpha, weight, tol=tol)
+    """With one more fit, which is rough."""
+    fit = functools.partial(posed.fit, alpha, weight, tol=_rough_tol())
     return path.to(alpha, lambda init: fit(init=init))
 
 
@@ -93,13 +97,34 @@ def by_folds(
     paths: list[Continuation] | None = None,
 ) -> tuple[HeldOut, list[Continuation]]:
     """The values of fits that lack each fold, and each fold's path with that fit added."""
-    longer, scores = [], []
-    for fold, path in zip(folds, paths or [Continuation()] * len(folds), strict=True):
-        weight = holdout.weight * fold.fitted
-        share = weight.sum() / holdout.weight.sum()
-        longer.append(extended(path, posed, alpha * share**growth, weight))
-        scores.append(np.asarray(posed.scores(longer[-1].result, weight))[fold.rows])
-    return HeldOut(np.concatenate([x.rows for x in folds]), np.concatenate(scores)), longer
+    paths, weights = paths or [Continuation()] * len(folds), _weights(holdout, folds, growth)
+    longer = [extended(x, posed, alpha * a, w) for x, (w, a) in zip(paths, weights, strict=True)]
+    return _scored(posed, folds, weights, [path.result for path in longer]), longer
+
+
+def along_folds(
+    posed: Posed, holdout: Holdout, folds: Sequence[Fold], alphas: Any, growth: float, needed: int
+) -> Iterator[HeldOut] | None:
+    """The same values at each of some falling alphas in turn, if `posed` has a quick path."""
+    if posed.along is None:
+        return None
+    weights = _weights(holdout, folds, growth)
+    paths: Any = [posed.along(alphas * a, w, _rough_tol(), needed) for w, a in weights]
+    if None in paths:
+        return None
+    return (_scored(posed, folds, weights, results) for results in zip(*paths, strict=True))
+
+
+def _weights(holdout: Holdout, folds: Sequence[Fold], growth: float) -> list[tuple[Any, float]]:
+    """Each fold's weights, and its factor on alpha."""
+    weights = (holdout.weight * fold.fitted for fold in folds)
+    return [(weight, (weight.sum() / holdout.weight.sum()) ** growth) for weight in weights]
+
+
+def _scored(posed: Posed, folds: Sequence[Fold], weights: Any, results: Sequence[Any]) -> HeldOut:
+    each = zip(folds, weights, results, strict=True)
+    scores = [np.asarray(posed.scores(result, w))[fold.rows] for fold, (w, _), result in each]
+    return HeldOut(np.concatenate([x.rows for x in folds]), np.concatenate(scores))
 
 
 def enough_rows(values: int, posed: Posed, y: np.ndarray) -> float:

@@ -1,6 +1,6 @@
 """The rows of a fit, and the fit that waits for its alpha."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -94,6 +94,8 @@ class Posed(NamedTuple):
         as_ridge: From a result, its alpha and its weights to an `AsRidge`, which gives held-out
             values in closed form. Without it, rows are held out in folds.
         is_smooth: Whether that closed form is smooth enough in alpha to choose it by.
+        along: From falling alphas, the weights, `tol` and the number of fits that are sure to be
+            read, to those fits; or to None, if one fit at a time is as quick.
     """
 
     fit: Callable[..., Any]
@@ -102,3 +104,4 @@ class Posed(NamedTuple):
     alphas: Callable[[], AlphaRange]
     as_ridge: Callable[[Any, float, np.ndarray], AsRidge] | None = None
     is_smooth: bool = True
+    along: Callable[..., Iterator[Any] | None] | None = None

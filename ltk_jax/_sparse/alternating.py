@@ -92,5 +92,6 @@ def _alternate(
     size = jnp.sum(y**2) / jnp.maximum(jnp.sum(problem.column_squares), 1)
     first = alternate(jnp.full(constraint._n_weights(problem.n_columns), size), jnp.int32(0))
     last = lax.while_loop(lambda attempt: ~attempt.settled, perturbed, first)
-    result, faults = report(given, stated, last, last.solution, (tol, max_iter), faults)
+    answer = last.answer(problem.gap(last.solution))
+    result, faults = report(given, stated, answer, (tol, max_iter), faults)
     return blank_if_refused(result, given), faults

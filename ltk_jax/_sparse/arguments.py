@@ -35,26 +35,22 @@ class Statistics(NamedTuple):
     """What takes a pass over X.
 
     Attributes:
-        centre, centred: What an intercept takes from each column, about its mean; and X less that.
+        centre: What an intercept takes from each column, which is about its mean.
         sizes, squares: Each row's largest entry, and each standard column's squared norm.
     """
 
     centre: jax.Array | None
-    centred: Matrix | None
     sizes: jax.Array
     squares: jax.Array
 
 
 @compiled("centres")
 def _statistics(X: Matrix, weight: jax.Array, parts: Parts | None, centres: bool) -> Statistics:
-    weight = lax.stop_gradient(weight)
-    centre = lax.stop_gradient(X).mean(weight) if centres else None
-    centred = None if centre is None else X.less(centre)
-    X, parts = lax.stop_gradient((centred or X, parts))
+    X, weight, parts = lax.stop_gradient((X, weight, parts))
+    centre = X.mean(weight) if centres else None
+    X = X if centre is None else X.less(centre)
     sizes = X.row_sizes()
-    return Statistics(
-        centre, centred, sizes, Columns.of(X, sizes, weight, parts)[0].squares(weight)
-    )
+    return Statistics(centre, sizes, Columns.of(X, sizes, weight, parts)[0].squares(weight))
 
 
 @pytree
@@ -98,8 +94,9 @@ class SparseArguments:
     def problem(self) -> tuple[SparseProblem, Units, Faults, Faults]:
         """Inside `jit`: the problem in standard units, its bad values, and if its set is empty."""
         risk, constraint, d = self.standard.risk, self.constraint, self.shape[1]
-        _, centred, sizes, squares = self.statistics()
-        columns, unit = Columns.of(centred or self.X, sizes, risk.weight, self.parts)
+        centre, sizes, squares = self.statistics()
+        X = self.X if centre is None else self.X.less(centre)
+        columns, unit = Columns.of(X, sizes, risk.weight, self.parts)
         _, gamma, units, faults = self.standard.with_features(unit)
         ridge = None if self.ridge is None else self.ridge * (units.norm / units.slope) / unit
         flags = not units.priced, self.positive

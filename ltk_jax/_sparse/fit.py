@@ -1,5 +1,6 @@
-"""`fit_sparse`: proximal gradient where it suits, and else or after it an interior point."""
+"""`fit_sparse`: a quick method where one suits, and else or after it an interior point."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from ltk_jax._duality.arguments import stopping_faults, stopping_rule
 from ltk_jax._duality.result import blank_if_refused, deliver
 from ltk_jax._duality.units import EarlierIntercept, Units
 from ltk_jax._mkl.problem import Model
-from ltk_jax._sparse import interior, least_squares, proximal
+from ltk_jax._sparse import interior, least_squares, newton, proximal
 from ltk_jax._sparse.arguments import SparseArguments, sparse_arguments
 from ltk_jax._sparse.derivatives import differentiable
 from ltk_jax._sparse.problem import Attempt, Warm, block_size, can_be_dense, require_dense
@@ -90,14 +91,27 @@ def solve(given: SparseArguments, tol: Any, max_iter: Any, init: Any) -> SparseR
     # With zeros for no start, a cold fit and the warm ones after it share a program.
     warm = _warm_start(init, given) if init is not None or eager else None
     faults = screened(stopping_faults(*stopping))
-    methods = _methods(given)
-    # Each is a program of its own, so a call that the first settles never compiles the second.
+    methods, rough = _methods(given), None
+    # Each is a program of its own, so a call that one settles never compiles the next.
+    for capacity in newton.capacities(given):
+        done = np.int32(0) if rough is None else rough.n_iter
+        rough, bad, state = _by_newton(given, stopping, warm, done, capacity)
+        is_over, is_full = np.asarray(state)
+        if is_over:
+            return deliver(rough, bad)
+        warm = _warm_start(rough, given)
+        if not is_full:  # Where the sweeps fail, proximal gradient would too.
+            methods = methods[-1:] if given.standard.risk.is_square else methods
+            break
+    if rough is not None:
+        stopping = stopping[0], stopping[1] - np.asarray(rough.n_iter)
     best: Any = None
     for method in methods:
         best, outcome = _attempt(given, stopping, faults, warm, best, method=method, eager=eager)
         if not is_traced(best.settled) and np.asarray(best.settled):
             break
-    return deliver(*(outcome or _differentiable_result(given, stopping, faults, best)))
+    result, faults = outcome or _differentiable_result(given, stopping, faults, best)
+    return deliver(result if rough is None else _better(rough, result), faults)
 
 
 def _methods(given: SparseArguments) -> list[Callable[..., Attempt]]:
@@ -108,6 +122,16 @@ def _methods(given: SparseArguments) -> list[Callable[..., Attempt]]:
     if not has_room and block_size(given.X, given.shape, given.constraint) == given.shape[1]:
         require_dense(given.shape, "A fit with a kinked loss, or with no quick prox,")
     return [last]
+
+
+def _better(earlier: SparseResult, later: SparseResult) -> SparseResult:
+    """With the iterations of both."""
+    n_iter = jax.device_put(np.asarray(earlier.n_iter) + np.asarray(later.n_iter))
+    if later.converged or float(later.gap) <= float(earlier.gap):
+        return dataclasses.replace(later, n_iter=n_iter)
+    return dataclasses.replace(
+        earlier, n_iter=n_iter, status=earlier.status if earlier.converged else later.status
+    )
 
 
 class _Earlier(NamedTuple):
@@ -156,6 +180,21 @@ def _earlier(given: SparseArguments, fields: list, intercept: EarlierIntercept) 
     return cast_leaves(_Earlier._make([*fields, intercept]), "init", given.dtype)
 
 
+@compiled("capacity")
+def _by_newton(
+    given: SparseArguments, stopping: Any, init: Any, done: Any, capacity: newton.Capacity
+) -> tuple[SparseResult, Faults, jax.Array]:
+    """After `done` iterations. The flags say if nothing is left to do, and if room ran out."""
+    (problem, units, bad, empty), (tol, max_iter) = (stated := given.problem()), stopping
+    allowed = jnp.where(any_fault(bad | empty), 0, max_iter - done)
+    ends, leg = (problem.start(init.in_units(given, units)),) * 2, jnp.full((1, 2), problem.gamma)
+    found = newton.follow(problem, (tol, allowed), leg, 1, ends, capacity, 1)
+    best = jax.tree.map(lambda x: x[0], found.answers)
+    flags = jnp.stack([(found.done > 0) | (best.n_iter >= allowed), found.is_full])
+    best = best._replace(n_iter=done + best.n_iter)
+    return *report(given, stated, best, stopping, Faults()), flags
+
+
 @compiled("method", "eager")
 def _attempt(
     given: SparseArguments,
@@ -184,7 +223,8 @@ def _attempt(
         best = best._replace(settled=best.settled | (best.n_iter >= allowed))
     else:  # Under vmap a condition runs both branches, but a loop only if some member needs it.
         best = lax.while_loop(lambda state: ~state.settled, improve, earlier)
-    return best, report(given, stated, best, best.solution, stopping, faults) if eager else None
+    answer = best.answer(problem.gap(best.solution))
+    return best, report(given, stated, answer, stopping, faults) if eager else None
 
 
 @compiled()
@@ -192,6 +232,6 @@ def _differentiable_result(
     given: SparseArguments, stopping: tuple[jax.Array, jax.Array], faults: Faults, best: Attempt
 ) -> tuple[SparseResult, Faults]:
     stated = given.problem()
-    moving = differentiable(stated[0], best)
-    result, faults = report(given, stated, moving, best.solution, stopping, faults)
+    moving = differentiable(stated[0], best).answer(stated[0].gap(best.solution))
+    result, faults = report(given, stated, moving, stopping, faults)
     return blank_if_refused(result, given), faults

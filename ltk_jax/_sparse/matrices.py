@@ -1,7 +1,6 @@
 """X as it is held, dense or sparse, behind the few products and sums that a fit needs."""
 
 import dataclasses
-import functools
 from typing import Any
 
 import jax
@@ -14,18 +13,10 @@ from ltk_jax._base.compiling import product
 from ltk_jax._base.inputs import _as_real, _float_dtype, as_shifted
 from ltk_jax._base.pytrees import pytree, static
 
-# XLA stores all the terms of a long reduction, so this many bands of them are first folded in one.
-_BANDS = 8
 
-
-def _bands(X: jax.Array, axis: int) -> list[jax.Array]:
-    padding = [(0, -size % _BANDS * (i == axis)) for i, size in enumerate(X.shape)]
-    return jnp.split(jnp.pad(X, padding), _BANDS, axis)
-
-
-def _larger(a: jax.Array, b: jax.Array) -> jax.Array:
-    """`jnp.maximum` would join the reduction that follows, which copies each of its inputs."""
-    return jnp.where((a > b) | jnp.isnan(a), a, b)
+def _counted(weight: jax.Array) -> jax.Array:
+    """A factor that drops the rows of no weight. XLA would store all the terms of a `where`."""
+    return (weight > 0).astype(weight.dtype)
 
 
 @pytree
@@ -41,7 +32,8 @@ class DenseMatrix:
     def mean(self, weight: jax.Array) -> jax.Array:
         # Measured from one of the rows, the mean of equal entries is exact.
         row = self.values[jnp.argmax(weight[:, 0])]
-        totals = weight[:, 0] @ jnp.where(weight > 0, self.values - row, 0)
+        # Without the zeros XLA sees a product, which in float32 JAX 0.10 may take seconds over.
+        totals = jnp.sum(weight * (self.values - row) - 0 * row, axis=0)
         return row + divide(totals, jnp.sum(weight))
 
     def less(self, row: jax.Array) -> "DenseMatrix":
@@ -49,13 +41,11 @@ class DenseMatrix:
 
     def row_sizes(self) -> jax.Array:
         """Each row's largest entry, (m, 1)."""
-        folded = functools.reduce(_larger, map(jnp.abs, _bands(self.values, 1)))
-        return jnp.max(folded, axis=1, keepdims=True)
+        return jnp.max(jnp.abs(self.values), axis=1, keepdims=True)
 
     def squares(self, weight: jax.Array, scale: jax.Array) -> jax.Array:
         """Each column's squared norm over the rows of some weight, after a factor of `scale`."""
-        parts = zip(_bands(self.values, 0), _bands(weight, 0), strict=True)
-        return jnp.sum(sum(jnp.where(w > 0, X * scale, 0) ** 2 for X, w in parts), axis=0)
+        return jnp.sum(jnp.square(self.values * (_counted(weight) * scale)), axis=0)
 
     def apply(self, coef: jax.Array) -> jax.Array:
         """X beta."""

@@ -8,13 +8,14 @@ import jax.numpy as jnp
 from jax import lax
 
 from ltk_jax._base.arrays import divide, root
-from ltk_jax._base.pytrees import pytree, static
+from ltk_jax._base.pytrees import pytree, select, static
 from ltk_jax._duality.bound import lower_bound, relative_gap
 from ltk_jax._duality.risk import Risk
 from ltk_jax._duality.smooth import SmoothRisk
 from ltk_jax._mkl.constrained import constrained
 from ltk_jax._mkl.problem import ActiveSet, Bound, Model, Solution
 from ltk_jax._mkl.weight_set import Ball, WeightSet
+from ltk_jax._numerics.momentum import Point
 from ltk_jax._sparse.columns import Columns
 from ltk_jax._sparse.kernels import (
     ColumnProblem,
@@ -31,13 +32,60 @@ _MOST_DENSE = 2**25  # entries of a sparse X
 Warm = tuple[jax.Array, Model]  # an earlier beta, and its weights, c and intercept
 
 
+class Answer(NamedTuple):
+    """What a result reports, in standard units."""
+
+    coef: jax.Array
+    intercept: jax.Array
+    weights: jax.Array
+    dual_coef: jax.Array
+    objective: jax.Array
+    lower_bound: jax.Array
+    gap: jax.Array
+    n_iter: jax.Array
+
+    @classmethod
+    def blank(cls, problem: "SparseProblem", count: int) -> "Answer":
+        """Room for so many."""
+        risk, d = problem.risk, problem.n_columns
+        model = (
+            (d, risk.y.shape[1]),
+            risk.zero_intercept().shape,
+            (problem.constraint._n_weights(d),),
+        )
+        floats = (jnp.zeros((count, *x), risk.y.dtype) for x in (*model, risk.y.shape, (), (), ()))
+        return cls._make([*floats, jnp.zeros(count, "int32")])
+
+
+class Stretch(NamedTuple):
+    """Part of a path. After the `answers` that are `done` comes the best for the next gamma.
+
+    It is asked for by legs, each a gamma and the `reach` that predicts its start. One more leg than
+    is wanted gives the next start.
+
+    Attributes:
+        ends: The last point that stands, and the next one's start.
+        is_full: Whether the method stopped for lack of room.
+    """
+
+    answers: Answer
+    done: jax.Array
+    ends: tuple[Point, Point]
+    is_full: jax.Array
+
+
 class Attempt(NamedTuple):
-    """What every method returns: beta, its solution, and whether it needs no further work."""
+    """A method's beta and its solution, and whether it needs no further work."""
 
     coef: jax.Array
     solution: Solution
     n_iter: jax.Array
     settled: jax.Array
+
+    def answer(self, gap: jax.Array) -> Answer:
+        (weights, _, intercept), found = self.solution.model, self.solution
+        values = found.objective, found.lower_bound, lax.stop_gradient(gap)
+        return Answer(self.coef, intercept, weights, found.bound.coef, *values, self.n_iter)
 
 
 class ColumnBound(NamedTuple):
@@ -123,6 +171,25 @@ class SparseProblem:
         """With the coefficients in `free` of either sign, and the others at zero."""
         columns = dataclasses.replace(self.columns, mask=free)
         return dataclasses.replace(self, columns=columns, positive=False)
+
+    def at(self, gamma: jax.Array) -> "SparseProblem":
+        return dataclasses.replace(self, gamma=gamma)
+
+    def start(self, warm: Warm | Point | None) -> Point:
+        """An earlier point; or if that has no coefficient, the best constant."""
+        risk, constant = self.risk, best_constant(self.risk)
+        coef = jnp.zeros((self.n_columns, risk.y.shape[1]), risk.y.dtype)
+        cold = Point(coef, constant, jnp.broadcast_to(risk.unpenalised(constant), risk.y.shape))
+        if warm is None:
+            return cold
+        if isinstance(warm, Point):
+            return select(jnp.any(warm.coef != 0), warm, cold)
+        coef, intercept = self.admissible(warm[0]), warm[1].intercept * risk.has_unpenalised
+        return lax.cond(
+            jnp.any(coef != 0),
+            lambda: Point(coef, intercept, self.columns.apply(coef) + risk.unpenalised(intercept)),
+            lambda: cold,
+        )
 
     def about(self, z: jax.Array) -> "SparseProblem":
         """For a bound from the slope near the predictions z."""

@@ -16,12 +16,12 @@ from ltk_jax._base.arrays import divide, root
 from ltk_jax._base.pytrees import select
 from ltk_jax._duality.bound import relative_gap
 from ltk_jax._mkl.problem import Model
-from ltk_jax._numerics.momentum import Point
+from ltk_jax._numerics.momentum import Point, ahead
 from ltk_jax._sparse.arguments import SparseArguments
 from ltk_jax._sparse.blocks import best_columns
 from ltk_jax._sparse.descent import Descent, descend
 from ltk_jax._sparse.matrices import DenseMatrix
-from ltk_jax._sparse.problem import Attempt, ColumnBound, SparseProblem, Warm, best_constant
+from ltk_jax._sparse.problem import Answer, Attempt, ColumnBound, SparseProblem, Stretch, Warm
 
 _SMALL = 2**16  # Below this many entries, reading all of X is quicker than choosing columns.
 # The first working set has so many columns, or this share of all: a round on it costs one scan.
@@ -35,10 +35,9 @@ _ROUGH, _FINE = 0.03, 1e-4  # a round's reduction while the support is growing, 
 _BLIND_SLACK = 0.4
 
 
-class Handover(NamedTuple):
+class _Handover(NamedTuple):
     """What a fit passes to the next on a path, which then needs no scan to choose its columns."""
 
-    point: Point
     length: jax.Array
     used: jax.Array
     promise: jax.Array  # times gamma^2
@@ -72,8 +71,8 @@ def _capacities(problem: SparseProblem, count: int) -> list[int]:
     return [*(size for size in sizes if 2 * size <= d and m * d > _SMALL), d]
 
 
-def _budget(problem: SparseProblem, z: jax.Array) -> jax.Array:
-    """About the cost of the interior-point method, or nothing if only that can succeed."""
+def budget(problem: SparseProblem, z: jax.Array) -> jax.Array:
+    """About the steps that the interior point costs, or none if only that can succeed."""
     risk, (m, d), column_squares = problem.risk, problem.shape, problem.column_squares
     if not problem.can_be_dense:  # No other method follows.
         return jnp.full_like(problem.gamma, _MOST_STEPS)
@@ -116,23 +115,44 @@ def attempt(
     problem: SparseProblem, tol: jax.Array, max_iter: jax.Array, warm: Warm | None
 ) -> Attempt:
     """Go on until `tol` is met, progress stops, or the other method would have been cheaper."""
-    if warm is None:
-        return from_point(problem, tol, max_iter, None)[0]
-    risk, coef, model = problem.risk, problem.admissible(warm[0]), warm[1]
-    intercept, zero = model.intercept * risk.has_unpenalised, jnp.zeros_like(risk.y)
-    fitted = lax.cond(jnp.any(coef != 0), lambda: problem.columns.apply(coef), lambda: zero)
-    start = Point(coef, intercept, fitted + risk.unpenalised(intercept))
-    return from_point(problem, tol, max_iter, start)[0]
+    return _from_point(problem, tol, max_iter, problem.start(warm))[0]
 
 
-def from_point(
+def follow(
+    problem: SparseProblem,
+    stopping: tuple[jax.Array, jax.Array],
+    legs: jax.Array,
+    wanted: jax.Array,
+    ends: tuple[Point, Point],
+    spare: int,
+) -> Stretch:
+    """Answers for the first `wanted` of `legs`, each (gamma, reach), and `spare` blank ones."""
+    State = tuple[Stretch, _Handover, jax.Array]
+
+    def advance(state: State) -> State:
+        (answers, count, (last, start), is_full), before, _ = state
+        here = problem.at(legs[count, 0])
+        best, point, handed = _from_point(here, *stopping, start, before)
+        answer = best.answer(here.gap(best.solution))
+        answers = jax.tree.map(lambda whole, one: whole.at[count].set(one), answers, answer)
+        ends = point, ahead(last, point, legs[count + 1, 1])
+        return Stretch(answers, count + best.settled, ends, is_full), handed, best.settled
+
+    zero, zeros = jnp.zeros_like(problem.gamma), jnp.zeros_like(problem.column_squares)
+    blank, no = Answer.blank(problem, len(legs) + spare), jnp.asarray(False)
+    found = Stretch(blank, jnp.int32(0), ends, no)
+    first = found, _Handover(zero, zeros > 0, zeros, zero), ~no
+    return lax.while_loop(lambda state: state[2] & (state[0].done < wanted), advance, first)[0]
+
+
+def _from_point(
     problem: SparseProblem,
     tol: jax.Array,
     max_iter: jax.Array,
-    warm: Point | None,
-    before: Handover | None = None,
-) -> tuple[Attempt, Handover]:
-    """A start with no coefficient is a cold one. Along a path, `before` is the last fit's."""
+    start: Point,
+    before: _Handover | None = None,
+) -> tuple[Attempt, Point, _Handover]:
+    """Along a path, `before` is the last fit's."""
     constraint, risk, d = problem.constraint, problem.risk, problem.n_columns
     # A third capacity fits the support more closely, and only a path repays its compiling.
     capacities, null_loss = _capacities(problem, 2 if before is None else 3), risk.null_value()
@@ -152,7 +172,7 @@ def from_point(
         choices: list = [lambda state: (state.descent, state.budget), *branches]
         return assess(state, *lax.switch((state.n_rounds >= 0) * (level + 1), choices, state))
 
-    def assess(state: _Round, descent: Descent, budget: jax.Array) -> _Round:
+    def assess(state: _Round, descent: Descent, left: jax.Array) -> _Round:
         coef, _, z = descent.point
         bound = problem.about(z).bound(-jax.grad(risk.value)(z), coef)
         objective, weights = problem.objective(coef, z)
@@ -168,17 +188,13 @@ def from_point(
         used, promise = constraint._spread(used, d), constraint._spread(promise, d)
         advancing |= state.n_rounds < 0
         found = descent, objective, weights, bound
-        return _Round(*found, used, promise, error, advancing, budget, state.n_rounds + 1)
+        return _Round(*found, used, promise, error, advancing, left, state.n_rounds + 1)
 
     def goes_on(state: _Round) -> jax.Array:
         wanted = ~(state.error <= tol) & state.advancing
         return wanted & (state.budget > 0) & (state.n_rounds < max_iter)
 
-    constant, zero = best_constant(risk), jnp.zeros_like(tol)
-    coef = jnp.zeros((d, risk.y.shape[1]), zero.dtype)
-    start = cold = Point(coef, constant, jnp.broadcast_to(risk.unpenalised(constant), risk.y.shape))
-    if warm is not None:
-        start = select(jnp.any(warm.coef != 0), warm, cold)
+    zero = jnp.zeros_like(tol)
     weights = jnp.zeros(constraint._n_weights(d), zero.dtype)
     first = _Round(
         Descent(start, zero + 0.5, zero, jnp.int32(0)),
@@ -189,7 +205,7 @@ def from_point(
         jnp.zeros(d, zero.dtype),
         zero,
         jnp.asarray(True),
-        _budget(problem, cold.z),
+        budget(problem, problem.start(None).z),
         jnp.int32(-1),  # The first turn only assesses the start.
     )
     if before is not None:
@@ -209,5 +225,5 @@ def from_point(
     # A small gap alone, on running out of steps, would leave the zeros in doubt.
     settled = (last.error <= tol) | ((problem.gap(solution) <= tol) & ~last.advancing)
     penalty = (last.objective - risk.value(z)) / problem.gamma
-    handed = *last.descent[:2], last.used, last.promise * problem.gamma**2, penalty
-    return Attempt(coef, solution, last.n_rounds, settled), Handover(*handed)
+    handed = last.descent.length, last.used, last.promise * problem.gamma**2, penalty
+    return Attempt(coef, solution, last.n_rounds, settled), last.descent.point, _Handover(*handed)

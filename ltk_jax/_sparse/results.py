@@ -12,10 +12,9 @@ from ltk_jax._base.pytrees import pytree
 from ltk_jax._duality.bound import refusal_of, shortfall_of, verdict
 from ltk_jax._duality.result import Result
 from ltk_jax._duality.units import Units
-from ltk_jax._mkl.problem import Solution
 from ltk_jax._sparse.arguments import SparseArguments
 from ltk_jax._sparse.matrices import DenseMatrix, Matrix, SparseMatrix, as_sparse, is_sparse
-from ltk_jax._sparse.problem import Attempt, SparseProblem
+from ltk_jax._sparse.problem import Answer, SparseProblem
 
 
 @pytree
@@ -73,22 +72,15 @@ def _predict(
 def report(
     given: SparseArguments,
     stated: tuple[SparseProblem, Units, Faults, Faults],
-    best: Attempt,
-    found: Solution,
+    best: Answer,
     stopping: tuple[jax.Array, jax.Array],
     faults: Faults,
 ) -> tuple[SparseResult, Faults]:
-    """`best` in the caller's units, with the gap of `found`. `stopping` is (tol, max_iter)."""
-    (problem, units, bad, empty), solution, outputs = stated, best.solution, given.outputs
+    """`best` in the caller's units. `stopping` is (tol, max_iter)."""
+    (problem, units, bad, empty), outputs = stated, given.outputs
     coef, centred = problem.columns.joined(best.coef) * units.norm, None
-    gap, intercept = lax.stop_gradient((problem.gap(found), solution.model.intercept))
-    fields = units.fields(
-        outputs,
-        solution.model.intercept,
-        solution.bound.coef,
-        solution.objective,
-        solution.lower_bound,
-    )
+    separated = problem.risk.is_separated(lax.stop_gradient(best.intercept))
+    fields = units.fields(outputs, best.intercept, best.dual_coef, best.objective, best.lower_bound)
     if problem.risk.fit_intercept and (centre := given.statistics().centre) is not None:
         # The barrier keeps XLA from cancelling the rounding of this sum.
         origin = lax.optimization_barrier(given.origin + centre)
@@ -98,10 +90,10 @@ def report(
     statuses = shortfall_of(best.n_iter, stopping[1]), refusal_of(bad | faults, empty)
     result = SparseResult(
         **fields,
-        **verdict(gap, stopping[0], *statuses, separated=problem.risk.is_separated(intercept)),
+        **verdict(best.gap, stopping[0], *statuses, separated=separated),
         coef=coef.reshape(-1, *outputs),
         n_iter=best.n_iter,
-        weights=solution.model.weights * units.weights,
+        weights=best.weights * units.weights,
         _centred=centred,
     )
     return result, bad | faults | empty

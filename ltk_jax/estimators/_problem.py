@@ -52,7 +52,7 @@ class PendingFit(NamedTuple):
     """A fit on some rows, with all done that does not depend on alpha.
 
     Attributes:
-        fit, scores, alphas, as_ridge, is_smooth: As in `Posed`, but `fit` also takes `max_iter`.
+        fit, scores, alphas, as_ridge, is_smooth, along: As in `Posed`. Fits also take `max_iter`.
         finish: From a result on the host to the fitted model.
         work: The floating-point operations of an iteration. A long fit is run a few at a time.
         starts_warm: Whether a fit along a path should be given its `init`.
@@ -68,6 +68,7 @@ class PendingFit(NamedTuple):
     is_smooth: bool = True
     starts_warm: bool = True
     for_folds: Callable[[], "PendingFit"] | None = None
+    along: Callable[..., Any] | None = None
 
 
 class Prepared(NamedTuple):

@@ -140,4 +140,9 @@ class Solver:
         problem = problem.for_folds() if problem.for_folds else problem
         fit = functools.partial(self._quietly, problem)
         given = problem.alphas, problem.as_ridge, problem.is_smooth
-        return Posed(fit, problem.scores, self.loss, *given)
+        along = problem.along and functools.partial(self._quietly_along, problem.along)
+        return Posed(fit, problem.scores, self.loss, *given, along)
+
+    def _quietly_along(self, along: Callable[..., Any], *arguments: Any) -> Iterator[Any] | None:
+        fits = along(*arguments, max_iter=self.max_iter)
+        return fits and iter(quietly()(functools.partial(next, fits, None)), None)

@@ -4,19 +4,21 @@ import dataclasses
 import functools
 from typing import Any, ClassVar
 
-import jax
 import numpy as np
 from scipy.sparse import diags_array, issparse
 
 from ltk_jax._base import padding
 from ltk_jax._base.columns import dense, moments
-from ltk_jax._base.inputs import is_traced
+from ltk_jax._base.inputs import as_float, is_traced
 from ltk_jax._selection import alpha_range
 from ltk_jax._selection.held_out import tied
 from ltk_jax._selection.holdout import Holdout
 from ltk_jax._selection.training import AlphaRange, AsRidge, Training
+from ltk_jax._sparse import newton
+from ltk_jax._sparse.arguments import sparse_arguments
 from ltk_jax._sparse.fit import fit_sparse
 from ltk_jax._sparse.matrices import as_sparse
+from ltk_jax._sparse.path import fits_along
 from ltk_jax.constraints import Constraint, Groups, Orthant, OverlappingGroups
 from ltk_jax.constraints._base import as_constraint
 from ltk_jax.estimators._base import Estimator, distinct
@@ -99,13 +101,19 @@ class _Sparse(Estimator):
             X = X[:, kept]
             X *= factors
             X = padding.with_zero_columns(X) if isinstance(constraint, Orthant) else X
-        table = as_sparse(X) if is_sparse else jax.device_put(X)
+        table = as_sparse(X) if is_sparse else as_float(X, "X")
 
         def fit(alpha: Any, weight: np.ndarray, **stopping: Any) -> Any:
             weight = padding.with_zero_rows(weight)
             return fit_sparse(
                 table, y, alpha, constraint, sample_weight=weight, **options | stopping
             )
+
+        def along(alphas: Any, weight: Any, tol: float, needed: int, max_iter: Any) -> Any:
+            rest: Any = {"constraint": constraint, "sample_weight": padding.with_zero_rows(weight)}
+            given = sparse_arguments(table, y, 1.0, **options | rest)
+            is_quick = newton.capacities(given, len(alphas))
+            return fits_along(given, alphas, tol, max_iter, needed) if is_quick else None
 
         def scores(result: Any, _: Any) -> Any:
             if is_traced(result):
@@ -139,6 +147,7 @@ class _Sparse(Estimator):
             X.size * y[0].size * steps,
             as_ridge if is_closed else None,
             is_smooth=False,  # It jumps whenever a column enters.
+            along=along,
         )
 
     def _column_variance(self, training: Training) -> float:

@@ -16,6 +16,7 @@ from ltk_jax._base.inputs import as_float, cast
 from ltk_jax._duality.continuation import Continuation
 from ltk_jax._duality.risk import make_risk
 from ltk_jax._selection.holdout import Holdout, read_groups
+from ltk_jax._sparse.arguments import sparse_arguments
 from ltk_jax._sparse.fit import fit_sparse
 from ltk_jax._sparse.matrices import as_sparse, is_sparse
 from ltk_jax._sparse.path import fits_along
@@ -79,13 +80,14 @@ class FunctionJob(Job):
 
     def __init__(self, fit: Any, data: tuple[Any, ...], options: dict[str, Any]) -> None:
         self.groups = options.pop("groups", None)
-        parameters = inspect.signature(fit).parameters if callable(fit) else {}
+        signature = inspect.signature(fit) if callable(fit) else inspect.Signature()
+        parameters = signature.parameters
         if not {"y", "gamma", "sample_weight", "init"} <= set(parameters):
             raise ValueError(
                 "model must be an estimator from ltk_jax.estimators, such as MKLRegressor(), or a "
                 f"fit function, such as ltk_jax.fit_mkl, not {fit!r}."
             )
-        given = inspect.signature(fit).bind_partial(*data, **options).arguments
+        given = signature.bind_partial(*data, **options).arguments
         if "y" not in given or "gamma" in given or "init" in given:
             raise ValueError(
                 "Give the fit's arguments up to gamma, y among them, and the others by keyword. "
@@ -122,7 +124,8 @@ class FunctionJob(Job):
         fit = functools.partial(self.fit, **self.given | changes)
         if fit.func is fit_sparse and not fit.args and is_eager():
             settings = {x: value for x, value in (self.settings | changes).items() if x != "init"}
-            return fits_along(gammas, **settings)
+            stopping = settings.pop("tol"), settings.pop("max_iter")
+            return fits_along(sparse_arguments(gamma=1.0, **settings), gammas, *stopping)
         return Continuation().along(gammas, lambda gamma, init: fit(gamma=gamma, init=init))
 
     def fits(self, gammas: Sequence[float]) -> Iterator[Any]:

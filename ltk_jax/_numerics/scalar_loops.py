@@ -1,0 +1,28 @@
+"""Loops over single numbers, at the speed of C on a CPU.
+
+XLA runs a loop by dispatching each operation of each turn, at some tens of nanoseconds apiece. From
+jaxlib 0.12, a nest of loops that holds only slices and arithmetic becomes one function instead.
+"""
+
+from typing import Any
+
+import jax
+import jaxlib
+from jax import lax
+
+ARE_QUICK = tuple(map(int, jaxlib.__version__.split(".")[:2])) >= (0, 12)
+
+
+def at(array: jax.Array, *index: Any) -> jax.Array:
+    """`array[index]`, for indices that are not negative."""
+    rest = array.shape[len(index) :]
+    start = *index, *(0 * index[0] for _ in rest)
+    sizes = *(1 for _ in index), *rest
+    return lax.dynamic_slice(array, start, sizes, allow_negative_indices=False).reshape(rest)
+
+
+def put(array: jax.Array, value: jax.Array, *index: Any) -> jax.Array:
+    """`array.at[index].set(value)`, likewise."""
+    start = *index, *(0 * index[0] for _ in value.shape)
+    value = value.reshape((1,) * len(index) + value.shape)
+    return lax.dynamic_update_slice(array, value, start, allow_negative_indices=False)
