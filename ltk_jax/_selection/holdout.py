@@ -16,6 +16,9 @@ _SORTED_COLUMNS = 8
 # Stratifying groups takes a step in Python for each.
 _MOST_STRATIFIED_GROUPS = 1000
 
+# A case-control sample has this many rows of the commonest class for each other row.
+_CONTROLS, _FEWEST_KEPT = 9, 256
+
 
 class Fold(NamedTuple):
     """How often each row is in a fit, (m,), and the positions of those that it is judged on."""
@@ -141,6 +144,28 @@ class Holdout:
             draws = np.random.default_rng(0).random(part.max() + 1)
             place = (draws - (np.bincount(part, place < 0) > 0))[part]
         return rows[np.argsort(place, kind="stable")[: int(min(size, len(rows)))]]
+
+    def with_fewer_controls(self) -> tuple[Self, float]:
+        """A case-control sample of classes, and how far a rare class's odds rise in it.
+
+        Among many controls, a normal likelihood takes two cases that lie together by chance for
+        strong evidence. A gamma that suits the sample suits all the rows once it is multiplied by
+        that rise, since the noise goes as the rare class's share and the signal as its square.
+        """
+        counted = self.weight > 0
+        is_control = counted & (self.strata == np.bincount(self.strata[counted]).argmax())
+        controls, cases = np.flatnonzero(is_control), counted & ~is_control
+        n_kept = max(_CONTROLS * cases.sum(), _FEWEST_KEPT - cases.sum())
+        if len(controls) <= n_kept or not cases.any():
+            return self, 1.0
+        kept = controls[np.argsort(self.ranks[controls])[:n_kept]]
+        before, after = self.weight[controls].sum(), self.weight[kept].sum()
+        # Where weights have balanced the classes already, they stay so.
+        total = np.clip(_CONTROLS * self.weight[cases].sum(), after, before)
+        factors = cases.astype(float)
+        factors[kept] = total / after
+        weights = {name: getattr(self, name) * factors for name in ("weight", "importance")}
+        return dataclasses.replace(self, **weights), float(before / total)
 
     def folds(self, enough: float = np.inf) -> list[Fold]:
         """Those of `cv`. By default five, or as few of them as hold out `enough` rows."""

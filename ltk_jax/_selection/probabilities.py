@@ -25,6 +25,20 @@ def _pieces(scores: np.ndarray, knots: np.ndarray) -> np.ndarray:
     return np.clip(_columns(scores)[..., None], low, high) - np.clip(0, low, high)
 
 
+def _knots(quantiles: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """With the scale of the prior on each piece's departure from the common slope.
+
+    A rare class's scores stop short of 0. The pieces then go on for a while, for rows that are
+    riskier than any held out. The one that is left only joins them to 0, so its slope is free.
+    """
+    nearest = quantiles[np.abs(quantiles).argmin()]
+    stops_short = quantiles[0] * quantiles[-1] > 0
+    end = [nearest * max(2 - np.median(quantiles) / nearest, 0.5)] if stops_short else []
+    knots = np.r_[-np.inf, np.sort(np.r_[0, quantiles, end]), np.inf]
+    is_free = stops_short & ((knots[:-1] if nearest > 0 else knots[1:]) == 0)
+    return knots, np.where(is_free, _COMMON_DEVIATION, _PIECE_DEVIATION)
+
+
 @dataclasses.dataclass(frozen=True)
 class Link:
     """An increasing map through 0 from scores to log-odds, so the classes keep their order.
@@ -65,7 +79,7 @@ class Link:
         signs, each = (y > 0).ravel() * 1, np.repeat(weight, y[0].size)
         balanced = each / np.bincount(signs, each)[signs]
         inner = np.quantile(scores.ravel(), _LEVELS, weights=balanced, method="inverted_cdf")
-        knots = np.r_[-np.inf, np.sort(np.r_[0, inner / size]), np.inf]
+        knots, deviations = _knots(inner / size)
         pieces, n = _pieces(scores / size, knots), len(knots) - 1
         # A least-squares score estimates 2 p - 1, so its log-odds steepen towards a rare class's.
         expected, rarest = np.full(n, 2.0), np.min(weight @ truth) / weight.sum()
@@ -84,7 +98,7 @@ class Link:
             errors = weight[:, None] * (np.exp(log_p) - truth)
             pulls = slopes * np.tensordot(errors, pieces, 2)
             # Student's prior lets one piece be far from the rest, as that from a rare class to 0.
-            spread = 3 * _PIECE_DEVIATION**2 + own**2
+            spread = 3 * deviations**2 + own**2
             normal = np.r_[common / _COMMON_DEVIATION, offsets / _OFFSET_DEVIATION]
             value = normal @ normal / 2 + 2 * np.log(spread).sum() - weight @ (truth * log_p).sum(1)
             return value, np.r_[

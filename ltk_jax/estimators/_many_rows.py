@@ -41,7 +41,6 @@ CURE = (
 MOST_EFFECTS = 4  # numbers for each of very many categories
 # The kernel has seen the held-out rows. Their residuals shrink as under this many free parameters.
 _FREEDOM = 200
-_CONTROLS = 9  # rows of the commonest class for each other row, at most, in the search for a kernel
 _TOL = 1e-3
 _FLOAT32_CONDITION = 1e9  # the total weight over alpha, beyond which float32 is not tried
 _ALPHA_ROWS = 16_384  # on which `cv` chooses alpha
@@ -75,24 +74,6 @@ def needed_bytes(training: Training) -> int:
 def _reporting(description: str, progress: bool) -> Iterator[Callable[[float], Any]]:
     with fit_bar(100, description, "%", progress) as bar:
         yield lambda share: bar.update(int(100 * share) - bar.n)
-
-
-def _with_fewer_controls(holdout: Holdout) -> tuple[Holdout, float]:
-    """A case-control sample, so that each block holds a rare class; and how far its odds rise."""
-    counted = holdout.weight > 0
-    is_control = counted & (holdout.strata == np.bincount(holdout.strata[counted]).argmax())
-    controls, cases = np.flatnonzero(is_control), counted & ~is_control
-    n_kept = max(_CONTROLS * cases.sum(), EXACT_ROWS - cases.sum())
-    if len(controls) <= n_kept or not cases.any():
-        return holdout, 1.0
-    kept = controls[np.argsort(holdout.ranks[controls])[:n_kept]]
-    before, after = holdout.weight[controls].sum(), holdout.weight[kept].sum()
-    # Where weights have balanced the classes already, they stay so.
-    total = np.clip(_CONTROLS * holdout.weight[cases].sum(), after, before)
-    factors = cases.astype(float)
-    factors[kept] = total / after
-    weights = {name: getattr(holdout, name) * factors for name in ("weight", "importance")}
-    return dataclasses.replace(holdout, **weights), float(before / total)
 
 
 def _variance(term: Kernel, X: np.ndarray) -> float:
@@ -152,13 +133,13 @@ class BlockedModel:
         self.effects, X = CategoryEffects.learn(X, y, holdout, coding.numbered)
         crossed = training._replace(X=X)
         sample = np.resize(holdout.sample(MOST_SHUFFLED), MOST_SHUFFLED)
-        searched, odds_ratio = _with_fewer_controls(holdout) if self.classifies else (holdout, 1)
+        searched, odds_ratio = holdout.with_fewer_controls() if self.classifies else (holdout, 1)
         if is_learned := bool(coding.numbered) or np.count_nonzero(searched.weight) > EXACT_ROWS:
             (kernels, gamma), self.terms = self._learn(X, y, searched, coding, views), TERMS
         else:
             chosen, _, unit = choose(searched)
             kernels, gamma, self.terms = chosen.kernels, unit * chosen.gamma, default_kernel.TERMS
-        gamma *= odds_ratio  # The noise goes as a rare class's share, and the signal as its square.
+        gamma *= odds_ratio
         variances = np.zeros((len(views), len(self.terms)))
         for own, view in zip(variances, kernels, strict=True):
             own[: len(view._terms())] = [_variance(term, X[sample]) for term in view._terms()]

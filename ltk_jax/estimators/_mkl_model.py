@@ -225,13 +225,16 @@ class MKLModel(KernelEstimator):
         self, training: Training, holdout: Holdout, fitted: Any = 1
     ) -> tuple[Any, float]:
         """A sample for choosing a kernel, less the rows that are not `fitted`."""
+        classifies = isinstance(self, Classifier)
+        holdout, odds_ratio = holdout.with_fewer_controls() if classifies else (holdout, 1)
         sample = training.take(rows := holdout.sample(SAMPLE_ROWS))
         if self._loss().log_link:
             sample = sample._replace(y=np.log1p(2 * alpha_range.relative_to_mean(sample)))
         weights = {x: getattr(holdout, x) * fitted for x in ("weight", "importance")}
         part = dataclasses.replace(holdout, **weights).take(rows)
         given = sample._replace(weight=part.weight), part, self._covariates_
-        return default_kernel.search_rows(*given, isinstance(self, Classifier))
+        data, unit = default_kernel.search_rows(*given, classifies)
+        return data, unit * odds_ratio
 
     def _choose(
         self, training: Training, holdout: Holdout, columns: Views, fitted: Any = 1

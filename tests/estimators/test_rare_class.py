@@ -1,10 +1,11 @@
-"""A rare class in a long table, where a block of random rows would hold hardly any of it."""
+"""A rare class among many other rows, of which a random block would hold hardly any."""
 
 import numpy as np
 import pytest
-from scipy.special import expit
+from scipy.special import expit, logit
 from sklearn.metrics import roc_auc_score
 
+from ltk_jax._selection.probabilities import Link
 from ltk_jax.estimators import MKLClassifier
 
 
@@ -24,3 +25,26 @@ def test_its_rows_are_ranked_and_get_their_risk(m, class_weight):
     if class_weight is None:
         riskiest = np.argsort(-found)[:100]
         assert 0.6 < found[riskiest].mean() / risk[m:][riskiest].mean() < 1.7
+
+
+@pytest.mark.parametrize("m", [1500, pytest.param(3000, marks=pytest.mark.slow)])
+def test_some_twenty_cases_show_an_interaction(m):
+    rng, areas = np.random.default_rng(0), []
+    for _ in range(3):
+        X = rng.normal(size=(m + 4000, 4))
+        risk = expit(1.5 * X[:, 0] * X[:, 1] + np.log(6 / m))
+        y = rng.random(m) < risk[:m]
+        found = MKLClassifier().fit(X[:m], y).decision_function(X[m:])
+        labels, weight = np.repeat([1, 0], 4000), np.r_[risk[m:], 1 - risk[m:]]
+        areas.append(roc_auc_score(labels, np.tile(found, 2), sample_weight=weight))
+    assert np.mean(areas) > 0.8
+
+
+def test_a_row_that_is_riskier_than_any_held_out_gets_higher_odds():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=20_000)
+    y = np.where(rng.random(len(x)) < expit(x - 5.5), 1.0, -1.0)
+    scores = np.polyval(line := np.polyfit(x, y, 1), x)
+    link = Link.fit(scores, y, np.ones(len(y)), np.inf, False, True)
+    far = np.array([2.0, 3, 4])
+    np.testing.assert_allclose(logit(link(np.polyval(line, far))[:, 1]), far - 5.5, atol=0.6)
