@@ -13,11 +13,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from ltk_jax._base.arrays import divide
+from ltk_jax._base.pytrees import select
 from ltk_jax._duality.gram import Gram
 from ltk_jax._mkl.problem import ActiveSet, MKLProblem, Model
 from ltk_jax._mkl.working_set import ENTRY, NEGLIGIBLE, RETREAT, promising
 
 _REGION_BOOST = 10  # A region's rows start further inside, since they may start violated.
+_WARM_GAP = 0.1  # With a kink, a warm start's products sum to this share of its objective.
 
 
 class PrimalDual(NamedTuple):
@@ -144,7 +146,28 @@ class Pairs:
         typical = jnp.where(typical > 0, typical, 1) * retreat
         typical *= jnp.any(t != 0) | (not risk.loss.log_link)  # One bound alone would push t off 0.
         multiplier = jnp.maximum(-self.sides * residual, 0) + typical
+        if warm is not None and risk.has_kinks and upper is not None:
+            near = self._centred(old, gram, intercept)
+            t, slack, multiplier = select(jnp.all(near[2] > 0), near, (t, slack, multiplier))
         return PrimalDual(t, intercept, self.join(slack, x, 1, 1), self.join(multiplier, 1, 1, 1))
+
+    def _centred(self, t: jax.Array, gram: Gram, intercept: jax.Array) -> tuple[jax.Array, ...]:
+        """Near a warm t: t, slacks and multipliers with alike products. A t of zero gives zeros.
+
+        Each row leaves its bound only as far as its distance from the kink requires.
+        """
+        risk, gamma = self.problem.risk, self.problem.gamma
+        sign, gain, lower, upper = risk.pieces
+        coef, total = risk.join(t) / (2 * gamma), jnp.sum(risk.weight) * t[:, 0].size
+        z = (fitted := gram.apply(coef)) + risk.unpenalised(intercept)
+        objective = risk.value(z) + gamma * jnp.abs(jnp.vdot(coef, fitted))
+        mu = _WARM_GAP * divide(objective, 2 * total)
+        pull = jnp.maximum(self.sides * (sign * z - gain), 0)
+        most = jnp.minimum(divide(jnp.sum(risk.weight * jnp.abs(t)), total), upper - lower) / 2
+        least = jnp.where(pull * most > mu, mu / pull, most)
+        t = jnp.clip(t, lower + least[0], upper - least[1])
+        slack = jnp.maximum(self.sides * (t - self.bounds), least)
+        return t, slack, jnp.clip(pull, divide(mu, slack), 3 * divide(mu, slack)) * (most > 0)
 
     def admit(
         self, point: PrimalDual, free: jax.Array, scores: jax.Array, gap: jax.Array
