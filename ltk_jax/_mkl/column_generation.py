@@ -1,7 +1,8 @@
 """Many kernels, of which few are kept: solve on some, scan all, and bring in the best.
 
 A round costs one scan, and steps that factor nothing larger than the working set. The early rounds
-are solved roughly. Only a scan's bound is reported, so it covers every kernel.
+are solved roughly. Only a scan's bound is reported, so it covers every kernel. Since
+sqrt(c'K c) is a seminorm, a scan near the last one need not read the kernels that scored far below.
 """
 
 import dataclasses
@@ -11,12 +12,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ltk_jax._base.arrays import divide, finite
+from ltk_jax._base.arrays import divide, finite, root
 from ltk_jax._duality.risk import Risk
 from ltk_jax._mkl import working_set
 from ltk_jax._mkl.problem import MKLProblem, Model, Solution
 from ltk_jax._mkl.solve import solve, uses_newton
 from ltk_jax._mkl.weight_set import WeightSet
+from ltk_jax.operators._psd import psd_tolerance
 from ltk_jax.operators._subset import KernelSubset
 
 _CAPACITY = 128
@@ -30,6 +32,14 @@ _PATIENCE = 3  # rounds without progress that count as a stall
 # Rounds give up after so many steps, and for any reason only if `max_iter` leaves as many again.
 _MOST_STEPS = 100
 _LARGE = 2**23  # entries, below which a pass takes less time than the rounds add
+_FAR_BELOW = 0.9  # A kernel goes unread if it cannot score this share of the best in use.
+
+
+class _Scan(NamedTuple):
+    """A c, and at least each kernel's score there."""
+
+    coef: jax.Array
+    ceilings: jax.Array
 
 
 class _WorkingSet(NamedTuple):
@@ -39,6 +49,7 @@ class _WorkingSet(NamedTuple):
     filled: jax.Array
     warm: Model
     enough: jax.Array
+    scan: _Scan
     best: Solution
     n_iter: jax.Array
     idle: jax.Array
@@ -50,6 +61,24 @@ def suits(weight_set: WeightSet, risk: Risk) -> bool:
     """Whether weights can be dropped one by one, and there are enough of them."""
     has_many = weight_set.n > (_MANY_FOR_NEWTON if uses_newton(risk, weight_set) else _MANY)
     return weight_set.is_sparse and has_many and weight_set.n * len(risk.y) ** 2 > _LARGE
+
+
+def _scan(
+    problem: MKLProblem, last: _Scan, c: jax.Array, level: jax.Array
+) -> tuple[jax.Array, _Scan]:
+    """The scores that may come near `level`, with zeros for the others."""
+    diagonals, along = (
+        problem.kernels.diagonals(),
+        divide(jnp.vdot(c, last.coef), jnp.vdot(last.coef, last.coef)),
+    )
+    # A trace bounds the largest eigenvalue, and `margin` the most negative that is let pass.
+    largest, margin = problem.gamma * jnp.sum(diagonals, axis=1), psd_tolerance(c.dtype)
+    before = root(last.ceilings + margin * largest * jnp.sum(last.coef**2))
+    moved = jnp.linalg.norm(c - along * last.coef) + margin * jnp.linalg.norm(c)
+    ceilings = (1 + margin) * (jnp.abs(along) * before + root(largest) * moved) ** 2
+    is_read = ~(ceilings < _FAR_BELOW * level)
+    scores = problem.scores(c, problem.kernels.apply(c, is_read))
+    return scores, _Scan(c, jnp.where(is_read, problem.rounded_up(c, scores, diagonals), ceilings))
 
 
 def solve_in_rounds(
@@ -71,7 +100,8 @@ def solve_in_rounds(
         is_exact, n_iter = state.enough == 0, state.n_iter + jnp.maximum(steps, 1)
 
         c = jnp.where(is_exact, found.bound.coef, found.model.coef)
-        scores, x = problem.scores_at(c), chosen.spread(found.model.weights)
+        x = chosen.spread(found.model.weights)
+        scores, scan = _scan(problem, state.scan, c, jnp.max(found.scores))
         is_whole = ~(
             jnp.max(scores) > jnp.max(scores[state.members], where=state.filled, initial=0)
         )
@@ -79,7 +109,7 @@ def solve_in_rounds(
             model=found.model._replace(weights=x),
             active=found.active._replace(x=x, free=x > 0),
             scores=chosen.spread(found.scores, scores),
-            bound=problem.bound(c, scores, diagonals, x[:0]),
+            bound=problem.bound(c, jnp.where(scores == 0, scan.ceilings, scores), diagonals, x[:0]),
         )
         best = state.best.improved(found, jnp.asarray(True), tol)
         gap = problem.gap(best)
@@ -101,7 +131,7 @@ def solve_in_rounds(
         is_rough = (gap > _ROUGH_GAP) & (idle < 2) & (n_kept <= _CAPACITY - _JOINERS)
         is_rough &= (state.enough > 0) & (state.enough < jnp.inf)
         enough = jnp.where(is_rough, jnp.minimum(_ROUGH_SHARE * gap, _ROUGH_GAP), 0)
-        following = index, filled, found.model._replace(weights=x * kept), enough
+        following = index, filled, found.model._replace(weights=x * kept), enough, scan
         return _WorkingSet(*following, best, n_iter, idle, gives_up & ~done, gives_up | done)
 
     warm = finite(warm)
@@ -109,9 +139,8 @@ def solve_in_rounds(
     rank = jnp.where(is_warm, warm.weights > 0, working_set.first_kernels(weight_set.n))
     # A warm start is only evaluated, so that a scan chooses the kernels that join it.
     index, enough = _best(rank), jnp.where(is_warm, jnp.inf, _ROUGH_GAP).astype(tol.dtype)
-    first = _WorkingSet(
-        index, rank[index], warm, enough, problem.unsolved(*warm), count, count, no, no
-    )
+    unknown = _Scan(warm.coef, jnp.full_like(even, jnp.inf)), problem.unsolved(*warm)
+    first = _WorkingSet(index, rank[index], warm, enough, *unknown, count, count, no, no)
     last = lax.while_loop(lambda state: ~state.done, advance, first)
     return last.best, jnp.minimum(last.n_iter, max_iter), last.gives_up
 

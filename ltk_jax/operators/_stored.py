@@ -81,7 +81,26 @@ class StoredKernels:
         def some() -> jax.Array:
             return lax.fori_loop(0, count, store, jnp.zeros((n, *coef.shape), coef.dtype))
 
-        return lax.cond(3 * count > 2 * n, every, some)
+        if coef.shape[1] > 1:
+            return lax.cond(3 * count > 2 * n, every, some)
+        n_rows = jnp.sum(coef != 0)
+        way = jnp.where(3 * jnp.minimum(count / n, n_rows / m) > 2, 0, 1 + (n_rows / m < count / n))
+        return lax.switch(way, [every, some, lambda: self._by_rows(coef) * live[:, None, None]])
+
+    def _by_rows(self, coef: jax.Array) -> jax.Array:
+        """Every K_j c, from the rows where c is not zero: for a hinge, its support vectors."""
+        order, count = listed(coef[:, 0] != 0)
+
+        def add(turn: jax.Array, total: jax.Array) -> jax.Array:
+            for offset in range(_FOLDS):
+                place = _FOLDS * turn + offset
+                i = order[jnp.minimum(place, count - 1)]
+                total += jnp.where(place < count, coef[i, 0], 0) * self.grams[:, i]
+            return total
+
+        return lax.fori_loop(0, -(-count // _FOLDS), add, jnp.zeros(self.shape, coef.dtype))[
+            ..., None
+        ]
 
     def _image(self, j: jax.Array, coef: jax.Array) -> jax.Array:
         """K_j c. A product would copy K_j first, so its bands of rows are summed where they lie."""
