@@ -81,11 +81,13 @@ class StoredKernels:
         def some() -> jax.Array:
             return lax.fori_loop(0, count, store, jnp.zeros((n, *coef.shape), coef.dtype))
 
-        if coef.shape[1] > 1:
+        if coef.shape[1] > 1 or jax.default_backend() != "cpu":
             return lax.cond(3 * count > 2 * n, every, some)
-        n_rows = jnp.sum(coef != 0)
-        way = jnp.where(3 * jnp.minimum(count / n, n_rows / m) > 2, 0, 1 + (n_rows / m < count / n))
-        return lax.switch(way, [every, some, lambda: self._by_rows(coef) * live[:, None, None]])
+        rows = jnp.where(jnp.any(coef != 0), jnp.mean(coef != 0), 1)  # A NaN must show somewhere.
+        way = jnp.argmin(jnp.array([2 / 3, count / n, rows], jnp.float32))
+        # Under vmap every branch runs, and this one then takes no turn unless it is wanted.
+        sparse = coef * (way == 2)
+        return lax.switch(way, [every, some, lambda: self._by_rows(sparse) * live[:, None, None]])
 
     def _by_rows(self, coef: jax.Array) -> jax.Array:
         """Every K_j c, from the rows where c is not zero: for a hinge, its support vectors."""

@@ -2,6 +2,7 @@
 
 import itertools
 
+import jax
 import mkl_reference as reference
 import numpy as np
 import pytest
@@ -145,6 +146,15 @@ def test_a_stack_that_is_read_only_in_part_is_certified_as_a_whole(name, m, n):
     result = ltk.fit_mkl(grams, y, 1.0, loss=LOSSES[name])
     assert abs(reference.recomputed_gap(result, grams, y, 1.0, loss=LOSSES[name])) <= 1e-6
     assert np.count_nonzero(result.weights) < n / 2
+
+
+def test_every_way_of_reading_a_stack_gives_the_same_images():
+    grams, y = reference.problem(m=100, n=60)
+    apply = jax.jit(ltk.operators._stored.StoredKernels.apply)
+    for rows, kernels in [(1, 1), (1, 7), (9, 1), (9, 2)]:
+        c, live = (y * (np.arange(100) % rows == 0))[:, None], np.arange(60) % kernels == 0
+        found = apply(ltk.operators._stored.StoredKernels(grams), c, live)
+        np.testing.assert_allclose(found, grams @ c * live[:, None, None], atol=1e-12)
 
 
 @slow
