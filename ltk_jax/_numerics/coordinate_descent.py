@@ -4,6 +4,7 @@ A coordinate that stays at zero costs only a look at its slope. A group takes on
 step in its turn. Every few sweeps, Anderson's extrapolation is tried.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -14,7 +15,7 @@ from jax import lax
 from ltk_jax._base.arrays import divide, root
 from ltk_jax._base.compiling import product
 from ltk_jax._base.pytrees import pytree, select, static
-from ltk_jax._numerics.scalar_loops import at, put
+from ltk_jax._numerics.scalar_loops import at, put, tabulated
 
 _SWEEPS, _MEMORY = 5, 10  # the sweeps between extrapolations, and those that each draws on
 _FIRST = np.int32(0)
@@ -52,6 +53,19 @@ class Norms:
     def ends(self, run: jax.Array) -> tuple[jax.Array, jax.Array]:
         assert self.edges is not None
         return at(self.edges, run), at(self.edges, run + 1)
+
+    def bounds(
+        self, entry: Callable[..., jax.Array], size: jax.Array, zeros: jax.Array
+    ) -> jax.Array:
+        """Gershgorin's, on each run's block of a matrix with that `entry`(i, j)."""
+        if (runs := self.runs) is None:
+            return tabulated(lambda j: entry(j, j), size, zeros)
+
+        def row_sum(j: jax.Array) -> jax.Array:
+            ends = self.ends(at(runs, j))
+            return lax.fori_loop(*ends, lambda i, total: total + lax.abs(entry(i, j)), zeros[0])
+
+        return jax.ops.segment_max(tabulated(row_sum, size, zeros), runs, len(runs))[runs]
 
     def each(self, x: jax.Array) -> jax.Array:
         if self.runs is None:
@@ -101,11 +115,9 @@ class TiledHessian(NamedTuple):
         return self.n_tiles * self.rows.shape[2]
 
     def curvatures(self, norms: Norms) -> jax.Array:
-        """By Gershgorin's bound."""
-        sums = _sums_within_runs(self.rows, self.size, norms)
-        if norms.runs is None:
-            return sums
-        return jax.ops.segment_max(sums, norms.runs, len(sums))[norms.runs]
+        rows, width = self.rows, np.int32(self.rows.shape[2])
+        zeros = jnp.zeros(rows.shape[1], rows.dtype)
+        return norms.bounds(lambda i, j: at(rows, i // width, j, i % width), self.size, zeros)
 
     def blank(self) -> jax.Array:
         return jnp.zeros_like(self.rows[:, 0])
@@ -124,17 +136,46 @@ class TiledHessian(NamedTuple):
         return image.ravel()
 
 
-def _sums_within_runs(rows: jax.Array, count: jax.Array, norms: Norms) -> jax.Array:
-    width = np.int32(rows.shape[2])
+class FactoredHessian(NamedTuple):
+    """F F' + diag(`ridges`). An image is F' times the moves, and those.
 
-    def fill(j: jax.Array, sums: jax.Array) -> jax.Array:
-        def add(i: jax.Array, total: jax.Array) -> jax.Array:
-            return total + lax.abs(at(rows, lax.div(i, width), j, lax.rem(i, width)))
+    Each row of the `factor` F is folded, so that its lanes are summed side by side.
+    """
 
-        ends = (j, j + 1) if norms.runs is None else norms.ends(at(norms.runs, j))
-        return put(sums, lax.fori_loop(*ends, add, jnp.zeros((), rows.dtype)), j)
+    factor: jax.Array
+    size: jax.Array
+    ridges: jax.Array
+    known_curvatures: jax.Array | None = None
 
-    return lax.fori_loop(_FIRST, count, fill, jnp.zeros(rows.shape[1], rows.dtype))
+    def curvatures(self, norms: Norms) -> jax.Array:
+        if self.known_curvatures is not None:
+            return self.known_curvatures
+        F = self.factor
+
+        def entry(i: jax.Array, j: jax.Array) -> jax.Array:
+            return self._times(i, lambda c: at(F, j, c)) + (i == j) * at(self.ridges, j)
+
+        return norms.bounds(entry, self.size, jnp.zeros_like(self.ridges))
+
+    def _times(self, j: jax.Array, part: Callable[[jax.Array], jax.Array]) -> jax.Array:
+        F, count = self.factor, jnp.full_like(j, self.factor.shape[1])
+        zeros = jnp.zeros(F.shape[2], F.dtype)
+        return jnp.sum(lax.fori_loop(_FIRST, count, lambda c, x: x + at(F, j, c) * part(c), zeros))
+
+    def blank(self) -> Any:
+        return jnp.zeros_like(self.factor[0]), jnp.zeros_like(self.ridges)
+
+    def moved(self, image: Any, j: jax.Array, move: jax.Array) -> Any:
+        (total, moves), move = image, move.astype(self.factor.dtype)
+        turns = lax.select(move == 0, _FIRST, _FIRST + 1)
+        total = lax.fori_loop(_FIRST, turns, lambda _, x: x + move * at(self.factor, j), total)
+        return total, put(moves, at(moves, j) + move, j)
+
+    def slope(self, image: Any, j: jax.Array) -> jax.Array:
+        return self._times(j, lambda c: at(image[0], c)) + at(self.ridges, j) * at(image[1], j)
+
+    def slopes(self, image: Any) -> jax.Array:
+        return tabulated(lambda j: self.slope(image, j), self.size, jnp.zeros_like(self.ridges))
 
 
 class Quadratic(NamedTuple):

@@ -33,6 +33,12 @@ def _recurrence(decay: jax.Array, terms: jax.Array) -> jax.Array:
     return lax.associative_scan(joined, (decay, terms))[1]
 
 
+def _running_max(values: jax.Array) -> jax.Array:
+    if jax.default_backend() != "cpu":
+        return lax.cummax(values)
+    return lax.scan(lambda top, x: (lax.max(top, x),) * 2, values[0], values)[1]
+
+
 def _earlier(values: jax.Array) -> jax.Array:
     return jnp.concatenate([jnp.zeros_like(values[:1]), values])[:-1]
 
@@ -76,7 +82,7 @@ class RiskSets(NamedTuple):
         """In order: the largest z so far; and relative to it, the decays, terms and sums."""
         z, weight = z[self.order], weight[self.order]
         least = jnp.min(z, where=weight > 0, initial=jnp.max(z))
-        top = lax.cummax(lax.stop_gradient(jnp.where(weight > 0, z, least)))
+        top = _running_max(lax.stop_gradient(jnp.where(weight > 0, z, least)))
         decay = jnp.exp(jnp.append(top[:1], top)[:-1] - top)
         terms = weight * jnp.exp(jnp.minimum(z - top, _MOST_EXCESS))
         return top, decay, terms, _recurrence(decay, terms)

@@ -4,10 +4,12 @@ XLA runs a loop by dispatching each operation of each turn, at some tens of nano
 jaxlib 0.12, a nest of loops that holds only slices and arithmetic becomes one function instead.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jaxlib
+import numpy as np
 from jax import lax
 
 ARE_QUICK = tuple(map(int, jaxlib.__version__.split(".")[:2])) >= (0, 12)
@@ -19,6 +21,11 @@ def at(array: jax.Array, *index: Any) -> jax.Array:
     start = *index, *(0 * index[0] for _ in rest)
     sizes = *(1 for _ in index), *rest
     return lax.dynamic_slice(array, start, sizes, allow_negative_indices=False).reshape(rest)
+
+
+def tabulated(value: Callable[[jax.Array], jax.Array], count: Any, rest: jax.Array) -> jax.Array:
+    """`value(j)` for each j below `count`, and `rest` from there on."""
+    return lax.fori_loop(np.int32(0), count, lambda j, whole: put(whole, value(j), j), rest)
 
 
 def put(array: jax.Array, value: jax.Array, *index: Any) -> jax.Array:

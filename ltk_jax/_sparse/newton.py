@@ -24,7 +24,7 @@ from ltk_jax._sparse import proximal
 from ltk_jax._sparse.arguments import SparseArguments
 from ltk_jax._sparse.matrices import SparseMatrix
 from ltk_jax._sparse.problem import Answer, SparseProblem, Stretch
-from ltk_jax._sparse.working_set import WIDTH, Slots, Tiles, UnformedTiles
+from ltk_jax._sparse.working_set import WIDTH, FactoredTiles, Slots, SparseTiles, Tiles
 from ltk_jax.losses import Cox, Logistic, Poisson, Square
 
 _CURVED = Square, Logistic, Poisson, Cox  # The other losses may be flat in most rows.
@@ -48,30 +48,41 @@ class Capacity(NamedTuple):
     is_formed: bool
 
 
-def capacities(given: SparseArguments, n_fits: int = 1) -> list[Capacity]:
-    """The sizes of working set to try in turn, or none if the method does not suit the call.
+def _suits(given: SparseArguments) -> bool:
+    """Its loops take a turn for each number, which suits neither an accelerator nor a batch."""
+    config: Any = jax.config
+    if not (scalar_loops.ARE_QUICK and is_eager()) or config.jax_disable_jit or n_devices() > 1:
+        return False
+    constraint, (risk, _, units, _), parts = given.constraint, given.standard, given.parts
+    is_lasso = constraint._is_separable and constraint._is_cone(given.shape[1]) and units.priced
+    ties_parts = given.ridge is not None and parts is not None and parts.source is not None
+    on_cpu = [device.platform for device in given.X.values.devices()] == ["cpu"]
+    is_curved = isinstance(risk.loss, _CURVED) and risk.y.shape[1] == 1
+    return on_cpu and is_lasso and is_curved and not ties_parts
 
-    Its loops take a turn for each number, which suits neither an accelerator nor a batch. Far more
-    columns than rows are quicker to read than their Hessian, and so is a very sparse tile.
-    """
-    (m, d), constraint, standard, X = given.shape, given.constraint, given.standard, given.X
-    if not (scalar_loops.ARE_QUICK and is_eager()) or jax.config.jax_disable_jit:  # type: ignore[attr-defined]
+
+def capacities(given: SparseArguments, n_fits: int = 1) -> list[Capacity]:
+    """The working sets to try in turn, or none if proximal gradient suits the call better."""
+    (m, d), X = given.shape, given.X
+    if not _suits(given) or (n_fits == 1 and m * d <= _SMALL):
         return []
-    devices = [device.platform for device in X.values.devices()]
-    is_lasso = constraint._is_separable and constraint._is_cone(d) and standard.units.priced
-    overlap = given.parts is not None and given.parts.source is not None
-    suits = is_lasso and isinstance(standard.risk.loss, _CURVED) and standard.risk.y.shape[1] == 1
-    suits &= devices == ["cpu"] and n_devices() == 1 and not (overlap and given.ridge is not None)
-    sizes = [Capacity(size, True) for size in _CAPACITIES]
-    if isinstance(X, SparseMatrix):
-        sizes = sizes if m * WIDTH <= max(2**22, 8 * X.values.size) else []
-        if constraint._weight_index(d) is None and not isinstance(standard.risk.loss, Cox):
-            sizes = [Capacity(_SPARSE_CAPACITIES[0], True)] * bool(sizes)
-            sizes += [Capacity(_SPARSE_CAPACITIES[1], False)]
-    suits &= n_fits > 1 or m * d > _SMALL
-    most = min(d, 2 * (m + WIDTH))
+    is_grouped, is_sparse = (
+        given.constraint._weight_index(d) is not None,
+        isinstance(X, SparseMatrix),
+    )
+    most, sizes = min(d, 2 * (m + WIDTH)), [Capacity(size, True) for size in _CAPACITIES]
+    if is_grouped and most < d and m < _CAPACITIES[0]:  # The columns in use may outnumber the rows.
+        is_dense_path = n_fits > 1 and not is_sparse
+        return [Capacity(min(d, 4 * most, _CAPACITIES[-1]), False)] * is_dense_path
+    if is_sparse and not is_grouped and not isinstance(given.standard.risk.loss, Cox):
+        sizes = [
+            Capacity(size, is_first)
+            for size, is_first in zip(_SPARSE_CAPACITIES, (True, False), strict=True)
+        ]
+    if is_sparse and m * WIDTH > max(2**22, 8 * X.values.size):  # A dense tile would dwarf X.
+        sizes = [x for x in sizes if not x.is_formed]
     sizes = sizes[: 1 + sum(x.size < most for x in sizes)]
-    return [x._replace(size=min(x.size, most)) for x in sizes] if suits else []
+    return [x._replace(size=min(x.size, most)) for x in sizes]
 
 
 class _Trail(NamedTuple):
@@ -245,7 +256,7 @@ class _Restriction:
             return (point, ahead(state[0], point, leg[0])), (point.x, left)
 
         each = reaches, gammas, jnp.broadcast_to(goal, gammas.shape), budgets
-        if not risk.is_square:
+        if not risk.is_square or view.dtype != goal.dtype:
             state = tiles._replace(values=None), last, start
             (tiles, _, _), (points, left) = lax.scan(by_steps, state, each)
             return tiles._replace(values=values), points, left
@@ -274,8 +285,9 @@ def follow(
 ) -> Stretch:
     """Answers for the first `wanted` of `legs`, `batch` at a time. Each leg is (gamma, reach)."""
     (tol, max_iter), risk, d = stopping, problem.risk, problem.n_columns
-    is_exact = risk.is_square and batch > 1
-    kind = Tiles if capacity.is_formed else UnformedTiles
+    unformed = SparseTiles if isinstance(problem.columns.X, SparseMatrix) else FactoredTiles
+    kind = Tiles if capacity.is_formed else unformed
+    is_exact = risk.is_square and batch > 1 and kind is not FactoredTiles
     view = kind(problem, capacity.size, tol.dtype if is_exact else np.dtype("float32"))
     size, null_loss, turns = len(legs), risk.null_value(), jnp.arange(batch, dtype="int32")
     places = jnp.arange(size + 2 * batch)
@@ -331,6 +343,8 @@ def follow(
             start = select(is_done, ahead(_member(points, -2), last, window[batch, 1]), start)
             promise = jnp.max(forms, axis=0, where=(turns >= n)[:, None], initial=0)
             promise = jnp.maximum(promise, forms[-1] * (gammas[-1] / window[n + batch - 1, 0]))
+            # What the first gamma lacks must not be crowded out by what later ones do.
+            promise = jnp.where(~is_done & (forms[i] > 1), jnp.max(promise) * forms[i], promise)
         else:
             last = start
         can_go_on = advancing[i] & (left[i] > 0) & (n_rounds[i] < max_iter) & ~jnp.isnan(errors[i])

@@ -27,7 +27,7 @@ from ltk_jax._sparse.results import SparseResult, report
 # A compiled call cannot be interrupted, so one takes so many gammas, or scans so many entries.
 _MOST_GAMMAS, _MOST_ENTRIES = 56, 2**28
 _BATCH = 8  # points that are certified, and then handed over, together
-_FEW_COLUMNS = 256
+_FEW_COLUMNS, _FEW_ENTRIES = 256, 2**16
 
 
 def fits_along(
@@ -57,8 +57,8 @@ def _quick_fits(
     entries = (given.X.values.size + 8 * (m + d)) * k
     size, batch = int(np.clip(_MOST_ENTRIES // entries, 1, _MOST_GAMMAS)), _BATCH
     if needed is not None:  # Fits are made ahead of need only if they cost less than a call.
-        is_cheap = risk.is_square and d <= min(m, _FEW_COLUMNS)
-        size, batch = min(size, 2 * needed), 4 if is_cheap else 2
+        is_cheap = d <= min(m, _FEW_COLUMNS) and (risk.is_square or m * d <= _FEW_ENTRIES)
+        size, batch = min(size, 2 * needed), needed if is_cheap else 2
         needed = None if is_cheap else needed
     size += -size % (batch := min(batch, size + 1))
     values = gammas.tolist()

@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from ltk_jax._base.compiling import product
 from ltk_jax._duality.units import FILL_RATIO
 from ltk_jax._numerics.coordinate_descent import Norms
-from ltk_jax._numerics.scalar_loops import at, put
+from ltk_jax._numerics.scalar_loops import at, put, tabulated
 from ltk_jax._sparse.matrices import SparseMatrix
 
 
@@ -101,7 +102,7 @@ class SparseHessian(NamedTuple):
         return self._over_entries(j, lambda i, x, total: total + term(i, x), zero, is_used)
 
     def _each(self, value: Callable[[jax.Array], jax.Array], zeros: jax.Array) -> jax.Array:
-        return lax.fori_loop(jnp.int32(0), self.size, lambda j, x: put(x, value(j), j), zeros)
+        return tabulated(value, self.size, zeros)
 
     def products(self, c: jax.Array) -> jax.Array:
         """S'c."""
@@ -159,10 +160,10 @@ def _added(tile: SparseTile, total: jax.Array, coef: jax.Array, used: jax.Array)
 
 
 def _products(tile: SparseTile, c: jax.Array) -> jax.Array:
-    def fill(j: jax.Array, whole: jax.Array) -> jax.Array:
-        total = tile.over_entries(
-            j, lambda i, x, total: total + x.astype(c.dtype) * at(c, i), jnp.zeros_like(c[0])
+    def of_column(j: jax.Array) -> jax.Array:
+        return tile.over_entries(
+            j, lambda i, x, total: total + x.astype(c.dtype) * at(c, i), zeros[0]
         )
-        return put(whole, total, j)
 
-    return tile.over_columns(fill, jnp.zeros((len(tile.columns), c.shape[1]), c.dtype))
+    zeros = jnp.zeros((len(tile.columns), c.shape[1]), c.dtype)
+    return tabulated(of_column, np.int32(len(zeros)), zeros)

@@ -15,13 +15,14 @@ from ltk_jax._base.arrays import divide, root
 from ltk_jax._base.compiling import product
 from ltk_jax._duality.smooth import SmoothRisk, transposed
 from ltk_jax._numerics import linalg
-from ltk_jax._numerics.coordinate_descent import Norms, Quadratic, TiledHessian
+from ltk_jax._numerics.coordinate_descent import FactoredHessian, Norms, Quadratic, TiledHessian
 from ltk_jax._numerics.scalar_loops import at, put
 from ltk_jax._sparse.matrices import DenseMatrix, SparseMatrix
 from ltk_jax._sparse.problem import SparseProblem
 from ltk_jax._sparse.tiles import DenseTile, SparseHessian, SparseTile
 
 WIDTH = 64  # of a tile. Up to twice as many columns in all make a single one.
+_LANES = 32
 _LEAST_CURVATURE = 1e-6  # of a row's loss, in standard units
 
 
@@ -174,24 +175,35 @@ class Tiles:
             tiles._replace(values=None),
         )._replace(values=tiles.values)
 
+    def _whitener(self, tiles: Slots, z: jax.Array) -> tuple[jax.Array, Any, Any]:
+        """`inverse`; what gives a tile's F and `levels`, where F'F is its Hessian; and what takes
+        an F to the c whose X'c is the Hessian's block for that tile. Both lack the `factors`.
+        """
+        (h, T), dtype, factors = self._curvature(z), self.dtype, self.factors(tiles)
+        basis, roots = root(h) * T.apply(self.basis), root(h).astype(dtype)
+        inverse = _inverse(basis.T @ basis)
+
+        def whitened(i: jax.Array, levels: jax.Array) -> tuple[jax.Array, jax.Array]:
+            white = roots * T.apply(self._tile(tiles, i).dense(dtype).astype(z.dtype)).astype(dtype)
+            if not basis.size:
+                return white, levels
+            level = inverse @ product(basis.T.astype(dtype), white).astype(z.dtype)
+            levels = put(levels, (level * at(factors.reshape(self.count, -1), i)).T, i)
+            return white - product(basis.astype(dtype), level.astype(dtype)), levels
+
+        def curved(white: jax.Array) -> jax.Array:
+            return transposed(T.apply, (roots * white).astype(z.dtype)).astype(dtype)
+
+        return inverse, whitened, curved
+
     def _measured(self, tiles: Slots, z: jax.Array) -> Slots:
-        (h, T), dtype = self._curvature(z), self.dtype
-        roots = root(h)
-        basis, factors = roots * T.apply(self.basis), self.factors(tiles).reshape(self.count, -1)
-        inverse, ridges = _inverse(basis.T @ basis), self.ridges(tiles).reshape(factors.shape)
+        (inverse, whitened, curve), dtype = self._whitener(tiles, z), self.dtype
+        factors, ridges = (x(tiles).reshape(self.count, -1) for x in (self.factors, self.ridges))
         State = tuple[jax.Array, jax.Array]
 
         def fill_column(i: jax.Array, state: State) -> State:
-            white = self._tile(tiles, i).dense(dtype)
-            white = roots.astype(dtype) * T.apply(white.astype(z.dtype)).astype(dtype)
-            rows, levels = state
-            if basis.size:
-                level = inverse @ product(basis.T.astype(dtype), white).astype(z.dtype)
-                white -= product(basis.astype(dtype), level.astype(dtype))
-                levels = put(levels, (level * at(factors, i)).T, i)
-            curved = transposed(T.apply, (roots.astype(dtype) * white).astype(z.dtype)).astype(
-                dtype
-            )
+            rows, (white, levels) = state[0], whitened(i, state[1])
+            curved = curve(white)
 
             def fill(j: jax.Array, rows: jax.Array) -> jax.Array:
                 if isinstance(tile := self._tile(tiles, j), DenseTile) and self.count == 1:
@@ -215,7 +227,36 @@ class Tiles:
         )
 
 
-class UnformedTiles(Tiles):
+class FactoredTiles(Tiles):
+    """For dense columns that are shorter than their Hessian's rows would be."""
+
+    def _blank_rows(self) -> Any:
+        shape = self.count * self.width, -(-self.X.shape[0] // _LANES), _LANES
+        return jnp.zeros(shape, self.dtype), jnp.zeros(shape[0], self.dtype)
+
+    def _hessian(self, tiles: Slots, *rows: jax.Array) -> FactoredHessian:
+        ridges = self.ridges(tiles).astype(self.dtype)
+        return FactoredHessian(rows[0], tiles.n_tiles * self.width, ridges, *rows[1:])
+
+    def _measured(self, tiles: Slots, z: jax.Array) -> Slots:
+        inverse, whitened, _ = self._whitener(tiles, z)
+        factors = self.factors(tiles).astype(self.dtype).reshape(self.count, -1)
+
+        def fill(i: jax.Array, state: Any) -> Any:
+            white, levels = whitened(i, state[1])
+            white = jnp.pad((white * at(factors, i)).T, ((0, 0), (0, -len(white) % _LANES)))
+            white = white.reshape(self.width, -1, _LANES)
+            return lax.dynamic_update_slice_in_dim(state[0], white, i * self.width, 0), levels
+
+        factor, levels = self._for_each(tiles.n_known, tiles, fill, (tiles.rows[0], tiles.levels))
+        rows = factor, self._hessian(tiles, factor).curvatures(self.norms(tiles))
+        return tiles._replace(rows=rows, levels=levels, inverse=inverse, n_known=tiles.n_tiles)
+
+    def quadratic(self, tiles: Slots, norms: Norms) -> Quadratic:
+        return Quadratic.of(self._hessian(tiles, *tiles.rows), norms, self.problem.gamma.dtype)
+
+
+class SparseTiles(Tiles):
     """For the Lasso on many sparse columns, whose entries are fewer than their Hessian's."""
 
     def _width(self, capacity: int) -> int:

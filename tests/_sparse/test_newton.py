@@ -79,6 +79,11 @@ OPTIONS = {
     "factors": (X * 1e-60, Y, {"penalty_factors": 1 + np.arange(D) % 5}),
     "cox": (X, TIMES, {"loss": Cox(), "covariates": X[:, :1] ** 2, "ridge": 0.1}),
     "groups": (X, Y, {"constraint": Groups(LABELS), "fit_intercept": True, "positive": True}),
+    "groups, unformed": (
+        X,
+        SIGNS,
+        {"constraint": Groups(LABELS), "loss": Logistic(), "fit_intercept": True, "ridge": 0.1},
+    ),
     "overlaps": (COUNTS, Y, {"constraint": OverlappingGroups(np.arange(7) + np.c_[0:394:3])}),
     "float32": (X.astype(np.float32) + 100, Y, {"fit_intercept": True}),
 }
