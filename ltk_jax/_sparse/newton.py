@@ -1,6 +1,6 @@
 """The Lasso and the Group Lasso on a CPU: Newton steps on a working set, by coordinate descent.
 
-A step reads the working columns twice, and all its sweeps read only their Hessian. That is held in
+A step reads the working columns twice, and its sweeps read only their Hessian. That is held in
 float32, and is kept for as long as the steps converge quickly. A round solves for a few gammas in
 turn, and one product with X then certifies them all and ranks the columns for the next round.
 Under the square loss a path holds the Hessian exactly, so that its points need no steps.
@@ -29,10 +29,8 @@ from ltk_jax.losses import Cox, Logistic, Poisson, Square
 
 _CURVED = Square, Logistic, Poisson, Cox  # The other losses may be flat in most rows.
 _CAPACITIES = 768, 2560  # The Hessian's memory is cleared in each call, so a small one goes first.
-_SMALL = (
-    2**14
-)  # Up to so many entries, one fit is as quick by proximal gradient, which compiles sooner.
 _SPARSE_CAPACITIES = 448, 16384  # In the second, sweeps read the entries of X.
+_SMALL = 2**14  # entries, up to which proximal gradient is as quick for one fit and compiles sooner
 _FULL = 0.9  # the share of a capacity that the support may take
 _MOST_STEPS = 50
 _SLOW = 0.25  # A step that leaves this share of the violation asks for a new Hessian.
@@ -66,19 +64,14 @@ def capacities(given: SparseArguments, n_fits: int = 1) -> list[Capacity]:
     (m, d), X = given.shape, given.X
     if not _suits(given) or (n_fits == 1 and m * d <= _SMALL):
         return []
-    is_grouped, is_sparse = (
-        given.constraint._weight_index(d) is not None,
-        isinstance(X, SparseMatrix),
-    )
+    is_grouped = given.constraint._weight_index(d) is not None
+    is_sparse = isinstance(X, SparseMatrix)
     most, sizes = min(d, 2 * (m + WIDTH)), [Capacity(size, True) for size in _CAPACITIES]
     if is_grouped and most < d and m < _CAPACITIES[0]:  # The columns in use may outnumber the rows.
         is_dense_path = n_fits > 1 and not is_sparse
         return [Capacity(min(d, 4 * most, _CAPACITIES[-1]), False)] * is_dense_path
     if is_sparse and not is_grouped and not isinstance(given.standard.risk.loss, Cox):
-        sizes = [
-            Capacity(size, is_first)
-            for size, is_first in zip(_SPARSE_CAPACITIES, (True, False), strict=True)
-        ]
+        sizes = [Capacity(_SPARSE_CAPACITIES[0], True), Capacity(_SPARSE_CAPACITIES[1], False)]
     if is_sparse and m * WIDTH > max(2**22, 8 * X.values.size):  # A dense tile would dwarf X.
         sizes = [x for x in sizes if not x.is_formed]
     sizes = sizes[: 1 + sum(x.size < most for x in sizes)]
@@ -159,14 +152,16 @@ class _Restriction:
     def profiled(self, tiles: Slots, gradient: jax.Array, totals: jax.Array) -> jax.Array:
         return gradient - jnp.sum(tiles.levels * totals, axis=2).ravel()
 
-    def moves(self, tiles: Slots, coef: jax.Array, totals: jax.Array) -> Point:
-        """What goes with each row of moves in the coefficients."""
-        z, shape = self.view.apply(tiles, coef), (len(coef), *self.risk.zero_intercept().shape)
-        if not self.risk.has_unpenalised:
-            return Point(coef, jnp.zeros(shape, z.dtype), z[..., None])
-        level = -(tiles.inverse @ totals) - coef @ tiles.levels.reshape(coef.shape[1], -1)
-        z += level if self.risk.basis is None else level @ self.view.basis.T
-        return Point(coef, level.reshape(shape), z[..., None])
+    def level_move(self, tiles: Slots, move: jax.Array, totals: jax.Array) -> jax.Array:
+        """The intercept's move that goes with one in the coefficients."""
+        level = -(tiles.inverse @ totals) - move @ tiles.levels.reshape(len(move), -1)
+        zero = self.risk.zero_intercept()
+        return level.reshape(zero.shape) if self.risk.has_unpenalised else zero
+
+    def points(self, tiles: Slots, coefs: jax.Array, intercepts: jax.Array) -> Point:
+        """For each of a stack, with its predictions."""
+        levels = jax.vmap(self.risk.unpenalised)(intercepts).reshape(len(coefs), -1)
+        return Point(coefs, intercepts, (self.view.apply(tiles, coefs) + levels)[..., None])
 
     def searched(self, start: Point, slope: jax.Array, move: Point, gamma: jax.Array) -> Any:
         """A point along the move that is not far past the lowest, and the loss's slope there."""
@@ -193,13 +188,9 @@ class _Restriction:
     ) -> tuple[Slots, Point, jax.Array]:
         """Newton's method, until the violation is at most `goal`."""
         risk, values = self.risk, tiles.values
-        share = (
-            1e-5
-            if risk.is_square
-            else jnp.clip(
-                (tiles.n_tiles * self.view.width).astype(gamma.dtype) / len(risk.y) / 4, 1e-3, 0.1
-            )
-        )
+        # The share of the violation that a step's sweeps leave: less where they are cheap.
+        share = (tiles.n_tiles * self.view.width).astype(gamma.dtype) / len(risk.y) / 4
+        share = jnp.clip(share, *(1e-5, 1e-5) if risk.is_square else (1e-3, 0.1))
 
         def measured(point: Point, slope: jax.Array) -> tuple[Any, ...]:
             gradient, totals = self.gradients(tiles, point.coef, slope)
@@ -215,16 +206,16 @@ class _Restriction:
             here = Position(point.coef, self.profiled(known, gradient, totals))
             model, aim = self.view.quadratic(known, self.norms), share * violation
             best, budget = minimise(model, here, gamma, jnp.maximum(aim, goal / 2), budget)
-            move = self.moves(known, (best.x - here.x)[None], totals)
+            level = self.level_move(known, step := best.x - here.x, totals)
+            move = self.points(known, step[None], level[None])
             found = measured(*self.searched(point, slope, _member(move, 0), gamma))
             is_slow = ~(found[-1] < _SLOW * violation)
             if not risk.is_square:
                 is_stale = is_slow & (found[-1] > goal)
                 known = known._replace(n_known=jnp.where(is_stale, 0, known.n_known))
-            # Slow steps count for more, since rounding may be all that is left.
-            count += jnp.where(
-                found[-1] < violation, 1, _MOST_STEPS // (2 if risk.is_square else 6)
-            )
+            # A step that gains nothing counts for several, since rounding may be all that is left.
+            several = _MOST_STEPS // (2 if risk.is_square else 6)
+            count += jnp.where(found[-1] < violation, 1, several)
             return known._replace(values=None), found, budget, count
 
         def goes_on(state: tuple[Any, ...]) -> jax.Array:
@@ -237,19 +228,19 @@ class _Restriction:
 
     def along(
         self, tiles: Slots, trail: _Trail, legs: jax.Array, goal: jax.Array, budgets: jax.Array
-    ) -> tuple[Slots, Point, jax.Array]:
-        """A point for each of `legs`, and what is left of their budgets."""
+    ) -> tuple[Slots, Any, jax.Array]:
+        """The coefficients and intercept for each of `legs`, and what is left of their budgets."""
         view, risk, values = self.view, self.risk, tiles.values
         last, start = (x._replace(coef=view.to_slots(tiles, x.coef[:, 0])) for x in trail[:2])
         gammas, reaches = legs[:-1, 0], legs[1:, 1]
         if len(gammas) == 1:
             tiles, point, left = self.solve(tiles, start, gammas[0], goal, budgets[0])
-            return tiles, jax.tree.map(lambda x: x[None], point), left[None]
+            return tiles, jax.tree.map(lambda x: x[None], point[:2]), left[None]
 
         def by_steps(state: Any, leg: Any) -> Any:
             tiles, point, left = self.solve(state[0]._replace(values=values), state[2], *leg[1:])
             following = ahead(state[1], point, leg[0])
-            return (tiles._replace(values=None), point, following), (point, left)
+            return (tiles._replace(values=None), point, following), (point[:2], left)
 
         def by_sweeps(state: Any, leg: Any) -> Any:
             point, left = minimise(model, state[1], *leg[1:])
@@ -266,8 +257,8 @@ class _Restriction:
         here = Position(start.coef, self.profiled(tiles, gradient, totals))
         before = Position(last.coef, here.gradient + model.times(last.coef - start.coef))
         coefs, left = lax.scan(by_sweeps, (before, here), each)[1]
-        points = jax.tree.map(jnp.add, start, self.moves(tiles, coefs - start.coef, totals))
-        return tiles, points._replace(coef=coefs), left
+        levels = jax.vmap(lambda x: self.level_move(tiles, x - start.coef, totals))(coefs)
+        return tiles, (coefs, start.intercept + levels), left
 
 
 def _member(points: Point, i: Any) -> Point:
@@ -321,8 +312,11 @@ def follow(
         budgets = jax.vmap(allowance)(gammas)
         budgets = jnp.where(state.n_rounds > 0, budgets.at[0].set(state.budget), budgets)
         given = trail, window[: batch + 1], goal, budgets * (is_live & ~is_full)
-        tiles, points, left = _Restriction(view, tiles).along(tiles, *given)
+        tiles, models, left = (restriction := _Restriction(view, tiles)).along(tiles, *given)
+        # Predictions are made afresh, so that no rounding gathers in them along a path.
+        points = restriction.points(tiles, *models)
         points = points._replace(coef=view.to_columns(tiles, points.coef.T).T[..., None])
+        points = select(is_full, trail.start, points)  # Its slots may not hold all of the start.
         answers, errors, forms = jax.vmap(assess)(gammas, points)
 
         is_first = (turns == 0) & (state.n_rounds > 0)

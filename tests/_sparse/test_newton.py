@@ -120,6 +120,10 @@ def test_a_support_that_outgrows_the_working_set_is_handed_on(monkeypatch):
     assert np.count_nonzero(expected[-1]) > 128
     np.testing.assert_allclose([fit.coef for fit in fits], expected, atol=1e-3)
     np.testing.assert_allclose(ltk.fit_sparse(tall, y, 2).coef, expected[-1], atol=1e-3)
+    with pytest.warns(ltk.ConvergenceWarning, match="MAX_ITER"):
+        short = ltk.fit_sparse(tall, y, 5, init=fits[-1], max_iter=1)
+    value = np.sum((y - tall @ short.coef) ** 2) + 5 * np.abs(short.coef).sum()
+    np.testing.assert_allclose(short.objective, value)
 
 
 @slow
