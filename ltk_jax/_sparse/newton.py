@@ -31,6 +31,7 @@ _CURVED = Square, Logistic, Poisson, Cox  # The other losses may be flat in most
 _CAPACITIES = 768, 2560  # The Hessian's memory is cleared in each call, so a small one goes first.
 _SPARSE_CAPACITIES = 448, 16384  # In the second, sweeps read the entries of X.
 _SMALL = 2**14  # entries, up to which proximal gradient is as quick for one fit and compiles sooner
+_LARGE = 2**21  # entries, beyond which it pays to take more columns than to scan again
 _FULL = 0.9  # the share of a capacity that the support may take
 _MOST_STEPS = 50
 _SLOW = 0.25  # A step that leaves this share of the violation asks for a new Hessian.
@@ -72,6 +73,7 @@ def capacities(given: SparseArguments, n_fits: int = 1) -> list[Capacity]:
         return [Capacity(min(d, 4 * most, _CAPACITIES[-1]), False)] * is_dense_path
     if is_sparse and not is_grouped and not isinstance(given.standard.risk.loss, Cox):
         sizes = [Capacity(_SPARSE_CAPACITIES[0], True), Capacity(_SPARSE_CAPACITIES[1], False)]
+        sizes = sizes[X.values.size > _LARGE and d > sizes[0].size :]  # It would take more scans.
     if is_sparse and m * WIDTH > max(2**22, 8 * X.values.size):  # A dense tile would dwarf X.
         sizes = [x for x in sizes if not x.is_formed]
     sizes = sizes[: 1 + sum(x.size < most for x in sizes)]
@@ -122,7 +124,9 @@ def _grown(view: Tiles, tiles: Slots, trail: _Trail) -> tuple[Slots, jax.Array, 
     cut = by_group(held) & ~held  # The last tile may have ended within a group.
     waiting = ~held & ~used & (trail.promise > 1)
     n_used, n_waiting, n_owed = (jnp.sum(x, dtype="int32") for x in (used, waiting, used & ~held))
-    n_new = jnp.minimum(n_waiting, jnp.maximum(n_used, 2 * width))
+    # The set may double. On a large X, it may grow by as much as costs about one scan.
+    least = max(2 * width, round(3 * d**0.5) * (view.X.values.size > 4 * _LARGE))
+    n_new = jnp.minimum(n_waiting, jnp.maximum(n_used, least))
     first, last = tiles.n_tiles, jnp.maximum(tiles.n_tiles - (n_owed + n_new) // -width, 1)
     if (size := tiles.places.size) < d:  # Once it is mostly idle, or has no room, it starts again.
         afresh = (last > first) & (last > jnp.minimum(view.count, 3 * n_used // width + 3))
