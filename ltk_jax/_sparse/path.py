@@ -26,7 +26,7 @@ from ltk_jax._sparse.results import SparseResult, report
 
 # A compiled call cannot be interrupted, so one takes so many gammas, or scans so many entries.
 _MOST_GAMMAS, _MOST_ENTRIES = 56, 2**28
-_BATCH = 8  # points that are certified, and then handed over, together
+_BATCH = 8  # points that are certified together
 _FEW_COLUMNS, _FEW_ENTRIES = 256, 2**16
 
 
@@ -61,6 +61,8 @@ def _quick_fits(
         size, batch = min(size, 2 * needed), needed if is_cheap else 2
         needed = None if is_cheap else needed
     size += -size % (batch := min(batch, size + 1))
+    # Small results cost less to hand over than a call does.
+    handful = min(size, 3 * batch) if needed is None and m + d <= _FEW_ENTRIES // 16 else batch
     values = gammas.tolist()
     legs = np.array([[x, reach(values[:i][-2:], x)] for i, x in enumerate(values)], given.dtype)
     shapes = (d, k), (k,) if risk.basis is None else (risk.basis.shape[1], k), risk.y.shape
@@ -69,8 +71,8 @@ def _quick_fits(
         wanted = np.int32(min(size, len(gammas) - done, max(needed - done, 1) if needed else size))
         block = legs[np.minimum(done + np.arange(size + 1), len(legs) - 1)]
         found = _follow(given, stopping, block, wanted, ends, capacities[0], batch)
-        for first in range(0, count := int(found.done), batch):
-            results = _results(given, stopping, found.answers, np.int32(first), batch)
+        for first in range(0, count := int(found.done), handful):
+            results = _results(given, stopping, found.answers, np.int32(first), handful)
             yield from results[: count - first]
         done, ends = done + count, found.ends
         if count < wanted:
@@ -110,6 +112,8 @@ def _results(
     given: SparseArguments, stopping: Any, answers: Answer, first: Any, count: int
 ) -> list[SparseResult]:
     stated = given.problem()
-    answers = jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, first, count), answers)
+    answers = jax.tree.map(
+        lambda x: jnp.take(x, first + np.arange(count, dtype="i"), 0, mode="clip"), answers
+    )
     stack = jax.vmap(lambda answer: report(given, stated, answer, stopping, Faults())[0])(answers)
     return [jax.tree.map(operator.itemgetter(i), stack) for i in range(count)]
