@@ -62,7 +62,8 @@ class FeatureKernel:
         values = self.core.diagonal(0, -2, -1)
         if namespace(self) is np:
             return values, self.axes
-        identity = jnp.eye(values.shape[-1], dtype=values.dtype) + jnp.zeros_like(self.core)
+        # Under `vmap`, JAX needs a value to be batched if its derivative is.
+        identity = jnp.eye(values.shape[-1], dtype=values.dtype) + 0 * constant(self.core)
         values, turn = _known_eigenpairs(self.core, values, identity)
         return values, turn.mT @ self.axes
 
