@@ -1,7 +1,7 @@
 """Count the turns of a program's loops, each of which an accelerator's host has to drive."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
@@ -11,13 +11,16 @@ import jax
 _BODY = {"while_loop": 1, "fori_loop": 2, "scan": 0, "map": 0}
 
 
-def as_on_an_accelerator() -> contextlib.AbstractContextManager[Any]:
+@contextlib.contextmanager
+def as_on_an_accelerator() -> Iterator[None]:
     """What is traced meanwhile takes an accelerator's branch wherever it has one."""
 
     def choose(*arguments: Any, default: Callable[..., Any], **_: Any) -> Any:
         return default(*arguments)
 
-    return mock.patch("jax.lax.platform_dependent", choose)
+    slow_loops = mock.patch("ltk_jax._numerics.scalar_loops.ARE_QUICK", False)
+    with mock.patch("jax.lax.platform_dependent", choose), slow_loops:
+        yield
 
 
 def count_turns(call: Callable[[], Any]) -> int:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import time
 from functools import partial
 
 import cvxpy as cp
@@ -9,7 +10,7 @@ import jax
 import numpy as np
 import pytest
 
-from benchmarks import harness, mkl, mkl_scipy, simplemkl
+from benchmarks import harness, mkl, mkl_scipy, random_draws, random_problems, simplemkl
 from benchmarks.loop_turns import count_turns
 from benchmarks.report import write as write_pages
 from benchmarks.workloads import registered
@@ -82,3 +83,14 @@ def test_the_turns_of_nested_loops_are_counted():
         return jax.lax.fori_loop(0, 3, lambda _, x: x + 1, x)
 
     assert count_turns(lambda: jax.lax.while_loop(lambda x: x < 12, inner, 0)) == 4 + 4 * 3
+
+
+@pytest.mark.slow
+def test_a_random_draw_is_timed_at_equal_accuracy_and_a_better_peer_is_noticed():
+    drawn = random_draws.kernel_fit(False, False, np.random.default_rng(3))
+    weights, coef, intercept = drawn.ours()
+    peers = drawn.peers | {"careless": lambda _: (weights, 1.1 * coef, intercept)}
+    found = random_problems.compare_fits(drawn._replace(peers=peers), time.perf_counter)
+    assert list(found["peers"]) == ["sklearn"]
+    with pytest.raises(AssertionError, match="lower objective"):
+        random_problems.compare_fits(drawn._replace(ours=lambda: peers["careless"](0)), time.time)
