@@ -25,9 +25,13 @@ T = TypeVar("T")
 _CPU_OPTIONS: dict[str, Any] = {"xla_backend_optimization_level": 1}
 if jaxlib.__version__.startswith("0.10."):  # The older emitters, which are twice as quick.
     _CPU_OPTIONS["xla_cpu_use_fusion_emitters"] = False
-# A level that the user has chosen stands.
-if "xla_backend_optimization_level" in os.environ.get("XLA_FLAGS", ""):
-    del _CPU_OPTIONS["xla_backend_optimization_level"]
+# Compiling and timing many kernels for each product takes far longer than the best one saves.
+_GPU_OPTIONS = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
+# What the user has chosen stands.
+OPTIONS = {
+    backend: {name: x for name, x in own.items() if name not in os.environ.get("XLA_FLAGS", "")}
+    for backend, own in {"cpu": _CPU_OPTIONS, "gpu": _GPU_OPTIONS, "plain": {}}.items()
+}
 
 
 def full_precision(function: Callable[P, T]) -> Callable[P, T]:
@@ -93,19 +97,20 @@ def compiled(
 ) -> Callable[[Callable[P, T]], Callable[P, T]]:
     """`jax.jit` at full precision, with the named arguments static, and its programs kept on disk.
 
-    What `measures_pairs` of rows goes without the options for solvers, which on JAX 0.10 slow
+    What `measures_pairs` of rows goes without a CPU's options, which on JAX 0.10 slow
     distances sixfold.
     """
 
     def decorate(function: Callable[P, T]) -> Callable[P, T]:
         traceable = full_precision(_sharded_automatically(shard_by_shard(function)))
-        programs = Programs(traceable, static_names, _CPU_OPTIONS, name_of(function))
+        programs = Programs(traceable, static_names, OPTIONS, name_of(function))
 
         @functools.wraps(function)
         def call(*args: P.args, **kwargs: P.kwargs) -> T:
             eager = is_eager()  # Only an outermost `jit` may have options.
-            with_options = eager and not measures_pairs and jax.default_backend() == "cpu"
-            return programs.call(eager, with_options, args, kwargs)
+            backend = jax.default_backend() if eager else "plain"
+            is_plain = backend not in OPTIONS or (measures_pairs and backend == "cpu")
+            return programs.call(eager, "plain" if is_plain else backend, args, kwargs)
 
         return call
 

@@ -57,13 +57,13 @@ def _needs_jit() -> bool:
 
 
 class Programs:
-    """One function under `jax.jit`, with `options` or without. `name` is its place in the code."""
+    """One function under `jax.jit`, with any of some sets of `options`. `name` is its place."""
 
     def __init__(
         self,
         function: Callable[..., Any],
         static_names: tuple[str, ...],
-        options: dict[str, Any],
+        options: dict[str, dict[str, Any]],
         name: str | None,
     ) -> None:
         self._function, self._static_names, self._options = function, static_names, options
@@ -84,20 +84,20 @@ class Programs:
             return _Call(*args, **kwargs)
 
         jit = functools.partial(jax.jit, static_argnames=self._static_names)
-        self._jitted = jit(stand_in), jit(stand_in, compiler_options=self._options)
+        self._jitted = {x: jit(stand_in, compiler_options=own) for x, own in self._options.items()}
         self._identify, self._size = jit(identify), 0
 
     def call(
-        self, is_eager: bool, with_options: bool, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, is_eager: bool, chosen: str, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         self._last_call = next(_clock)
         if is_eager and self._name and not _needs_jit():
             call = self._identify.trace(*args, **kwargs).out_info
             leaves = jax.tree.leaves((args, kwargs))
             arrays = [leaves[i] for i in call.traced]
-            if program := self._program(call, with_options, arrays):
+            if program := self._program(call, chosen, arrays):
                 return program(*arrays)
-        jitted, n_traces = self._jitted[with_options], self._n_traces
+        jitted, n_traces = self._jitted[chosen], self._n_traces
         result = jitted(*args, **kwargs)
         if self._n_traces != n_traces and not jax.config.jax_disable_jit:  # type: ignore[attr-defined]
             self._count(_equations(jitted.trace(*args, **kwargs).jaxpr))
@@ -108,17 +108,16 @@ class Programs:
         self._size += min(max(equations, _LEAST_EQUATIONS), MOST_EQUATIONS // _LEAST_PROGRAMS)
         release_beyond(MOST_EQUATIONS)
 
-    def _program(self, call: _Call, with_options: bool, arrays: list[Any]) -> Program | None:
+    def _program(self, call: _Call, chosen: str, arrays: list[Any]) -> Program | None:
         """The program for a call on one device, or None if it is not one for the disk."""
         if any(isinstance(x, jax.core.Tracer) for x in arrays):
             return None
         placed = frozenset(x.sharding for x in arrays if isinstance(x, jax.Array) and x.committed)
-        key = with_options, placed, jax.config.jax_default_device  # type: ignore[attr-defined]
+        key = chosen, placed, jax.config.jax_default_device  # type: ignore[attr-defined]
         if key not in call.programs:
             folder, program = cache.location(), None
             if folder and len(placed) < 2 and not any(isinstance(x, NamedSharding) for x in placed):
-                options = self._options if with_options else {}
-                program = self._stored(folder, call, options, repr(placed), arrays)
+                program = self._stored(folder, call, self._options[chosen], repr(placed), arrays)
             call.programs[key] = program
         return call.programs[key]
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from ltk_jax._base import programs
-from ltk_jax._base.compiling import compiled
+from ltk_jax._base.compiling import OPTIONS, compiled
 
 ROOM = 20  # for the smallest programs
 
@@ -80,3 +80,8 @@ def test_a_program_larger_than_the_bound_is_kept():
 def test_jit_can_be_switched_off():
     with jax.disable_jit():
         assert compiled()(lambda x: x if x > 0 else -x)(jnp.array(-2.0)) == 2
+
+
+@pytest.mark.parametrize("backend", OPTIONS)
+def test_this_compiler_knows_every_backends_options(backend):
+    assert jax.jit(jnp.negative, compiler_options=OPTIONS[backend])(1.0) == -1
