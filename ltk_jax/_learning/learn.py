@@ -16,7 +16,7 @@ from ltk_jax._learning.blocks import BLOCK, RowPool, pool_size
 from ltk_jax._learning.columns import ViewLayout
 from ltk_jax._learning.expression import expression, starting_point
 from ltk_jax._leaves.rows import take
-from ltk_jax.kernels import Kernel, Linear, Sum
+from ltk_jax.kernels import Kernel, Linear, Sum, _pieces
 from ltk_jax.kernels._measures import RowPairs
 from ltk_jax.kernels._rows import Header
 
@@ -180,3 +180,13 @@ def learn_kernel(
     model = dataclasses.replace(model, views=tuple(layouts))
     kernel, noise = model.at(np.asarray(state[0], float), is_final=True)
     return LearnedKernel(kernel, float(noise * targets.unit))
+
+
+def term_variances(views: Sequence[Kernel], X: np.ndarray, n_terms: int) -> np.ndarray:
+    """That of the rows X in the feature space of each view's terms, (views, n_terms)."""
+    variances = np.zeros((len(views), n_terms))
+    for own, view in zip(variances, views, strict=True):
+        for j, term in enumerate(view._terms()):
+            gram = _pieces.gram(term, X)
+            own[j] = max(gram.diagonal().mean() - gram.mean(), 0)
+    return variances

@@ -14,7 +14,7 @@ from ltk_jax._base.inputs import is_traced
 from ltk_jax._base.pytrees import pytree, static
 from ltk_jax._duality.bound import Status
 from ltk_jax._learning.expression import TERMS
-from ltk_jax._learning.learn import learn_kernel
+from ltk_jax._learning.learn import learn_kernel, term_variances
 from ltk_jax._leaves import held_out
 from ltk_jax._leaves.fit import LeafFit, fit_leaves
 from ltk_jax._mkl.results import MKLResult
@@ -31,7 +31,7 @@ from ltk_jax.estimators._leaf_predictor import LeafExpansion, LeafPredictor
 from ltk_jax.estimators._memory import Needs
 from ltk_jax.estimators._problem import FittedModel, OutputUnits, PendingFit, Prepared
 from ltk_jax.estimators._solving import fit_bar
-from ltk_jax.kernels import Kernel, Scaled, Sum, _pieces
+from ltk_jax.kernels import Kernel, Scaled, Sum
 from ltk_jax.kernels._rows import Header, Views
 
 EXACT_ROWS, _MOST_EXACT_ROWS = 2048, 22_000
@@ -74,12 +74,6 @@ def needed_bytes(training: Training) -> int:
 def _reporting(description: str, progress: bool) -> Iterator[Callable[[float], Any]]:
     with fit_bar(100, description, "%", progress) as bar:
         yield lambda share: bar.update(int(100 * share) - bar.n)
-
-
-def _variance(term: Kernel, X: np.ndarray) -> float:
-    """That of the rows in its feature space."""
-    gram = _pieces.gram(term, X)
-    return max(float(gram.diagonal().mean() - gram.mean()), 0.0)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -140,9 +134,7 @@ class BlockedModel:
             chosen, _, unit = choose(searched)
             kernels, gamma, self.terms = chosen.kernels, unit * chosen.gamma, default_kernel.TERMS
         gamma *= odds_ratio
-        variances = np.zeros((len(views), len(self.terms)))
-        for own, view in zip(variances, kernels, strict=True):
-            own[: len(view._terms())] = [_variance(term, X[sample]) for term in view._terms()]
+        variances = term_variances(kernels, X[sample], len(self.terms))
         # As on few rows, alpha refers to a kernel of variance 1.
         size = variances.sum() or 1.0
         scaled = Sum(tuple(Scaled(view, 1 / size) for view in kernels))

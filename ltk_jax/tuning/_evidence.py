@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ltk_jax._base.arrays import divide, nan_if, root
-from ltk_jax._base.compiling import compiled
+from ltk_jax._base.compiling import compiled, is_eager
 from ltk_jax._base.inputs import (
     Faults,
     any_fault,
@@ -22,13 +22,15 @@ from ltk_jax._base.inputs import (
 from ltk_jax._base.pytrees import pytree
 from ltk_jax._duality.arguments import stopping_faults, stopping_rule
 from ltk_jax._duality.units import Standard, standard_form, without_fill
+from ltk_jax._learning import learn
+from ltk_jax._learning.expression import TERMS
 from ltk_jax._mkl.arguments import as_single_kernel
 from ltk_jax._ridge.system import Ridge
 from ltk_jax._selection import given_kernel, kernel_parameters, kernel_search
 from ltk_jax._selection.holdout import Holdout, read_groups
 from ltk_jax._selection.kernel_parameters import ColumnSet, ViewColumns
 from ltk_jax._selection.kernel_search import Blocks, KernelSearch, SearchEnd
-from ltk_jax.kernels import Kernel, Linear, Standardized
+from ltk_jax.kernels import Kernel, Linear, Scaled, Standardized, Sum
 from ltk_jax.kernels._algebra import absorbing, total
 from ltk_jax.kernels._kernel import require_single
 from ltk_jax.kernels._rows import (
@@ -97,8 +99,9 @@ class ChosenKernel:
         gamma: The penalty's strength that goes with it.
         weights: Each term's share of the variance. For a kernel that was given, (1, terms).
             Otherwise (views, 3): Matern 3/2, Matern 1/2 and linear, which are exactly zero for a
-            view that does not help.
-        rates: Unless a kernel was given: the factor on each column's squared differences, in its
+            view that does not help. With `warp`, (views, 4): Matern 5/2, Matern 1/2, linear and
+            additive.
+        rates: With no `kernel` or `warp`: the factor on each column's squared differences, in its
             own units, (d,). For a column in several views, their sum.
         log_evidence: The log marginal likelihood of the standardised y where the search ended.
         n_iter: The evaluations that it took.
@@ -128,6 +131,7 @@ def choose_kernel(
     sample_weight: Any = None,
     groups: Any = None,
     fit_intercept: bool = True,
+    warp: bool = False,
     tol: Any = None,
     max_iter: Any = None,
 ) -> ChosenKernel:
@@ -150,6 +154,9 @@ def choose_kernel(
         sample_weight, fit_intercept: As in the fit that is to follow.
         groups: A label for each row, known outside any trace. The criterion is then the error of
             predicting each group from the others, in place of the likelihood.
+        warp: Learn the estimators' kernel for many rows instead, with a warp of each column and a
+            mixing of them, by `max_iter` steps of Adam (500) on blocks from all the rows. It sorts
+            values, so it cannot be traced, and it takes no `kernel` or `tol`.
         tol: The search ends once its steps promise less than this gain in the log likelihood.
             By default 0.02, or with a `kernel` 0.001.
         max_iter: The most evaluations, of one factorisation each. By default 30, or 300.
@@ -180,6 +187,8 @@ def choose_kernel(
         kernel = kernel._resolve(header)
     elif len(fixed):
         raise ValueError("fixed names the numbers of a kernel: pass one as kernel=.")
+    if warp and (kernel is not None or tol is not None):
+        raise ValueError("warp=True builds its own kernel in max_iter steps: drop kernel and tol.")
     X = as_numbers(X, kernel._reads(d) if kernel else None)
     dtype, search = as_shifted(X, "X")[0].dtype, given_kernel if kernel else kernel_search
     standard = standard_form(y, m, dtype, 1.0, Square(), sample_weight, fit_intercept)[0]
@@ -201,6 +210,9 @@ def choose_kernel(
     if labels is not None:
         count = holdout.count(labels)  # as if the rows of a group had one y
         data = data._replace(importance=weight * count / m, groups=labels)
+    if warp:
+        columns, steps = resolve_views(views, d, header.names)[1], max_iter or learn.STEPS
+        return _warped(data, sample, units, header, columns, steps)
     data, given = jax.tree.map(lambda x: x[sample], data), (rows, standard, kernel)
     if kernel:
         held = given_kernel.held_numbers(kernel, fixed)
@@ -216,6 +228,29 @@ def choose_kernel(
     order = tuple(tuple(stack.view.tolist()) for stack in parameters.stacks)
     found = _of_default(choice, units, faults, given, columns=columns, order=order)
     return dataclasses.replace(found, kernel=found.kernel._resolve(header))
+
+
+def _warped(
+    data: Blocks, sample: np.ndarray, units: Any, header: Header, views: Views, steps: Any
+) -> ChosenKernel:
+    """`learn_kernel` on standardised rows. It is judged on the `sample` of them."""
+    if not is_eager():
+        raise ValueError("warp=True cannot be traced: call it outside jit, vmap and grad.")
+    (X, y, weight, basis, _, groups), units = jax.tree.map(np.asarray, (data, units))
+    given = X, y, weight, basis, np.zeros(header.width, bool), np.arange(header.width)
+    options: Any = {"views": [*map(np.unique, views)], "groups": groups, "steps": int(steps)}
+    kernel, gamma = learn.learn_kernel(*given, **options)
+    X, y, weight = (x[sample[weight[sample] > 0]] for x in (X, y, weight))
+    variances = learn.term_variances(kernel._children(), X, len(TERMS))
+    size = variances.sum() or 1.0
+    kernel = Sum(tuple(Scaled(view, 1 / size) for view in kernel._children()))
+    evidence = log_marginal_likelihood(
+        kernel(X), y, gamma / size, sample_weight=weight, fit_intercept=bool(basis.shape[1])
+    )
+    widths = 1 / np.where(units.factors > 0, units.factors, 1)
+    kernel = Standardized(kernel, units.center, widths)._cast(X.dtype)._resolve(header)
+    found = gamma / size * units.gamma, variances / size, None, evidence, int(steps), True
+    return ChosenKernel(kernel, *jax.tree.map(jnp.asarray, found))  # type: ignore[arg-type]
 
 
 class _CallersUnits(NamedTuple):

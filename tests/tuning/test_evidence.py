@@ -179,3 +179,29 @@ def test_a_given_kernel_is_learned_under_transforms_and_from_dates_in_float32():
         start = 1.0 * kernels.Periodic(pd.Timedelta(9, "m"))
         found = choose_kernel(dates, (y - time[:, 0]).astype("f"), kernel=start).kernel
     assert found.kernel.period == pytest.approx(7 * 60, rel=0.005)
+
+
+@pytest.mark.slow
+def test_warps_and_a_mixing_are_learned_from_many_rows_in_any_units():
+    rng = np.random.default_rng(0)
+    hidden = rng.normal(size=(7000, 6))
+    f = np.sin(hidden.sum(axis=1))
+    X = np.c_[1e6 + np.exp(hidden[:, :3]), 1e-3 * hidden[:, 3:], np.ones(7000)]
+    y, weight = 50 * (f + 0.1 * rng.normal(size=7000))[:6000], np.full(6000, 7.0)
+    errors = []
+    for warp in (False, True):
+        found = ltk.tuning.choose_kernel(X[:6000], y, sample_weight=weight, warp=warp)
+        gram = ltk.operators.blocked(found.kernel, X[:6000])
+        fit = ltk.fit_kernel(gram, y, found.gamma, sample_weight=weight, fit_intercept=True)
+        errors.append(np.mean((gram.predict(fit, X[6000:]) / 50 - f[6000:]) ** 2))
+    assert errors[1] < min(0.01, errors[0] / 10)
+    assert found.weights.shape == (1, 4)
+    assert found.weights.sum() == pytest.approx(1)
+
+
+def test_warps_are_refused_under_a_trace_and_beside_a_kernel():
+    X = np.random.default_rng(0).normal(size=(9, 2))
+    with pytest.raises(ValueError, match="cannot be traced"):
+        jax.eval_shape(lambda y: ltk.tuning.choose_kernel(X, y, warp=True), X[:, 0])
+    with pytest.raises(ValueError, match="drop kernel"):
+        ltk.tuning.choose_kernel(X, X[:, 0], kernel=ltk.kernels.Linear(), warp=True)
