@@ -408,7 +408,7 @@ SCHEMAS: dict[str, Schema] = {
     # Uncertainty
     "Response": Schema("_selection.response.Response", "log_link lower upper atoms"),
     "Uncertainty": Schema(
-        "_selection.uncertainty.Uncertainty", "usual imputations clusters within new_task"
+        "_selection.uncertainty.Uncertainty", "usual imputations clusters within new_task drift"
     ),
     "Link": Schema("_selection.probabilities.Link", "knots slopes offsets noise usual_variance"),
     "Residuals": Schema(
@@ -417,6 +417,7 @@ SCHEMAS: dict[str, Schema] = {
         "least_variance",
     ),
     "NoiseCurve": Schema("_selection.noise.NoiseCurve", "which knots coef level task_sizes"),
+    "Drift": Schema("_selection.drift.Drift", "column last span coef is_relative"),
     "Imputations": Schema("_selection.missing.Imputations", "columns draws"),
     "Clusters": Schema("_selection.repeats.Clusters", "columns origin factors points radius"),
     "LinearVariance": Schema("_selection.variance.LinearVariance", "columns mean factors"),

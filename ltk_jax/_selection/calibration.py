@@ -1,12 +1,13 @@
 """From a model's held-out values to its `Uncertainty`."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from ltk_jax._base.inputs import warn
+from ltk_jax._selection.drift import Drift
 from ltk_jax._selection.held_out import SAMPLE_ROWS, HeldOut
 from ltk_jax._selection.holdout import Holdout, design_effect, effective_count
 from ltk_jax._selection.intervals import Residuals
@@ -82,10 +83,12 @@ def calibrate(
     held_out: Callable[[Holdout], HeldOut],
     variance: np.ndarray,
     is_square_loss: bool = True,
+    dates: Sequence[int] = (),
 ) -> Uncertainty:
     """For a regressor with that `response`, or with none for a classifier.
 
-    `variance` is the model's at each row when it is held out, as for a new row.
+    `variance` is the model's at each row when it is held out, as for a new row. Forecasts are
+    judged along one of the coded columns `dates`.
     """
     holdout, found = repeats.for_new_rows, dict[str, Any]()
     given = training, response, is_square_loss
@@ -107,6 +110,8 @@ def calibrate(
         rows = rows[np.argsort(holdout.ranks[rows])[:SAMPLE_ROWS]]
         columns = predictor.columns(training.X.shape[1])
         found["imputations"] = Imputations.of(training.rows.take(rows), columns)
+    if response and dates:
+        found["drift"] = Drift.fit(training, dates, repeats.holdout, held_out, response)
     return Uncertainty(usual, clusters=repeats.clusters, **found)
 
 

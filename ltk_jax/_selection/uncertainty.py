@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 from scipy import stats
 
+from ltk_jax._selection.drift import Drift
 from ltk_jax._selection.missing import Imputations
 from ltk_jax._selection.repeats import Clusters
 from ltk_jax._selection.response import Response
@@ -29,6 +30,11 @@ class Predictor(Protocol):
         """The positions of the coded columns that it reads."""
 
 
+def _reach(residuals: Any, rows: Rows, mean: Any, level: float | None, variance: Any) -> Any:
+    given = rows, mean, variance
+    return residuals.std(*given) if level is None else residuals.half_width(*given, level)
+
+
 @dataclasses.dataclass(frozen=True)
 class Uncertainty:
     """Each calibration is a `Link` or `Residuals`.
@@ -37,6 +43,7 @@ class Uncertainty:
         usual: For a new row, from a new group if there are groups.
         within: For a row within one of the `clusters` that were found among the training rows.
         new_task: For a task that the fit did not see, in the share of the model's `novelty`.
+        drift: What a regressor's errors gain beyond the last date.
     """
 
     usual: Any
@@ -44,6 +51,7 @@ class Uncertainty:
     clusters: Clusters | None = None
     within: Any = None
     new_task: Any = None
+    drift: Drift | None = None
 
     def _calibrations(
         self, model: Any, rows: Rows, with_variance: bool
@@ -87,8 +95,12 @@ class Uncertainty:
         flat = mean.reshape(len(mean), -1)
         squares = np.zeros(flat.shape)
         for residuals, at, share, variance in self._calibrations(model, rows, True):
-            given = rows.take(at), flat[at], residuals.stretched(variance, model.prior_variance)
-            own = residuals.std(*given) if level is None else residuals.half_width(*given, level)
+            given = rows.take(at), flat[at], level
+            own = _reach(residuals, *given, residuals.stretched(variance, model.prior_variance))
+            if self.drift and (gained := self.drift.squares(*given)).any():
+                # The model's own widening stands for the same errors, so the wider one counts.
+                near = _reach(residuals, *given, np.minimum(variance, residuals.usual_variance))
+                own = np.maximum(own, np.sqrt(near**2 + gained))
             squares[at] += share * own**2
         if draws:
             changes = [response(x).reshape(len(x), -1) - flat[lacking] for x in draws]

@@ -209,7 +209,12 @@ class Estimator(TableReader):
         model, variance = self._predictor_.with_variance(training, holdout, gamma, found.variance)
         given = training, repeats, lambda x: found if x is holdout else held_out(x), variance
         self._predictor_ = model
-        self._uncertainty_ = calibrate(model, response, *given, self._has_square_loss())
+        options = self._has_square_loss(), self._dates()
+        self._uncertainty_ = calibrate(model, response, *given, *options)
+
+    def _dates(self) -> list[int]:
+        """The coded columns along which the model looks for cycles, and its forecasts drift."""
+        return []
 
     def _unfitted(self) -> Self:
         other = copy.copy(self)

@@ -159,9 +159,12 @@ class MKLModel(KernelEstimator):
         can_tune = all(x.role == "positive" and np.all(x.value > 0) for x in numbers)
         return Prepared(pose_with, SAMPLE_ROWS, {"kernels": kernels} if can_tune else None)
 
+    def _dates(self) -> list[int]:
+        return np.flatnonzero(self._header().is_time or ()).tolist() if self.kernels is None else []
+
     def _add_seasons(self, training: Training, holdout: Holdout) -> None:
         """Any cycles join the covariates, so the kernel is left with the trend and the rest."""
-        if not len(dates := np.flatnonzero(self._header().is_time or ())):
+        if not (dates := self._dates()):
             return
         sample = training.take(dataclasses.replace(holdout, groups=None).sample(4 * SAMPLE_ROWS))
         y = (
@@ -169,7 +172,7 @@ class MKLModel(KernelEstimator):
             if self._loss().log_link
             else sample.y
         )
-        if seasons := Seasons.find(sample.X, y, dates.tolist(), self._coding_.names):
+        if seasons := Seasons.find(sample.X, y, dates, self._coding_.names):
             columns = dataclasses.replace(self._covariates_, seasons=seasons)
             self._covariates_ = columns.standardised(training.X, training.weight)
 

@@ -7,6 +7,10 @@ import pytest
 from numpy.testing import assert_allclose
 
 import ltk_jax as ltk
+from ltk_jax._selection.drift import Drift
+from ltk_jax._selection.held_out import HeldOut
+from ltk_jax._selection.holdout import Holdout
+from ltk_jax._selection.training import Rows, Training
 from ltk_jax._tables.seasons import Seasons
 from ltk_jax.estimators import MKLRegressor
 
@@ -47,3 +51,37 @@ def test_a_growing_season_is_forecast_beside_another_column(tmp_path):
     assert_allclose(drawn - drawn.mean(), parts["seasons"] - parts["seasons"].mean(), atol=1e-9)
     with pytest.raises(ValueError, match="found cycles"):
         ltk.plot.seasons(MKLRegressor().fit(table[:120], table.price[:120]), table)
+
+
+@pytest.mark.parametrize(("grows", "least"), [(False, 0.85), (True, 0.75)])
+def test_forecasts_of_a_wandering_trend_are_covered(grows, least):
+    rng, months, covered = np.random.default_rng(0), np.arange(144), []
+    table = pd.DataFrame({"month": pd.date_range("2001-01-01", periods=144, freq="MS")})
+    for _ in range(8):
+        walk = np.cumsum(0.01 + 0.01 * rng.normal(size=144))
+        rest = 0.2 * np.sin(np.pi * months / 6) + 0.03 * rng.normal(size=144)
+        y = np.exp(walk) * (1 + rest) if grows else walk + rest
+        lower, upper = MKLRegressor().fit(table[:120], y[:120]).predict_interval(table[120:])
+        covered.append((lower < y[120:]) & (y[120:] < upper))
+    assert np.mean(covered) > least
+
+
+def test_drift_is_the_variance_of_a_random_walk():
+    """Its best forecast is its last value, whose error has the variance h."""
+    rng, times = np.random.default_rng(0), np.arange(200.0)
+    y, ones = np.cumsum(rng.normal(size=(200, 300)), axis=0), np.ones(200)
+
+    def last_value(holdout):
+        (fold,) = holdout.folds()
+        return HeldOut(fold.rows, np.tile(y[fold.fitted][-1], (len(fold.rows), 1)))
+
+    given = (
+        Training(times[:, None], y, ones),
+        [0],
+        Holdout(ones, ones, 0 * times.astype(int), times),
+    )
+    drift = Drift.fit(*given, last_value, lambda scores: scores)
+    found = drift.squares(Rows(np.array([[100.0], [199], [229]])), np.ones((3, 1)), None).mean(
+        axis=1
+    )
+    assert_allclose(found, [0, 0, 30], rtol=0.2)
