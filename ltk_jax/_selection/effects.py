@@ -1,4 +1,4 @@
-"""Target encoding: a column with very many categories, read as the mean of y in each."""
+"""Target encoding: a column with very many categories, read as each one's mean y and count."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -40,19 +40,23 @@ class CategoryEffects:
     ) -> tuple[Self, np.ndarray]:
         """With the rows to fit, whose means come from other folds, as a new row's would.
 
-        The columns in each of `numbered` take the leading principal components of y, (m, k).
+        The columns in each of `numbered` take the leading principal components of y, (m, k). The
+        last takes the logarithm of the category's count, which is the same in every fold.
         """
         if not numbered:
             return cls(), X
         weight = holdout.weight / holdout.weight[holdout.weight > 0].mean()
         y = y - np.average(y, axis=0, weights=weight)
-        y = y @ np.linalg.eigh(y.T * weight @ y)[1][:, ::-1][:, : len(numbered[0])]
+        y = y @ np.linalg.eigh(y.T * weight @ y)[1][:, ::-1][:, : len(numbered[0]) - 1]
         folds = dataclasses.replace(holdout, cv=_FOLDS).folds()
         folds += holdout.cv if holdout.has_own_folds else []
         found, crossed = {}, X.copy()
         for own in numbered:
             n = (index := X[:, own[0]].astype(int) + 1).max() + 2
-            for j, target in zip(own, y.T, strict=True):
+            counts = np.bincount(index, weight, n)
+            found[own[-1]] = np.log(np.maximum(counts, counts[counts > 0].min()))
+            crossed[:, own[-1]] = found[own[-1]][index]
+            for j, target in zip(own[:-1], y.T, strict=True):
                 found[j] = _shrunken_means(index, target, weight, n)
                 crossed[:, j] = found[j][index]
                 for fitted, rows in folds:

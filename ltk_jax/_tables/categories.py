@@ -117,7 +117,8 @@ class Categories:
                 numbers = np.r_[: len(levels), UNKNOWN]
                 codes = np.vstack([codes[places], totals @ codes[places] / totals.sum()])
                 codes = np.column_stack([codes, *[numbers] * n_numbers])
-                names += [f"{name} effect {j + 1}" for j in range(n_numbers)]
+                names += [f"{name} effect {j + 1}" for j in range(n_numbers - 1)]
+                names.append(f"{name} count")
                 places = np.where(totals > 0, numbers[:-1], UNKNOWN)
                 return cls(lookup, places, codes, n_numbers), names
         mean = totals @ codes[places] / totals.sum()

@@ -38,7 +38,7 @@ EXACT_ROWS, _MOST_EXACT_ROWS = 2048, 22_000
 CURE = (
     "With their default kernels and loss, MKLRegressor and MKLClassifier take any number of rows. "
 )
-MOST_EFFECTS = 4  # numbers for each of very many categories
+MOST_EFFECTS = 4  # means of y for each of very many categories, beside its count
 # The kernel has seen the held-out rows. Their residuals shrink as under this many free parameters.
 _FREEDOM = 200
 _TOL = 1e-3

@@ -107,7 +107,7 @@ class MKLModel(KernelEstimator):
     def _category_effects(self, weight: np.ndarray) -> int:
         if not self._is_blocked(weight) or self._unpenalised_columns():
             return 0
-        return min(len(getattr(self, "classes_", range(2))) - 1, _many_rows.MOST_EFFECTS)
+        return 1 + min(len(getattr(self, "classes_", range(2))) - 1, _many_rows.MOST_EFFECTS)
 
     def _read_X(self, X: Any) -> Rows:
         return Rows(self._read_stack(X, False)) if self._is_precomputed else super()._read_X(X)

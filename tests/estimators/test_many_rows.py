@@ -183,3 +183,16 @@ def test_very_many_categories_inform_and_stay_honest(tmp_path):
     assert 0.86 < coverage(model, table[4000:], y[4000:]) < 0.95
     with pytest.warns(UserWarning, match="did not see"):
         assert coverage(model, table[4000:].assign(shop="new"), y[4000:]) > 0.8
+
+
+@pytest.mark.slow
+def test_the_size_of_a_category_informs():
+    """Most have too few rows for their own mean to tell as much."""
+    rng = np.random.default_rng(0)
+    sizes = rng.choice([3, 12], 800)
+    shop = rng.permutation(np.repeat(np.arange(800), sizes))
+    x = rng.normal(size=len(shop))
+    f = np.where(sizes[shop] > 3, x, -x)
+    table, y = pd.DataFrame({"shop": [f"s{j}" for j in shop], "x": x}), f + rng.normal(size=len(x))
+    model = MKLRegressor().fit(table[500:], y[500:])
+    assert np.mean((model.predict(table[:500]) - f[:500]) ** 2) < 0.1
