@@ -17,7 +17,8 @@ from ltk_jax._selection.training import Rows, Training
 
 # Each fit has one of these shares of the rows, and forecasts the next share.
 _ORIGINS, _AHEAD = (0.5, 0.6, 0.7, 0.8, 0.9), 0.2
-_FEWEST_DATES = 20
+# A long table has every other fit, on a sample of this size.
+_LONG_SAMPLE, _FEWEST_DATES = 1200, 20
 
 
 def _powers(horizons: np.ndarray) -> np.ndarray:
@@ -62,14 +63,16 @@ class Drift:
         response: Response,
     ) -> Self | None:
         """On the one of the columns `dates` that has the most values, if it has enough."""
-        sample = dataclasses.replace(holdout, groups=None).sample(SAMPLE_ROWS)
+        is_long = np.count_nonzero(holdout.weight) > SAMPLE_ROWS
+        size, origins = (_LONG_SAMPLE, _ORIGINS[1::2]) if is_long else (SAMPLE_ROWS, _ORIGINS)
+        sample = dataclasses.replace(holdout, groups=None).sample(size)
         counts = [len(np.unique(training.X[sample, j])) for j in dates]
         if max(counts, default=0) < _FEWEST_DATES:
             return None
         times = training.X[:, column := dates[counts.index(max(counts))]]
         last, span = times[holdout.weight > 0].max(), np.ptp(times[sample])
         is_sampled, found = np.isin(np.arange(len(times)), sample), []
-        for turn, share in enumerate(_ORIGINS, 1):  # Recent errors count most.
+        for turn, share in enumerate(origins, 1):  # Recent errors count most.
             origin, end = np.quantile(times[sample], [share, min(share + _AHEAD, 1)])
             later = np.flatnonzero(is_sampled & (origin < times) & (times <= end))
             if len(later):
