@@ -16,6 +16,7 @@ _FEW_VALUES, _LARGEST_SHARE = 20, 1 / 12
 _PROBES, _MOST_NEIGHBOURS, _TIED_ROWS = 160, 64, 4096
 # Gaps are looked for up to this many rows, and entries.
 _MOST_ROWS, MOST_ENTRIES = 2**17, 2**23
+_TREES, _LEAF = 3, 2048
 # The size of a gap, and the share of the rows that must have one. At random it is Exp(1).
 _GAPS = {7.0: 0.25, 20.0: 0.04}
 
@@ -49,6 +50,40 @@ def _nearest_to_probes(points: np.ndarray, count: int) -> tuple[np.ndarray, np.n
     return np.sqrt(np.maximum(squares, ROUNDING**2)), near
 
 
+def _leaves(points: np.ndarray, rows: np.ndarray, rng: np.random.Generator) -> list[np.ndarray]:
+    """Those of a random projection tree."""
+    if len(rows) <= _LEAF:
+        return [rows]
+    some = points[rng.choice(rows, _PROBES)]
+    direction = rng.normal(size=_PROBES) @ (some - some.mean(axis=0))
+    halves = np.array_split(rows[np.argsort(points[rows] @ direction, kind="stable")], 2)
+    return [leaf for half in halves for leaf in _leaves(points, half, rng)]
+
+
+def neighbours(points: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's distances to others, and their positions, nearest first.
+
+    Among many rows, it is compared only with those that share a leaf with it in one of some trees.
+    """
+    if (m := len(points)) <= 2 * _TREES * _LEAF:
+        return NearestNeighbors(n_neighbors=count).fit(points).kneighbors()
+    rng, distances = np.random.default_rng(0), np.empty((m, _TREES, count))
+    near = np.empty(distances.shape, int)
+    for tree in range(_TREES):
+        for rows in _leaves(points, np.arange(m), rng):
+            distances[rows, tree], own = neighbours(points[rows], count)
+            near[rows, tree] = rows[own]
+
+    def ordered(keys: np.ndarray) -> list[np.ndarray]:
+        order = keys.reshape(m, -1).argsort(axis=1)
+        return [np.take_along_axis(x.reshape(m, -1), order, 1) for x in (distances, near)]
+
+    distances, near = ordered(near)
+    distances[np.diff(near, prepend=-1) == 0] = np.inf
+    distances, near = ordered(distances)
+    return distances[:, :count], near[:, :count]
+
+
 def _gaps(distances: np.ndarray, dimension: float) -> tuple[np.ndarray, np.ndarray]:
     """Each row's largest gap, and how many neighbours lie within it.
 
@@ -72,7 +107,7 @@ def by_gaps(points: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, float] | Non
     if not passed or _agreement(y, rows, near[rows, 0], near[rows, counts[rows]]) < 3:
         return None
     k = int(np.quantile(counts[rows], 0.95, method="higher"))
-    distances, near = NearestNeighbors(n_neighbors=k + 1).fit(points).kneighbors()
+    distances, near = neighbours(points, k + 1)
     gaps, counts = _gaps(distances := np.maximum(distances, ROUNDING), dimension)
     # Once clusters are known to be common, a smaller gap will do.
     rows, places = np.nonzero(np.arange(k + 1) < (counts * (gaps > passed[0] / 2))[:, None])

@@ -13,6 +13,7 @@ from sklearn.preprocessing import StandardScaler
 
 import ltk_jax as ltk
 from ltk_jax import estimators
+from ltk_jax._selection import clustering
 from ltk_jax._selection.holdout import Holdout
 from ltk_jax.estimators import MKLRegressor, StructuredSparseRegressor
 
@@ -123,3 +124,12 @@ def test_bad_groups_and_cv_name_their_cause():
     ]:
         with pytest.raises(ValueError, match=message):
             MKLRegressor(**options).fit(X, Y, groups=groups)
+
+
+def test_among_many_rows_nearly_all_find_the_others_of_their_cluster():
+    rng = np.random.default_rng(0)
+    points = np.repeat(rng.normal(size=(4000, 20)), 4, axis=0) + 0.1 * rng.normal(size=(16_000, 20))
+    distances, near = clustering.neighbours(points, 4)
+    assert np.mean(near[:, :3] // 4 == np.arange(16_000)[:, None] // 4) > 0.99
+    assert np.all(np.diff(distances) > 0)
+    np.testing.assert_allclose(distances, np.linalg.norm(points[near] - points[:, None], axis=2))
