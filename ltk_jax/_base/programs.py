@@ -8,14 +8,16 @@ leaves everyone else's alone.
 
 import contextlib
 import functools
+import inspect
 import itertools
 import threading
 import weakref
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax.extend.core import jaxprs_in_params
 from jax.sharding import NamedSharding
 
@@ -26,6 +28,7 @@ from ltk_jax._base.stored_programs import Entry, Program
 MOST_EQUATIONS = 80_000
 _LEAST_EQUATIONS = 100  # what the smallest program counts as
 _LEAST_PROGRAMS = 16  # how many are kept, however large
+_CONCRETE = jax.Array, np.ndarray, np.generic, int, float
 
 _clock, _lock = itertools.count(), threading.Lock()
 _everyones: weakref.WeakSet["Programs"] = weakref.WeakSet()
@@ -36,17 +39,31 @@ def _equations(jaxpr: Any) -> int:
 
 
 @jax.tree_util.register_static
-class _Call:
-    """What `jit` tells apart in a call. Tracing one finds it again by `jit`'s own rules."""
+class _Table:
+    """The programs that serve one state of JAX's settings, by their calls."""
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        leaves, self.structure = jax.tree.flatten((args, kwargs))
-        self.traced = [i for i, leaf in enumerate(leaves) if isinstance(leaf, jax.core.Tracer)]
-        for i in self.traced:
-            aval = jax.typeof(leaves[i])
-            leaves[i] = aval.shape, str(aval.dtype), aval.weak_type
-        self.leaves = leaves
+    def __init__(self) -> None:
         self.programs: dict[Any, Program | None] = {}
+
+
+class _Call(NamedTuple):
+    """A call but for its arrays. A place is an argument's position or its keyword."""
+
+    options: str
+    places: tuple[Any, ...]
+    structure: Any
+    fixed: tuple[tuple[Any, Any], ...]
+
+
+def _kind(leaf: Any) -> Any:
+    """What decides a leaf's type and device, in less time than it takes to ask for those."""
+    if isinstance(leaf, np.ndarray):
+        return leaf.shape, leaf.dtype, getattr(leaf, "weak_type", False)
+    if isinstance(leaf, int | float):
+        return type(leaf), getattr(leaf, "dtype", None)
+    if isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer):
+        return leaf.aval, leaf.committed and leaf.sharding
+    return type(leaf)
 
 
 def _needs_jit() -> bool:
@@ -67,7 +84,8 @@ class Programs:
         name: str | None,
     ) -> None:
         self._function, self._static_names, self._options = function, static_names, options
-        self._name = name
+        self._name, parameters = name, enumerate(inspect.signature(function).parameters)
+        self._static_places = [*(i for i, x in parameters if x in static_names), *static_names]
         self._last_call = self._n_traces = 0
         self._release()
         with _lock:
@@ -79,24 +97,22 @@ class Programs:
             self._n_traces += 1
             return self._function(*args, **kwargs)
 
-        @functools.wraps(self._function)
-        def identify(*args: Any, **kwargs: Any) -> _Call:
-            return _Call(*args, **kwargs)
-
-        jit = functools.partial(jax.jit, static_argnames=self._static_names)
-        self._jitted = {x: jit(stand_in, compiler_options=own) for x, own in self._options.items()}
-        self._identify, self._size = jit(identify), 0
+        jit = functools.partial(jax.jit, stand_in, static_argnames=self._static_names)
+        self._jitted = {x: jit(compiler_options=own) for x, own in self._options.items()}
+        # JAX traces this again, and so makes a new table, just when it would trace the function.
+        self._table, self._size = jax.jit(lambda: _Table()), 0
 
     def call(
         self, is_eager: bool, chosen: str, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         self._last_call = next(_clock)
         if is_eager and self._name and not _needs_jit():
-            call = self._identify.trace(*args, **kwargs).out_info
-            leaves = jax.tree.leaves((args, kwargs))
-            arrays = [leaves[i] for i in call.traced]
-            if program := self._program(call, chosen, arrays):
-                return program(*arrays)
+            traced = dict(enumerate(args)) | kwargs
+            fixed = tuple((x, traced.pop(x)) for x in self._static_places if x in traced)
+            leaves, structure = jax.tree.flatten(list(traced.values()))
+            call = _Call(chosen, tuple(traced), structure, fixed)
+            if program := self._program(call, leaves):
+                return program(*leaves)
         jitted, n_traces = self._jitted[chosen], self._n_traces
         result = jitted(*args, **kwargs)
         if self._n_traces != n_traces and not jax.config.jax_disable_jit:  # type: ignore[attr-defined]
@@ -108,50 +124,51 @@ class Programs:
         self._size += min(max(equations, _LEAST_EQUATIONS), MOST_EQUATIONS // _LEAST_PROGRAMS)
         release_beyond(MOST_EQUATIONS)
 
-    def _program(self, call: _Call, chosen: str, arrays: list[Any]) -> Program | None:
+    def _program(self, call: _Call, leaves: list[Any]) -> Program | None:
         """The program for a call on one device, or None if it is not one for the disk."""
-        if any(isinstance(x, jax.core.Tracer) for x in arrays):
+        programs = self._table.trace().out_info.programs
+        with contextlib.suppress(KeyError):
+            return programs[call, *map(_kind, leaves)]
+        if not all(isinstance(x, _CONCRETE) and not isinstance(x, jax.core.Tracer) for x in leaves):
             return None
-        placed = frozenset(x.sharding for x in arrays if isinstance(x, jax.Array) and x.committed)
-        key = chosen, placed, jax.config.jax_default_device  # type: ignore[attr-defined]
-        if key not in call.programs:
-            folder, program = cache.location(), None
-            if folder and len(placed) < 2 and not any(isinstance(x, NamedSharding) for x in placed):
-                program = self._stored(folder, call, self._options[chosen], repr(placed), arrays)
-            call.programs[key] = program
-        return call.programs[key]
+        placed = {x.sharding for x in leaves if isinstance(x, jax.Array) and x.committed}
+        types = tuple((x.shape, str(x.dtype), x.weak_type) for x in map(jax.typeof, leaves))
+        if (signature := (call, types, repr(placed))) not in programs:
+            is_single = len(placed) < 2 and not any(isinstance(x, NamedSharding) for x in placed)
+            folder = cache.location() if is_single else None
+            programs[signature] = folder and self._stored(folder, signature, leaves)
+        programs[call, *map(_kind, leaves)] = programs[signature]
+        return programs[signature]
 
-    def _stored(
-        self, folder: Path, call: _Call, options: dict[str, Any], device: str, arrays: list[Any]
-    ) -> Program | None:
+    def _stored(self, folder: Path, signature: Any, leaves: list[Any]) -> Program | None:
         # Whatever goes wrong with the disk or a file, the answer is to compile.
         try:
-            entry = Entry(folder, (self._name, options, device, call.structure, call.leaves))
+            entry = Entry(folder, (self._name, signature))
         except Exception:
             return None
         try:
             program = entry.load()
         except Exception:
-            program = self._compile(call, options, arrays)
+            program = self._compile(signature[0], leaves)
             with contextlib.suppress(Exception):
                 entry.save(program)
         self._count(program.n_equations)
         return program
 
-    def _compile(self, call: _Call, options: dict[str, Any], arrays: list[Any]) -> Program:
+    def _compile(self, call: _Call, leaves: list[Any]) -> Program:
         """On lists of arrays, since a program would keep the keys of a dictionary as names."""
         structures = []
 
         def flat(*tracers: Any) -> list[Any]:
-            given = dict(zip(call.traced, tracers, strict=True))
-            leaves = [given.get(i, leaf) for i, leaf in enumerate(call.leaves)]
-            args, kwargs = jax.tree.unflatten(call.structure, leaves)
-            results, structure = jax.tree.flatten(self._function(*args, **kwargs))
+            values = jax.tree.unflatten(call.structure, tracers)
+            given = dict(zip(call.places, values, strict=True)) | dict(call.fixed)
+            args = [given.pop(i) for i in range(len(given)) if i in given]
+            results, structure = jax.tree.flatten(self._function(*args, **given))
             structures.append(structure)
             return results
 
         flat.__name__ = self._function.__name__
-        traced = jax.jit(flat, compiler_options=options).trace(*arrays)
+        traced = jax.jit(flat, compiler_options=self._options[call.options]).trace(*leaves)
         return Program(traced.lower().compile(), structures[0], _equations(traced.jaxpr))
 
 
