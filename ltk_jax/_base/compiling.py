@@ -25,7 +25,7 @@ T = TypeVar("T")
 _CPU_OPTIONS: dict[str, Any] = {"xla_backend_optimization_level": 1}
 if jaxlib.__version__.startswith("0.10."):  # The older emitters, which are twice as quick.
     _CPU_OPTIONS["xla_cpu_use_fusion_emitters"] = False
-# Compiling and timing many kernels for each product takes far longer than the best one saves.
+# By default XLA compiles and times many GPU kernels for each product, of which a fit has hundreds.
 _GPU_OPTIONS = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
 # What the user has chosen stands.
 OPTIONS = {
