@@ -98,6 +98,21 @@ def test_what_came_from_jaxs_own_cache_is_not_stored(tmp_path):
     assert report(start(RIDGE, tmp_path))[0] == 1
 
 
+@pytest.mark.slow
+def test_a_loaded_program_runs_where_jit_would(tmp_path):
+    job = """
+gram, rows, (first, second) = ltk.kernels.Gaussian(1.0), X.to_numpy("f"), jax.devices()
+found = [gram(rows), gram(jax.device_put(rows, second)), gram(jax.device_put(rows, first))]
+with jax.default_device(second):
+    found.append(gram(rows))
+result = [[x.device.id, x.committed] for x in found]
+"""
+    two = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"}
+    plain, cold, warm = (report(start(job, x, **two)) for x in ("off", tmp_path, tmp_path))
+    assert [place[0] for place in plain[1]] == [0, 1, 0, 1]
+    assert (cold[1], warm) == (plain[1], [0, plain[1]])
+
+
 @pytest.fixture
 def compilations(monkeypatch):
     """Runs a call as a new process would, and counts the programs that it had to compile."""
