@@ -39,7 +39,7 @@ def _equations(jaxpr: Any) -> int:
 
 
 @jax.tree_util.register_static
-class _Table:
+class _ProgramTable:
     """The programs that serve one state of JAX's settings, by their calls."""
 
     def __init__(self) -> None:
@@ -84,7 +84,10 @@ class Programs:
         name: str | None,
     ) -> None:
         self._function, self._static_names, self._options = function, static_names, options
-        self._name, parameters = name, enumerate(inspect.signature(function).parameters)
+        self._name, parameters = (
+            name,
+            enumerate(inspect.getfullargspec(inspect.unwrap(function)).args),
+        )
         self._static_places = [*(i for i, x in parameters if x in static_names), *static_names]
         self._last_call = self._n_traces = 0
         self._release()
@@ -100,7 +103,7 @@ class Programs:
         jit = functools.partial(jax.jit, stand_in, static_argnames=self._static_names)
         self._jitted = {x: jit(compiler_options=own) for x, own in self._options.items()}
         # JAX traces this again, and so makes a new table, just when it would trace the function.
-        self._table, self._size = jax.jit(lambda: _Table()), 0
+        self._table, self._size = jax.jit(lambda: _ProgramTable()), 0
 
     def call(
         self, is_eager: bool, chosen: str, args: tuple[Any, ...], kwargs: dict[str, Any]

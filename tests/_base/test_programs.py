@@ -85,3 +85,13 @@ def test_jit_can_be_switched_off():
 @pytest.mark.parametrize("backend", OPTIONS)
 def test_this_compiler_knows_every_backends_options(backend):
     assert jax.jit(jnp.negative, compiler_options=OPTIONS[backend])(1.0) == -1
+
+
+def test_a_static_keyword_may_follow_any_number_of_arrays():
+    def pick(*arrays, place):
+        return arrays[place]
+
+    kept = programs.Programs(pick, ("place",), {"plain": {}}, "pick")
+    assert [
+        kept.call(True, "plain", (jnp.array(3), jnp.array(4)), {"place": i}) for i in (0, 1)
+    ] == [3, 4]

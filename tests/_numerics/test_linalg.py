@@ -43,7 +43,8 @@ def test_transforms_give_what_they_give_in_jax(transform):
 def test_the_package_factors_through_this_module_alone():
     direct = re.compile(r"(jnp|lax|jax\.scipy)\.linalg(?!\.norm\b)")
     sources = Path(ltk.__file__).parent.rglob("*.py")
-    assert [x.name for x in sources if direct.search(x.read_text("utf-8"))] == ["linalg.py"]
+    found = {x.name for x in sources if direct.search(x.read_text("utf-8"))}
+    assert found == {"linalg.py", "stored_programs.py"}  # The second lowers a call, and runs none.
 
 
 @pytest.mark.slow
