@@ -55,7 +55,9 @@ def _suits(given: SparseArguments) -> bool:
     constraint, (risk, _, units, _), parts = given.constraint, given.standard, given.parts
     is_lasso = constraint._is_separable and constraint._is_cone(given.shape[1]) and units.priced
     ties_parts = given.ridge is not None and parts is not None and parts.source is not None
-    on_cpu = [device.platform for device in given.X.values.devices()] == ["cpu"]
+    values = given.X.values  # Integers are still NumPy's here.
+    devices = values.devices() if isinstance(values, jax.Array) else jax.devices()[:1]
+    on_cpu = [device.platform for device in devices] == ["cpu"]
     is_curved = isinstance(risk.loss, _CURVED) and risk.y.shape[1] == 1
     return on_cpu and is_lasso and is_curved and not ties_parts
 

@@ -209,3 +209,12 @@ def test_the_latent_penalty_is_that_of_the_fit():
     assert ltk.penalty.omega(result.coef, constraint) == pytest.approx(float(penalty), rel=1e-6)
     top = max(np.linalg.norm(y[:1] @ X[:1, list(group)]) for group in constraint.groups)
     assert ltk.penalty.dual_norm(y[0] * X[0], constraint) == pytest.approx(top)
+
+
+@pytest.mark.parametrize("form", [np.asarray, np.ndarray.tolist, scipy.sparse.csr_array])
+def test_a_large_table_of_integers_gives_what_its_floats_give(form):
+    rng = np.random.default_rng(0)
+    X = rng.poisson(0.3, size=(150, 120))
+    y = X[:, 0] - X[:, 1] + rng.normal(size=150)
+    found, expected = (ltk.fit_sparse(form(x), y, 20.0, tol=1e-10) for x in (X, X.astype(float)))
+    np.testing.assert_allclose(found.coef, expected.coef, atol=1e-6)
