@@ -16,7 +16,7 @@ from ltk_jax._learning.blocks import BLOCK, RowPool, pool_size
 from ltk_jax._learning.columns import ViewLayout
 from ltk_jax._learning.expression import expression, starting_point
 from ltk_jax._leaves.rows import take
-from ltk_jax.kernels import Kernel, Linear, Sum, _pieces
+from ltk_jax.kernels import Kernel, Linear, Scaled, Sum, _pieces
 from ltk_jax.kernels._measures import RowPairs
 from ltk_jax.kernels._rows import Header
 
@@ -182,11 +182,17 @@ def learn_kernel(
     return LearnedKernel(kernel, float(noise * targets.unit))
 
 
-def term_variances(views: Sequence[Kernel], X: np.ndarray, n_terms: int) -> np.ndarray:
-    """That of the rows X in the feature space of each view's terms, (views, n_terms)."""
+def at_unit_variance(
+    views: Sequence[Kernel], gamma: float, X: np.ndarray, n_terms: int
+) -> tuple[Kernel, float, np.ndarray]:
+    """The views' sum, scaled so that the rows X have a variance of 1 in its feature space.
+
+    With the gamma that gives the same fit, and each term's share of that, (views, n_terms).
+    """
     variances = np.zeros((len(views), n_terms))
     for own, view in zip(variances, views, strict=True):
         for j, term in enumerate(view._terms()):
             gram = _pieces.gram(term, X)
             own[j] = max(gram.diagonal().mean() - gram.mean(), 0)
-    return variances
+    size = variances.sum() or 1.0
+    return Sum(tuple(Scaled(view, 1 / size) for view in views)), gamma / size, variances / size

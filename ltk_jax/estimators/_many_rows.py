@@ -14,7 +14,7 @@ from ltk_jax._base.inputs import is_traced
 from ltk_jax._base.pytrees import pytree, static
 from ltk_jax._duality.bound import Status
 from ltk_jax._learning.expression import TERMS
-from ltk_jax._learning.learn import learn_kernel, term_variances
+from ltk_jax._learning.learn import at_unit_variance, learn_kernel
 from ltk_jax._leaves import held_out
 from ltk_jax._leaves.fit import LeafFit, fit_leaves
 from ltk_jax._mkl.results import MKLResult
@@ -31,7 +31,7 @@ from ltk_jax.estimators._leaf_predictor import LeafExpansion, LeafPredictor
 from ltk_jax.estimators._memory import Needs
 from ltk_jax.estimators._problem import FittedModel, OutputUnits, PendingFit, Prepared
 from ltk_jax.estimators._solving import fit_bar
-from ltk_jax.kernels import Kernel, Scaled, Sum
+from ltk_jax.kernels import Kernel
 from ltk_jax.kernels._rows import Header, Views
 
 EXACT_ROWS, _MOST_EXACT_ROWS = 2048, 22_000
@@ -134,16 +134,14 @@ class BlockedModel:
             chosen, _, unit = choose(searched)
             kernels, gamma, self.terms = chosen.kernels, unit * chosen.gamma, default_kernel.TERMS
         gamma *= odds_ratio
-        variances = term_variances(kernels, X[sample], len(self.terms))
         # As on few rows, alpha refers to a kernel of variance 1.
-        size = variances.sum() or 1.0
-        scaled = Sum(tuple(Scaled(view, 1 / size) for view in kernels))
-        self.kernel, self.shares = scaled._cast(np.float64)._resolve(header), variances / size
+        scaled, gamma, self.shares = at_unit_variance(kernels, gamma, X[sample], len(self.terms))
+        self.kernel = scaled._cast(np.float64)._resolve(header)
 
         def pose(rows: Training) -> PendingFit:
             if rows is training:
-                return self._pose(crossed, holdout, gamma / size, training.X[sample])
-            return self._pose(rows, None, gamma / size, training.X[sample])
+                return self._pose(crossed, holdout, gamma, training.X[sample])
+            return self._pose(rows, None, gamma, training.X[sample])
 
         def values(own: Holdout, alpha: float) -> HeldOut:
             found = self._held_out(crossed, own, alpha)
@@ -154,7 +152,7 @@ class BlockedModel:
             return found._replace(scores=found.scores - optimism * residuals)
 
         most = np.inf if coding.numbered else _ALPHA_ROWS
-        return Prepared(pose, most, alpha=gamma / size, held_out=values)
+        return Prepared(pose, most, alpha=gamma, held_out=values)
 
     def _learn(
         self, X: np.ndarray, y: np.ndarray, holdout: Holdout, coding: Coding, views: Views

@@ -30,7 +30,7 @@ from ltk_jax._selection import given_kernel, kernel_parameters, kernel_search
 from ltk_jax._selection.holdout import Holdout, read_groups
 from ltk_jax._selection.kernel_parameters import ColumnSet, ViewColumns
 from ltk_jax._selection.kernel_search import Blocks, KernelSearch, SearchEnd
-from ltk_jax.kernels import Kernel, Linear, Scaled, Standardized, Sum
+from ltk_jax.kernels import Kernel, Linear, Standardized
 from ltk_jax.kernels._algebra import absorbing, total
 from ltk_jax.kernels._kernel import require_single
 from ltk_jax.kernels._rows import (
@@ -241,15 +241,13 @@ def _warped(
     options: Any = {"views": [*map(np.unique, views)], "groups": groups, "steps": int(steps)}
     kernel, gamma = learn.learn_kernel(*given, **options)
     X, y, weight = (x[sample[weight[sample] > 0]] for x in (X, y, weight))
-    variances = learn.term_variances(kernel._children(), X, len(TERMS))
-    size = variances.sum() or 1.0
-    kernel = Sum(tuple(Scaled(view, 1 / size) for view in kernel._children()))
+    kernel, gamma, shares = learn.at_unit_variance(kernel._children(), gamma, X, len(TERMS))
     evidence = log_marginal_likelihood(
-        kernel(X), y, gamma / size, sample_weight=weight, fit_intercept=bool(basis.shape[1])
+        kernel(X), y, gamma, sample_weight=weight, fit_intercept=bool(basis.shape[1])
     )
     widths = 1 / np.where(units.factors > 0, units.factors, 1)
     kernel = Standardized(kernel, units.center, widths)._cast(X.dtype)._resolve(header)
-    found = gamma / size * units.gamma, variances / size, None, evidence, int(steps), True
+    found = gamma * units.gamma, shares, None, evidence, int(steps), True
     return ChosenKernel(kernel, *jax.tree.map(jnp.asarray, found))  # type: ignore[arg-type]
 
 
