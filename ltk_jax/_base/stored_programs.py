@@ -109,6 +109,30 @@ class _Signature(pickle.Pickler):
         return NotImplemented
 
 
+class _Writer(pickle.Pickler):
+    """Writes the names that a signature met as their places in it, and refuses arrays."""
+
+    def __init__(self, file: io.BytesIO, labels: dict[Any, int]) -> None:
+        super().__init__(file)
+        self._labels = labels
+
+    def persistent_id(self, value: Any) -> int | None:
+        if isinstance(value, np.ndarray):
+            raise pickle.PicklingError("An array could hold the user's data.")
+        return self._labels.get(value) if isinstance(value, str | Frozen) else None
+
+
+class _Reader(pickle.Unpickler):
+    """Reads what `_Writer` wrote, with the names of this caller's signature."""
+
+    def __init__(self, content: bytes, labels: dict[Any, int]) -> None:
+        super().__init__(io.BytesIO(content))
+        self._labels = list(labels)
+
+    def persistent_load(self, place: int) -> Any:
+        return self._labels[place]
+
+
 class Entry:
     """The place in `folder` of the program with this signature, which is any picklable value."""
 
@@ -119,9 +143,8 @@ class Entry:
         self._name = hashlib.sha256(file.getvalue()).hexdigest()
 
     def load(self) -> Program:
-        unpickler = pickle.Unpickler(io.BytesIO(cache.read(self._folder, self._name)))
-        unpickler.persistent_load = list(self._labels).__getitem__  # type: ignore[assignment]
-        (code, ins, outs), backend, device_id, *rest = unpickler.load()
+        reader = _Reader(cache.read(self._folder, self._name), self._labels)
+        (code, ins, outs), backend, device_id, *rest = reader.load()
         if backend == "cpu":
             _prepare_lapack()
         devices = [device for device in jax.devices(backend) if device.id == device_id]
@@ -137,12 +160,6 @@ class Entry:
             return
         (device,) = program.executable.runtime_executable().local_devices()  # type: ignore[union-attr]
         serialized = serialize_executable.serialize(program.executable)
-        pickler = pickle.Pickler(file := io.BytesIO())
-        pickler.persistent_id = self._place  # type: ignore[method-assign,assignment]
-        pickler.dump((serialized, device.platform, device.id, *program[1:]))
+        writer = _Writer(file := io.BytesIO(), self._labels)
+        writer.dump((serialized, device.platform, device.id, *program[1:]))
         cache.write(self._folder, self._name, file.getvalue())
-
-    def _place(self, value: Any) -> int | None:
-        if isinstance(value, np.ndarray):
-            raise pickle.PicklingError("An array could hold the user's data.")
-        return self._labels.get(value) if isinstance(value, str | Frozen) else None
