@@ -21,7 +21,7 @@ from ltk_jax.kernels._measures import RowPairs
 
 MOST_ROWS, MAX_ITER, TOL = 2048, 30, 0.02
 # Rows are taken in independent blocks of this size at most, and smaller ones if views are many.
-_BLOCK, _VIEWS_OF_A_BLOCK = 1024, 4
+_BLOCK, _VIEWS_OF_A_BLOCK, _FEWEST_HALVED = 1024, 4, 192
 # A view is kept if the data are e to this power times likelier with it.
 _WORTH_OF_A_VIEW = 3.0
 # The furthest that the ascent goes, in logarithms.
@@ -49,8 +49,9 @@ class Blocks(NamedTuple):
     groups: Any = None
 
     def split(self, most: int = MOST_ROWS, round_size: Callable[[int], int] = int) -> "Blocks":
-        """In blocks of at most that many adjacent rows, or half that with groups, for speed."""
-        count = -(-(m := len(self.X)) // (most if self.groups is None else max(most // 2, 256)))
+        """In blocks of at most that many adjacent rows. Groups cost more, so theirs are halved."""
+        count = -(-(m := len(self.X)) // most)
+        count *= 2 if self.groups is not None and m > _FEWEST_HALVED * count else 1
         size = -(-m // count)
         rows = size * np.arange(count)[:, None] + np.arange(round_size(size))
         is_real = (rows < m) & (np.arange(rows.shape[1]) < size)
