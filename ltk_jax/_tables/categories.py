@@ -60,7 +60,7 @@ class Lookup:
             )
 
     def _spellings(self, meaning: str) -> list[str]:
-        return [text for text in self.texts if meaning in meanings(text)]
+        return [text for text in self.texts if meaning in meanings(text or None)]
 
 
 def _steps(ranks: np.ndarray, knots: np.ndarray) -> np.ndarray:

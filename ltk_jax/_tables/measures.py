@@ -160,6 +160,8 @@ def _common_unit(values: list[Any], day_first: Any, is_few: bool, repeat: bool) 
         if is_few:
             is_code = any(re.search(r"\d[A-Za-z]", str(value)) for value in values)
             return unit if counts[unit] == len(values) and all(found) and not is_code else None
-        return unit if len(counts) <= 4 else None
+        is_lettered = len(counts) > 2 and all(re.fullmatch("# ?[A-Z]", x) for x in counts)
+        is_code = is_lettered and not all(x[-1] in "KMGBT" for x in counts)
+        return unit if len(counts) <= 4 and not is_code else None
     others = (str(value) for value, own in zip(values, units, strict=True) if own not in _CURES)
     return None if is_few and repeat and any(re.search(r"[^\W\d]", x) for x in others) else unit

@@ -80,6 +80,12 @@ def test_spellings_that_differ_in_case_are_kept_apart_and_named():
     np.testing.assert_array_equal(rows, [*np.eye(3), [0.25, 0.25, 0.5]])
 
 
+def test_such_spellings_are_named_beside_a_missing_value_too():
+    with pytest.warns(UserWarning, match=r"'x' holds \['AA', 'Aa'\], which differ only in letter"):
+        model = reader(frame(["Aa", "AA", None, "AA"]))
+    assert model._coding_.names == ("x=missing", "x=AA", "x=Aa")
+
+
 def test_a_number_that_may_be_either_of_two_codes_is_refused():
     model = reader(frame(category(["01", "1", "A"])))
     np.testing.assert_array_equal(model._read_X(frame(["01", "1"])).X, np.eye(3)[:2])

@@ -82,6 +82,7 @@ def test_quantities_in_one_unit_are_numbers(style):
         ["inf", "sup", "mid"],
         [f"room {n}" for n in N],
         [f"{n}{seat}" for n in range(1, 5) for seat in "ABCDEF"],
+        [f"{n}{letter}" for n in range(1, 5) for letter in "ABC"],
     ],
 )
 def test_codes_with_digits_stay_categories(values):
