@@ -8,8 +8,8 @@ from ltk_jax._ridge.blocks import inverse_factor
 
 def slope(
     covariance: jax.Array, y: jax.Array, weight: jax.Array, groups: jax.Array | None
-) -> jax.Array:
-    """That of log(sum_i w_i r_i^2) / 2, for the residuals r of fits that lack a row or its group.
+) -> tuple[jax.Array, jax.Array]:
+    """sum_i w_i r_i^2 and half its slope, for the residuals r of fits that lack a row or its group.
 
     Written out, it takes half the products that differentiating the factor would.
     """
@@ -25,4 +25,4 @@ def slope(
         residuals = half.T @ (half @ coef)
         pulls = half.T @ (half @ (weight * residuals))
         found = inverse @ jnp.where(together, pulls @ residuals.T, 0)
-    return (found @ inverse - (inverse @ pulls) @ coef.T) / jnp.sum(weight * residuals**2)
+    return jnp.sum(weight * residuals**2), found @ inverse - (inverse @ pulls) @ coef.T

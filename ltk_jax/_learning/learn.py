@@ -22,7 +22,8 @@ from ltk_jax.kernels._rows import Header
 
 STEPS, _ROUNDS = 500, 10  # Each round draws a new pool, and finds its neighbours anew.
 _CLUMPS = 1, 16, 64, 256  # in turn, after the first round
-_FIRST_RATE, _LAST_RATE, _DECAYS = 0.1, 0.003, (0.9, 0.98)
+_FIRST_RATE, _LAST_RATE, _DECAYS = 0.1, 0.02, (0.9, 0.98)
+_AVERAGED = 0.4  # The result is the mean of this share of the steps, the last.
 _FIRST_NOISE = -2.0  # a logarithm
 _LEAST_NOISE = 1e-4, 2e-3  # The shares of the smooth and the rough variance that rounding can take.
 
@@ -70,10 +71,22 @@ class _Block(NamedTuple):
     groups: Any
 
 
+class _State(NamedTuple):
+    """The parameters, Adam's two moments, their average, and each kind of block's usual error."""
+
+    flat: Any
+    mean: Any
+    square: Any
+    average: Any
+    usual: Any
+
+
 @compiled(measures_pairs=True)
-def _step(state: Any, model: _Hypothesis, precision: Any, block: _Block, rates: Any) -> Any:
-    """`state` is the parameters and Adam's two moments. `rates` holds its step and corrections."""
-    flat, mean, square = state
+def _step(
+    state: _State, model: _Hypothesis, precision: Any, block: _Block, rates: Any, kind: Any
+) -> _State:
+    """`rates` holds Adam's step and correction, and the step's share in the average."""
+    flat, mean, square, average, usual = state
     counted = block.weight > 0
 
     def covariance(flat: jax.Array) -> jax.Array:
@@ -83,17 +96,23 @@ def _step(state: Any, model: _Hypothesis, precision: Any, block: _Block, rates: 
         return gram + jnp.diag(jnp.where(counted, divide(noise, block.weight), 1))
 
     matrix, pull = jax.vjp(covariance, flat)
-    slope = finite(pull(criterion.slope(matrix, block.y, block.weight, block.groups))[0])
-    slope += precision * flat
+    error, slope = criterion.slope(matrix, block.y, block.weight, block.groups)
+    # Over its own error alone, a block that is already easy would pull as hard as any other.
+    own = jnp.where(usual[kind] > 0, 0.9 * usual[kind] + 0.1 * finite(error), finite(error))
+    slope = finite(pull(slope / (0.8 * own + 0.2 * error))[0]) + precision * flat
     mean += (1 - _DECAYS[0]) * (slope - mean)
     square += (1 - _DECAYS[1]) * (slope**2 - square)
-    return flat - rates[0] * mean / (jnp.sqrt(rates[1] * square) + 1e-8), mean, square
+    flat -= rates[0] * mean / (jnp.sqrt(rates[1] * square) + 1e-8)
+    return _State(
+        flat, mean, square, average + rates[2] * (flat - average), usual.at[kind].set(own)
+    )
 
 
 def _rates(step: int, steps: int) -> np.ndarray:
     rate = _LAST_RATE + (_FIRST_RATE - _LAST_RATE) * (1 + np.cos(np.pi * step / steps)) / 2
     first, second = (1 - decay ** (step + 1) for decay in _DECAYS)
-    return np.array([rate / first, 1 / second], np.float32)
+    averaged = max(step - int(steps * (1 - _AVERAGED)), 1)
+    return np.array([rate / first, 1 / second, 1 / averaged], np.float32)
 
 
 class _Targets:
@@ -168,17 +187,19 @@ def learn_kernel(
     model = _Hypothesis(tuple(view.standardised(center, width) for view in layouts), shapes, d)
     targets = _Targets(y, weight, basis, groups, sample)
     held = jax.device_put((model, precision))
-    state, each = jax.device_put((flat, 0 * flat, 0 * flat)), -(-steps // _ROUNDS)
+    state = jax.device_put(_State(flat, 0 * flat, 0 * flat, flat, np.zeros(len(_CLUMPS), "f4")))
+    each = -(-steps // _ROUNDS)
     for step in range(steps):
         if step % each == 0:
             pool = RowPool(X, rows, center, width, rng)
             if step:
-                pool.measure(model.at(np.asarray(state[0]))[0])
-        places = pool.block(_CLUMPS[step % len(_CLUMPS)] if step >= each else 1)
-        state = _step(state, held[0], held[1], targets.block(pool, places), _rates(step, steps))
+                pool.measure(model.at(np.asarray(state.flat))[0])
+        kind = step % len(_CLUMPS) if step >= each else 0
+        block = targets.block(pool, pool.block(_CLUMPS[kind]))
+        state = _step(state, held[0], held[1], block, _rates(step, steps), kind)
         report((step + 1) / steps)
     model = dataclasses.replace(model, views=tuple(layouts))
-    kernel, noise = model.at(np.asarray(state[0], float), is_final=True)
+    kernel, noise = model.at(np.asarray(state.average, float), is_final=True)
     return LearnedKernel(kernel, float(noise * targets.unit))
 
 

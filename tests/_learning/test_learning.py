@@ -34,9 +34,10 @@ def test_the_slope_is_that_of_refits(groups):
             rest = np.flatnonzero(labels != labels[i])
             guess = matrix[i, rest] @ jnp.linalg.solve(matrix[rest][:, rest], y[rest])
             total += weight[i] * jnp.sum((y[i] - guess) ** 2)
-        return jnp.log(total) / 2
+        return total / 2
 
-    found = jax.jit(criterion.slope)(matrix, y, weight, groups)
+    error, found = jax.jit(criterion.slope)(matrix, y, weight, groups)
+    np.testing.assert_allclose(error, 2 * value(matrix))
     expected = jax.jit(jax.grad(value))(matrix)
     np.testing.assert_allclose(found + found.T, expected + expected.T, atol=1e-9)
 
