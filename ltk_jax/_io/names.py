@@ -410,7 +410,9 @@ SCHEMAS: dict[str, Schema] = {
     "Uncertainty": Schema(
         "_selection.uncertainty.Uncertainty", "usual imputations clusters within new_task drift"
     ),
-    "Link": Schema("_selection.probabilities.Link", "knots slopes offsets noise usual_variance"),
+    "Link": Schema(
+        "_selection.probabilities.Link", "knots slopes offsets noise usual_variance drops"
+    ),
     "Residuals": Schema(
         "_selection.intervals.Residuals",
         "values weight is_count usual_variance curves log_scales degrees_of_freedom unexplained",

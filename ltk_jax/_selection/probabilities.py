@@ -12,6 +12,8 @@ _LEVELS = np.array([0.03, 0.25, 0.5, 0.75, 0.97])
 _STRAIGHT = 6.0
 # The scales of priors: on the pieces' common log slope, on each one's departure, and on an offset.
 _COMMON_DEVIATION, _PIECE_DEVIATION, _OFFSET_DEVIATION = 2.0, 0.5, 2.0
+# A class's drop is expected to be this multiple of its log rarity, within this deviation.
+_RARITY, _DROP_DEVIATION = 0.5, 1.5
 
 
 def _columns(scores: np.ndarray) -> np.ndarray:
@@ -23,6 +25,13 @@ def _pieces(scores: np.ndarray, knots: np.ndarray) -> np.ndarray:
     """Ramps that add up to the scores, (m, classes, pieces)."""
     low, high = knots[:-1], knots[1:]
     return np.clip(_columns(scores)[..., None], low, high) - np.clip(0, low, high)
+
+
+def _shortfalls(scores: np.ndarray) -> np.ndarray:
+    """From 0 where a class's score is its row's mean or more, to 1 where it is the label -1."""
+    if scores.ndim == 1:
+        return np.zeros((len(scores), 2))
+    return np.clip((scores.mean(axis=1, keepdims=True) - scores) * scores.shape[1] / 2, 0, 1)
 
 
 def _knots(quantiles: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -41,13 +50,15 @@ def _knots(quantiles: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 @dataclasses.dataclass(frozen=True)
 class Link:
-    """An increasing map through 0 from scores to log-odds, so the classes keep their order.
+    """An increasing map through 0 from scores to log-odds, so the top score stays on top.
 
     Attributes:
         knots, slopes: The ends of its pieces, and their slopes.
         offsets: What is added for each class, where the scores' own zero cannot be trusted.
         noise: The variance in the log-odds that goes with a relative variance of 1 in the scores.
         usual_variance: The relative variance up to which the held-out rows speak for a row.
+        drops: What each of several classes loses at its lowest scores, where a rare class is
+            less likely than a common one. The likeliest class loses nothing.
     """
 
     knots: np.ndarray
@@ -55,10 +66,12 @@ class Link:
     offsets: np.ndarray | float = 0.0
     noise: float = 0.0
     usual_variance: float = np.inf
+    drops: np.ndarray | float = 0.0
 
     def __call__(self, scores: np.ndarray, variance: np.ndarray | float = 0.0) -> np.ndarray:
         """The probabilities, (m, classes). Any unusual variance moderates them, as by MacKay."""
         logits = _pieces(scores, self.knots) @ self.slopes + self.offsets
+        logits -= self.drops * _shortfalls(scores)
         excess = np.reshape(np.maximum(variance - self.usual_variance, 0), (-1, 1))
         return special.softmax(logits / np.sqrt(1 + np.pi / 8 * self.noise * excess), axis=1)
 
@@ -91,27 +104,35 @@ class Link:
         doubt = 1 / (weight.sum() + 2)
         truth = (1 - doubt) * truth + doubt / truth.shape[1]
 
-        def objective(x: np.ndarray) -> tuple[float, np.ndarray]:
-            common, own, offsets = x[0], x[1 : n + 1], x[n + 1 :]
-            slopes = expected * np.exp(common + own)
-            log_p = special.log_softmax(pieces @ slopes + offsets, axis=1)
-            errors = weight[:, None] * (np.exp(log_p) - truth)
-            pulls = slopes * np.tensordot(errors, pieces, 2)
-            # Student's prior lets one piece be far from the rest, as that from a rare class to 0.
-            spread = 3 * deviations**2 + own**2
-            normal = np.r_[common / _COMMON_DEVIATION, offsets / _OFFSET_DEVIATION]
-            value = normal @ normal / 2 + 2 * np.log(spread).sum() - weight @ (truth * log_p).sum(1)
-            return value, np.r_[
-                pulls.sum() + normal[0] / _COMMON_DEVIATION,
-                pulls + 4 * own / spread,
-                errors.sum(axis=0) + normal[1:] / _OFFSET_DEVIATION,
-            ]
+        k, counts = truth.shape[1], weight @ truth + 1
+        rarities = _RARITY * np.log(counts.max() / counts)
+        # NumPy is several times quicker with the long axis last.
+        pieces, shortfalls, truth = (x.T.copy() for x in (pieces, _shortfalls(scores), truth))
 
-        bounds = [(-10, 10)] * (n + 1) + [(-20 * has_offsets, 20 * has_offsets)] * truth.shape[1]
-        start = np.zeros(len(bounds))
-        x = optimize.minimize(objective, start, jac=True, bounds=bounds, tol=1e-12).x
-        slopes = expected * np.exp(x[0] + x[1 : n + 1])
+        def model(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            common, own, offsets, drops = np.split(x, [1, n + 1, n + k + 1])
+            logits = np.tensordot(slopes := expected * np.exp(common + own), pieces, 1)
+            logits += offsets[:, None] - drops[:, None] * shortfalls
+            return slopes, special.log_softmax(logits, axis=0)
+
+        def objective(x: np.ndarray) -> tuple[float, np.ndarray]:
+            (slopes, log_p), own = model(x), x[1 : n + 1]
+            errors = weight * (np.exp(log_p) - truth)
+            pulls = slopes * np.tensordot(pieces, errors, 2)
+            # Student's prior lets one piece be far from the rest, as that from a rare class to 0.
+            spread, normal = 3 * deviations**2 + own**2, (x - centres) / widths
+            value = normal @ normal / 2 + 2 * np.log(spread).sum() - np.vdot(truth * weight, log_p)
+            by_class = errors.sum(axis=1), -np.einsum("ij,ij->i", errors, shortfalls)
+            slope = np.concatenate([[pulls.sum()], pulls + 4 * own / spread, *by_class])
+            return value, slope + normal / widths
+
+        centres, sizes = np.r_[np.zeros(n + k + 1), rarities], [1, n, k, k]
+        widths = np.repeat([_COMMON_DEVIATION, np.inf, _OFFSET_DEVIATION, _DROP_DEVIATION], sizes)
+        limits = [(-10, 10), (-10, 10), (-20 * has_offsets, 20 * has_offsets), (0, 20)]
+        options = {"bounds": np.repeat(limits, sizes, 0), "options": {"maxcor": 30}, "tol": 1e-12}
+        x = optimize.minimize(objective, centres, jac=True, **options).x
+        slopes, log_p = model(x)
         # The scores' noise, in log-odds: for a calibrated model, one over the loss's curvature.
-        p = special.softmax(pieces @ slopes + x[n + 1 :], axis=1)
-        noise = 1 / np.average(np.max(p * (1 - p), axis=1), weights=weight)
-        return cls(size * knots, slopes / size, x[n + 1 :], min(noise, 16.0), usual_variance)
+        noise = 1 / np.average(np.max(np.exp(log_p) * -np.expm1(log_p), axis=0), weights=weight)
+        offsets, drops = np.split(x[n + 1 :], 2)
+        return cls(size * knots, slopes / size, offsets, min(noise, 16.0), usual_variance, drops)
