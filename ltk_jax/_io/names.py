@@ -440,6 +440,7 @@ SCHEMAS: dict[str, Schema] = {
     "Categories": Schema("_tables.categories.Categories", "lookup places codes n_numbers"),
     "Lookup": Schema("_tables.categories.Lookup", "texts meanings"),
     "Seasons": Schema("_tables.seasons.Seasons", "columns numbers names"),
+    "Identifiers": Schema("_tables.identifiers.Identifiers", "units day_first values n_numbers"),
     "Measures": Schema("_tables.measures.Measures", "units day_first"),
 }
 

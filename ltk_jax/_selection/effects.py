@@ -7,18 +7,28 @@ from typing import Self
 import numpy as np
 
 from ltk_jax._selection.holdout import Holdout
+from ltk_jax._tables.coding import Numbered
 
-_FOLDS = 10
+_FOLDS, _FIRST_LATE = 10, 0.6
+_BINS = 24
 
 
-def _shrunken_means(index: np.ndarray, y: np.ndarray, weight: np.ndarray, n: int) -> np.ndarray:
-    """For a centred y, by empirical Bayes. The mean weight of the rows that count is 1."""
-    counts, totals = (np.bincount(index, x, n) for x in (weight, weight * y))
+def _shrinkage(index: np.ndarray, y: np.ndarray, weight: np.ndarray) -> float:
+    """The count that empirical Bayes adds to each category's, for a centred y."""
+    counts, totals = (np.bincount(index, x) for x in (weight, weight * y))
     squares = np.sum(totals[counts > 0] ** 2 / counts[counts > 0])
     seen, m = np.count_nonzero(counts), counts.sum()
     within = max(weight @ y**2 - squares, 0) / max(m - seen, 1)
     between = (squares - seen * within) / m
-    return totals / (counts + np.clip(within / max(between, 1e-12), 0.1, 1000))
+    return float(np.clip(within / max(between, 1e-12), 0.1, 1000))
+
+
+def _less_trend(index: np.ndarray, y: np.ndarray, weight: np.ndarray) -> np.ndarray:
+    """Less the line through the means of some bins, which the number itself accounts for."""
+    bins = index * _BINS // (index.max() + 1)
+    counts, places, totals = (np.bincount(bins, weight * x) for x in (1, index, y))
+    places, means = (x[counts > 0] / counts[counts > 0] for x in (places, totals))
+    return y - np.interp(index, places, means)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,30 +46,41 @@ class CategoryEffects:
 
     @classmethod
     def learn(
-        cls, X: np.ndarray, y: np.ndarray, holdout: Holdout, numbered: Sequence[range]
-    ) -> tuple[Self, np.ndarray]:
-        """With the rows to fit, whose means come from other folds, as a new row's would.
+        cls, X: np.ndarray, y: np.ndarray, holdout: Holdout, numbered: Sequence[Numbered]
+    ) -> tuple[Self, np.ndarray, np.ndarray]:
+        """With the rows to fit, and which of them know nearly as much as a new row will.
 
-        The columns in each of `numbered` take the leading principal components of y, (m, k). The
-        last takes the logarithm of the category's count, which is the same in every fold.
+        A category's effects are its means of the leading principal components of y, (m, k). A row
+        to fit takes them from earlier folds only. From all the others, a kernel would learn to read
+        a row's own y from what its mean lacks. The codes are random, so that a kernel can tell the
+        categories apart.
         """
         if not numbered:
-            return cls(), X
+            return cls(), X, np.ones(len(X), bool)
         weight = holdout.weight / holdout.weight[holdout.weight > 0].mean()
         y = y - np.average(y, axis=0, weights=weight)
-        y = y @ np.linalg.eigh(y.T * weight @ y)[1][:, ::-1][:, : len(numbered[0]) - 1]
-        folds = dataclasses.replace(holdout, cv=_FOLDS).folds()
+        y = y @ np.linalg.eigh(y.T * weight @ y)[1][:, ::-1][:, : len(numbered[0].effects)]
+        parts, turn = dataclasses.replace(holdout, cv=_FOLDS).folds(), np.zeros(len(X), int)
+        for i, part in enumerate(parts):
+            turn[part.rows] = i
+        folds = [(turn < i, (turn == i) & (weight > 0)) for i in range(turn.max() + 1)]
         folds += holdout.cv if holdout.has_own_folds else []
-        found, crossed = {}, X.copy()
+        found, crossed, rng = {}, X.copy(), np.random.default_rng(0)
         for own in numbered:
-            n = (index := X[:, own[0]].astype(int) + 1).max() + 2
+            n = (index := X[:, own.size].astype(int) + 1).max() + 2
             counts = np.bincount(index, weight, n)
-            found[own[-1]] = np.log(np.maximum(counts, counts[counts > 0].min()))
-            crossed[:, own[-1]] = found[own[-1]][index]
-            for j, target in zip(own[:-1], y.T, strict=True):
-                found[j] = _shrunken_means(index, target, weight, n)
+            found[own.size] = np.log(np.maximum(counts, counts[counts > 0].min()))
+            found |= {j: rng.normal(size=n) / len(own.codes) ** 0.5 for j in own.codes}
+            for j in (*own.codes, own.size):
                 crossed[:, j] = found[j][index]
-                for fitted, rows in folds:
-                    means = _shrunken_means(index, target, weight * fitted, n)
+            for j, target in zip(own.effects, y.T, strict=True):
+                target = _less_trend(index, target, weight) if own.is_ordered else target
+                prior = _shrinkage(index, target, weight)
+                for fitted, rows in [(1, slice(None)), *folds]:
+                    counts, totals = (
+                        np.bincount(index, weight * fitted * x, n) for x in (1, target)
+                    )
+                    found.setdefault(j, means := totals / (counts + prior))
                     crossed[rows, j] = means[index[rows]]
-        return cls(tuple(found), tuple(found.values())), crossed
+        is_late = turn >= int(_FIRST_LATE * len(parts))
+        return cls(tuple(found), tuple(found.values())), crossed, is_late

@@ -199,7 +199,7 @@ def find_repeats(training: Training, classifies: bool, groups: Any, cv: Any) -> 
     clusters, labels, is_by_ties = found
     repeats = _with_clusters(holdout, holdout, rows, labels, clusters)
     # Where y is a property of each small cluster, those in the fit need no prediction.
-    is_own = np.mean((y[rows] - y[rows][labels]) ** 2) < 0.2
+    is_own = np.mean(np.abs(y[rows] - y[rows][labels]).max(axis=1) < 0.02) > 0.9
     is_small = len(rows) < _OFTEN_IF_VARYING * len(np.unique(labels))
     return (
         repeats._replace(holdout=repeats.for_new_rows)

@@ -15,6 +15,14 @@ _WIDEST = 128
 # Where the categories are numbered too, only one with this share of the rows has its own column.
 _COMMON = 0.005
 UNKNOWN, _SEVERAL = -1, -2
+N_CODES = 8
+
+
+def number_names(name: str, n_numbers: int) -> list[str]:
+    """Those of the coded columns that number a column's categories, by what a model puts there."""
+    codes = (f"{name} code {j + 1}" for j in range(N_CODES))
+    effects = (f"{name} effect {j + 1}" for j in range(n_numbers - N_CODES - 1))
+    return [*codes, *effects, f"{name} count"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -117,8 +125,7 @@ class Categories:
                 numbers = np.r_[: len(levels), UNKNOWN]
                 codes = np.vstack([codes[places], totals @ codes[places] / totals.sum()])
                 codes = np.column_stack([codes, *[numbers] * n_numbers])
-                names += [f"{name} effect {j + 1}" for j in range(n_numbers - 1)]
-                names.append(f"{name} count")
+                names += number_names(name, n_numbers)
                 places = np.where(totals > 0, numbers[:-1], UNKNOWN)
                 return cls(lookup, places, codes, n_numbers), names
         mean = totals @ codes[places] / totals.sum()

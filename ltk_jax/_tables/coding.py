@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import scipy.sparse
@@ -17,7 +17,8 @@ from ltk_jax._base.columns import (
     moments,
     reciprocal,
 )
-from ltk_jax._tables.categories import UNKNOWN, Categories, warn_if_unknown
+from ltk_jax._tables.categories import N_CODES, UNKNOWN, Categories, number_names, warn_if_unknown
+from ltk_jax._tables.identifiers import Identifiers, find_identifiers
 from ltk_jax._tables.measures import Measures
 from ltk_jax._tables.table import Table
 
@@ -63,6 +64,15 @@ def _naming(name: str) -> Iterator[None]:
         ) from None
 
 
+class Numbered(NamedTuple):
+    """The coded columns that number one column's categories, and whether their order counts."""
+
+    codes: range
+    effects: range
+    size: int
+    is_ordered: bool
+
+
 @dataclasses.dataclass(frozen=True)
 class Coding:
     """What was learned of a table's d columns, and the D columns that stand for them.
@@ -86,9 +96,14 @@ class Coding:
         positions: list[int],
         weight: np.ndarray,
         mark: bool,
-        n_numbers: int = 0,
+        n_effects: int = 0,
+        y: Any = None,
     ) -> Self:
-        """From the rows of some weight. With `mark`, a column says where numbers are missing."""
+        """From the rows of some weight. With `mark`, a column says where numbers are missing.
+
+        With `n_effects`, very many categories are numbered, and so are identifiers that y shows.
+        """
+        n_numbers = n_effects and N_CODES + n_effects + 1
         counted, kinds = weight > 0, dict[int, Categories | Measures]()
         coded: list[tuple[int, str, float]] = []
         if (numbers := table.numbers()) is None:
@@ -109,10 +124,16 @@ class Coding:
         missing = columns_with(np.isnan, numbers if counted.all() else numbers[counted]) & mark
         with np.errstate(invalid="ignore"):  # Infinity is refused when the rows are coded.
             fills = medians(numbers, weight).tolist()
+        for i in find_identifiers(numbers, y, np.flatnonzero(counted)) if n_numbers else ():
+            if kinds.get(positions[i], _NUMBERS) == _NUMBERS:
+                values = np.unique(numbers[counted & ~np.isnan(numbers[:, i]), i])
+                kinds[positions[i]] = Identifiers(values=values, n_numbers=n_numbers)
         for j, fill, is_marked in zip(positions, fills, missing.tolist(), strict=True):
             if fill != fill:
                 kinds[j], fill, is_marked = Measures(()), 0.0, False
             coded += [(j, names[j], fill)] + [(j, f"{names[j]} is missing", 0.0)] * is_marked
+            if isinstance(kinds.get(j), Identifiers):
+                coded += [(j, x, UNKNOWN) for x in number_names(names[j], n_numbers)]
         source, labels, fills = map(list, zip(*sorted(coded, key=lambda x: x[0]), strict=True))
         kinds = {j: kind for j, kind in kinds.items() if kind != _NUMBERS}
         return cls(tuple(labels), np.array(source), np.array(fills), kinds)
@@ -151,10 +172,15 @@ class Coding:
         return found
 
     @property
-    def numbered(self) -> list[range]:
-        """For each column of very many categories, the coded columns that hold their numbers."""
-        ends = ((own.stop, self.kinds[self._columns[j]]) for j, own, _ in self._categories)
-        return [range(end - n, end) for end, kind in ends if (n := getattr(kind, "n_numbers", 0))]
+    def numbered(self) -> list[Numbered]:
+        """For each column of very many categories, or of identifiers."""
+        found = []
+        for j, kind in sorted(self.kinds.items()):
+            if n := getattr(kind, "n_numbers", 0):
+                own = range((end := int(self.source.searchsorted(j, "right"))) - n, end)
+                parts = own[:N_CODES], own[N_CODES:-1], own[-1]
+                found.append(Numbered(*parts, isinstance(kind, Identifiers)))
+        return found
 
     @property
     def takes_sparse(self) -> bool:
@@ -204,10 +230,21 @@ class Coding:
             if isinstance(kind := self.kinds.get(self._columns[place]), Categories)
         ]
 
+    @functools.cached_property
+    def _identifiers(self) -> list[tuple[int, slice, Identifiers]]:
+        """The same for those, with the coded columns that number them."""
+        ends = self.source.searchsorted(self._columns, "right").tolist()
+        return [
+            (place, slice(end - kind.n_numbers, end), kind)
+            for place, end in enumerate(ends)
+            if isinstance(kind := self.kinds.get(self._columns[place]), Identifiers)
+        ]
+
     def _read(self, table: Table, names: Sequence[str]) -> np.ndarray:
         """For each of `_columns`, its numbers or its rows of `codes`. NaN is to be filled in."""
         is_few = len(table) <= _FEW_ROWS and table.labels is not None and len(names) < 200
-        if not (self.kinds or is_few) and (numbers := table.numbers()) is not None:
+        is_plain = len(self.kinds) == len(self._identifiers)
+        if is_plain and not is_few and (numbers := table.numbers()) is not None:
             return np.take(numbers, self._columns, axis=1).astype(float, copy=False)
         kinds = [(j, self.kinds.get(j, _NUMBERS)) for j in self._columns.tolist()]
         if len(table) <= _FEW_ROWS:
@@ -227,12 +264,19 @@ class Coding:
             block[:, self._starts] = rows
             for place, own, codes in self._categories:
                 block[:, own] = codes.take(rows[:, place].astype(int), axis=0)
-        if missing is None:
+        for place, own, kind in self._identifiers:
+            coded[:, own] = kind.places(X[:, place])[:, None]
+        if missing is None and not self._identifiers:
             return coded, None
+        missing = np.zeros(X.shape, bool) if missing is None else missing
         filled, (places, rows) = np.zeros(coded.shape, bool), missing.T.nonzero()
         filled[rows, (first := self._starts[places])] = True
-        is_marked = (np.diff(self._starts, append=len(self.source)) > 1)[places]
-        is_marked &= ~self.is_indicator[first]
+        widths = np.diff(self._starts, append=len(self.source))
+        for place, own, kind in self._identifiers:
+            widths[place] -= kind.n_numbers
+            coded[missing[:, place], own] = UNKNOWN
+            filled[:, own] = coded[:, own] == UNKNOWN
+        is_marked = (widths > 1)[places] & ~self.is_indicator[first]
         coded[rows[is_marked], first[is_marked] + 1] = 1
         for place, own, _ in self._categories:
             filled[missing[:, place], own] = True

@@ -124,7 +124,7 @@ class BlockedModel:
         X, y = training.X, training.y.reshape(len(training.y), -1)
         if not self.classifies:
             y = y * reciprocal(moments(y, holdout.weight)[1])
-        self.effects, X = CategoryEffects.learn(X, y, holdout, coding.numbered)
+        self.effects, X, is_late = CategoryEffects.learn(X, y, holdout, coding.numbered)
         crossed = training._replace(X=X)
         sample = np.resize(holdout.sample(MOST_SHUFFLED), MOST_SHUFFLED)
         searched, odds_ratio = holdout.with_fewer_controls() if self.classifies else (holdout, 1)
@@ -147,6 +147,9 @@ class BlockedModel:
             found = self._held_out(crossed, own, alpha)
             if self.classifies or not is_learned:
                 return found
+            if own.groups is None and own.cv is None:
+                kept = is_late[found.rows]
+                found = found._replace(rows=found.rows[kept], scores=found.scores[kept])
             optimism = _FREEDOM / max(int(np.count_nonzero(holdout.weight)), 4 * _FREEDOM)
             residuals = training.y[found.rows] - found.scores
             return found._replace(scores=found.scores - optimism * residuals)
@@ -159,7 +162,7 @@ class BlockedModel:
     ) -> tuple[Sequence[Kernel], float]:
         """Each view's kernel, and gamma."""
         is_indicator = coding.is_indicator.copy()
-        is_indicator[list(self.effects.columns)] = False
+        is_indicator[[j for own in coding.numbered for j in (*own.effects, own.size)]] = False
         given = holdout.importance, self.covariates.design(X), is_indicator, coding.source
         options: Any = {"views": [*map(np.unique, views)], "groups": holdout.groups}
         with _reporting("Learning the kernel", self.progress) as report:

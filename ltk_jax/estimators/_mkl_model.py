@@ -107,14 +107,14 @@ class MKLModel(KernelEstimator):
     def _category_effects(self, weight: np.ndarray) -> int:
         if not self._is_blocked(weight) or self._unpenalised_columns():
             return 0
-        return 1 + min(len(getattr(self, "classes_", range(2))) - 1, _many_rows.MOST_EFFECTS)
+        return min(len(getattr(self, "classes_", range(2))) - 1, _many_rows.MOST_EFFECTS)
 
     def _read_X(self, X: Any) -> Rows:
         return Rows(self._read_stack(X, False)) if self._is_precomputed else super()._read_X(X)
 
-    def _read_training_X(self, X: Any, weight: np.ndarray) -> Rows:
+    def _read_training_X(self, X: Any, weight: np.ndarray, y: Any = None) -> Rows:
         if not self._is_precomputed:
-            return super()._read_training_X(X, weight)
+            return super()._read_training_X(X, weight, y)
         if self.unpenalized is not None and np.size(self.unpenalized):
             raise ValueError(
                 "unpenalized needs columns, and precomputed kernels have none. The functions, such "

@@ -40,7 +40,7 @@ class TableReader(BaseEstimator, abc.ABC):
         return None
 
     def _category_effects(self, weight: np.ndarray) -> int:
-        """How many numbers the model learns for each of a column's categories, if they are many."""
+        """How many means of y the model learns for each of very many categories."""
         return 0
 
     def _read_tasks(self, column: Any, reset: bool) -> np.ndarray:
@@ -77,13 +77,13 @@ class TableReader(BaseEstimator, abc.ABC):
         coded, filled = self._coding_(table, self._column_names())
         return Rows(coded, task, filled)
 
-    def _read_training_X(self, X: Any, weight: np.ndarray) -> Rows:
+    def _read_training_X(self, X: Any, weight: np.ndarray, y: Any = None) -> Rows:
         table, task = self._read_table(X, reset=True)
         self._check_rows(len(table), len(weight))
         names, positions = self._column_names(), self._feature_positions()
         if not positions:
             raise ValueError("X must hold at least one feature besides the task column.")
-        options = self._marks_missing, self._category_effects(weight)
+        options = self._marks_missing, self._category_effects(weight), y
         self._coding_ = Coding.learn(table, names, positions, weight, *options)
         m, width = len(weight), len(self._coding_.source)
         entries = table.data.nnz if table.is_sparse else m * width
@@ -125,7 +125,7 @@ class TableReader(BaseEstimator, abc.ABC):
                 f"{type(self).__name__} requires y to be passed, but the target y is None."
             )
         targets, weight = self._read_y(y, sample_weight)
-        rows, task, filled = self._read_training_X(X, weight)
+        rows, task, filled = self._read_training_X(X, weight, targets)
         training = Training(rows, targets, weight, task, filled)
         if (absent := (weight == 0) & ~np.asarray(scored)).any():
             stand_in = np.where(absent, weight.argmax(), np.arange(len(weight)))

@@ -12,6 +12,7 @@ from sklearn.utils import Bunch
 from ltk_jax._base.columns import dense
 from ltk_jax._selection.training import Rows
 from ltk_jax._tables.categories import Categories
+from ltk_jax._tables.identifiers import Identifiers
 from ltk_jax._tables.values import DURATION
 from ltk_jax.plot._common import LITERAL, Axes, axes, largest_as_bars, legend, name_ticks, result_of
 
@@ -129,7 +130,10 @@ def effect(model: Any, X: Any, column: Any, *, target: Any = None, ax: Axes | No
         if filled is not None and not (is_filled := dense(filled[:, own])[:, 0]).all():
             numbers = numbers[~is_filled]
         grid = np.unique(np.quantile(numbers, np.linspace(0.02, 0.98, _GRID), method="nearest"))
-        means = [mean_at(np.r_[x, np.zeros(own.sum() - 1)]) for x in grid]
+        coded = np.c_[grid, np.zeros((len(grid), own.sum() - 1))]
+        if isinstance(kind, Identifiers):
+            coded[:, -kind.n_numbers :] = kind.places(grid)[:, None]
+        means = [*map(mean_at, coded)]
         curve = {"grid_values": [grid], "average": np.array([means])}
         deciles = {0: np.quantile(numbers, np.arange(1, 10) / 10)}
         options = {"features": [(0,)], "feature_names": ["x"], "target_idx": 0, "deciles": deciles}

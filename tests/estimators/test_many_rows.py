@@ -2,6 +2,7 @@
 
 import functools
 import pickle
+import warnings
 
 import numpy as np
 import pandas as pd
@@ -183,6 +184,27 @@ def test_very_many_categories_inform_and_stay_honest(tmp_path):
     assert 0.86 < coverage(model, table[4000:], y[4000:]) < 0.95
     with pytest.warns(UserWarning, match="did not see"):
         assert coverage(model, table[4000:].assign(shop="new"), y[4000:]) > 0.8
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("as_text", [False, True], ids=["numbers", "text"])
+def test_a_panel_is_predicted_from_each_units_own_rows_and_a_new_unit_is_in_doubt(
+    as_text, tmp_path
+):
+    rng = np.random.default_rng(2)
+    unit, x = rng.integers(1000, size=6000), rng.normal(size=6000)
+    y = rng.normal(size=1000)[unit] + unit / 500 + 0.3 * x + 0.2 * rng.normal(size=6000)
+    table = pd.DataFrame({"unit": [f"u{j}" for j in unit] if as_text else unit, "x": x})
+    is_new, is_later = unit % 10 == 0, np.arange(6000) >= 5000
+    fitted, later = ~is_new & ~is_later, ~is_new & is_later
+    ltk.save(MKLRegressor().fit(table[fitted], y[fitted]), tmp_path / "model")
+    model = ltk.load(tmp_path / "model")
+    found = model.predict(table[later])
+    assert np.mean((found - y[later]) ** 2) < 0.1  # The noise is 0.04, and a unit's effect 1.
+    np.testing.assert_allclose(model.predict(table[later][:1]), found[:1], atol=1e-4)
+    assert 0.86 < coverage(model, table[later], y[later]) < 0.95
+    with warnings.catch_warnings(action="ignore"):
+        assert coverage(model, table[is_new], y[is_new]) > 0.8
 
 
 @pytest.mark.slow
