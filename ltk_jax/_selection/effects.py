@@ -27,8 +27,8 @@ def _less_trend(index: np.ndarray, y: np.ndarray, weight: np.ndarray) -> np.ndar
     """Less the line through the means of some bins, which the number itself accounts for."""
     bins = index * _BINS // (index.max() + 1)
     counts, places, totals = (np.bincount(bins, weight * x) for x in (1, index, y))
-    places, means = (x[counts > 0] / counts[counts > 0] for x in (places, totals))
-    return y - np.interp(index, places, means)
+    centres, means = (x[counts > 0] / counts[counts > 0] for x in (places, totals))
+    return y - np.interp(index, centres, means)
 
 
 @dataclasses.dataclass(frozen=True)
