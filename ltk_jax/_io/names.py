@@ -6,7 +6,7 @@ A name in a file never changes its meaning, so each change to the code is one li
     a class is moved or renamed      change its path
     a new attribute                  add its name, if a dataclass's default suits older files
       with a value for older files   Field("origin", "_origin", 0.0)
-      that follows from others       Field("rate_", "_rate_", lambda saved: 1 / saved["width_"])
+      that follows from others       Field("rate_", "_rate_", _old("estimators:rate"))
     an attribute is renamed          Field("name_in_file", "new_name")
     an attribute is removed          Field("width_", None); defaults can still read it
     its meaning changes              remove it, and add one that follows from it
@@ -20,10 +20,6 @@ import dataclasses
 import pkgutil
 from collections.abc import Mapping
 from typing import Any, NamedTuple
-
-import numpy as np
-
-from ltk_jax._base.arrays import namespace
 
 
 class Field(NamedTuple):
@@ -75,35 +71,13 @@ class Schema:
         return state
 
 
-def _old_coding(function: str) -> Any:
-    """A default that imports scikit-learn only for a file that needs it."""
-    return lambda saved: pkgutil.resolve_name(f"ltk_jax._io.old_codings:{function}")(saved)
-
-
-def _old_estimator(name: str) -> Field:
-    """An attribute that earlier files lack, by the function of that name in old_estimators.py."""
-    path = f"ltk_jax._io.old_estimators:{name}"
-    saved_as = {"covariates": "unpenalized"}.get(name, name)
-    return Field(f"{saved_as}_", f"_{name}_", lambda saved: pkgutil.resolve_name(path)(saved))
+def _old(path: str) -> Any:
+    """The default "module:function" in old_*.py, imported only for a file that needs it."""
+    return lambda saved: pkgutil.resolve_name(f"ltk_jax._io.old_{path}")(saved)
 
 
 def _retired(names: str) -> list[Field]:
     return [Field(name, None) for name in names.split()]
-
-
-def _factored(saved: Mapping[str, Any]) -> Any:
-    """D was held whole. Only a result with clusters lacked its eigenpairs."""
-    xp, cls = namespace(saved["feature_kernel"]), SCHEMAS["FeatureKernel"].cls
-    if "features" in saved:
-        values, axes, floor = saved["importances"], saved["features"], 0 * saved["gap"]
-    else:
-        values, axes = np.linalg.eigh(-np.nan_to_num(saved["feature_kernel"]))
-        values, axes, floor = np.maximum(-values, 0), axes.mT, saved["within"]
-    return cls.of(*map(xp.asarray, (values, axes, floor)))  # type: ignore[attr-defined]
-
-
-def _names_in(saved: Mapping[str, Any]) -> tuple[str, ...] | None:
-    return tuple(saved["feature_names_in_"]) if "feature_names_in_" in saved else None
 
 
 _RESULT = (
@@ -116,7 +90,7 @@ _TASK_RESULT = (
     Field("typical_task", "_typical", None),
     Field("column_factors", "_column_factors", None),
 )
-_FEATURE_KERNEL = Field("factored_kernel", "_kernel", _factored), Field("feature_kernel", None)
+_FEATURE_KERNEL = Field("factored_kernel", "_kernel", _old("results:feature_kernel"))
 
 _ESTIMATOR: tuple[Any, ...] = (
     "alpha loss fit_intercept tol max_iter",
@@ -126,16 +100,18 @@ _ESTIMATOR: tuple[Any, ...] = (
     Field("progress", "progress", True),
     "covariate_coef_ covariate_names_",
     Field("cv", "cv", None),
-    Field("coding_", "_coding_", _old_coding("of_numbers")),
-    Field("own_names_", "_own_names_", _names_in),
-    *map(_old_estimator, ("covariates", "predictor", "uncertainty")),
+    Field("coding_", "_coding_", _old("codings:of_numbers")),
+    Field("own_names_", "_own_names_", _old("estimators:own_names")),
+    Field("unpenalized_", "_covariates_", _old("estimators:covariates")),
+    Field("predictor_", "_predictor_", _old("estimators:predictor")),
+    Field("uncertainty_", "_uncertainty_", _old("estimators:uncertainty")),
     *_retired("covariates_ importances_ residuals_ residual_weights_"),
 )
-_REGRESSOR = (_old_estimator("response"),)
+_RESPONSE = Field("response_", "_response_", _old("estimators:response"))
 _CLASSIFIER = (
     "class_weight classes_",
     Field("link_", None),
-    Field("class_factors_", "_class_factors_", 1.0),
+    Field("class_factors_", "_class_factors_", _old("estimators:class_factors")),
 )
 _KERNEL_ESTIMATOR: tuple[Any, ...] = (
     *_ESTIMATOR,
@@ -169,7 +145,7 @@ _MULTI_TASK = (
     "task_column structure n_clusters",
     "tasks_ coef_ coef_names_ clusters_",
     *_retired("feature_kernel_"),
-    _old_estimator("units"),
+    Field("units_", "_units_", _old("estimators:units")),
     *_SCALE,
 )
 
@@ -210,7 +186,11 @@ SCHEMAS: dict[str, Schema] = {
         Field("independent_scale", "_scale"),
     ),
     "TaskFeaturesResult": Schema(
-        "TaskFeaturesResult", *_TASK_RESULT, "importances", *_FEATURE_KERNEL, *_retired("features")
+        "TaskFeaturesResult",
+        *_TASK_RESULT,
+        "importances",
+        _FEATURE_KERNEL,
+        *_retired("features feature_kernel"),
     ),
     "KernelTaskFeaturesResult": Schema(
         "KernelTaskFeaturesResult", *_TASK_RESULT, "importances features"
@@ -219,8 +199,8 @@ SCHEMAS: dict[str, Schema] = {
         "TaskClustersResult",
         *_TASK_RESULT,
         "n_clusters",
-        *_FEATURE_KERNEL,
-        *_retired("within"),
+        _FEATURE_KERNEL,
+        *_retired("within feature_kernel"),
         Field("mean", "_mean"),
     ),
     "FeatureKernel": Schema("_multitask.feature_kernel.FeatureKernel", "axes core floor"),
@@ -286,18 +266,8 @@ SCHEMAS: dict[str, Schema] = {
         Field("column_names", "_column_names"),
         Field("center", "_center"),
         Field("normalize", "_normalize"),
-        Field("kernels", None),
-        Field("distance_factors", None),
-        Field("row_statistics", None),
-        Field(
-            "parts",
-            "_parts",
-            lambda saved: (
-                SCHEMAS["BankPart"].cls(
-                    *map(saved.get, ("views", "kernels", "distance_factors", "row_statistics"))
-                ),
-            ),
-        ),
+        *_retired("kernels distance_factors row_statistics"),
+        Field("parts", "_parts", _old("results:bank_parts")),
     ),
     "BankPart": Schema("kernels._bank._Part", "views kernels units training"),
     "RowStatistics": Schema("kernels._bank._RowStatistics", "means diagonal"),
@@ -320,11 +290,7 @@ SCHEMAS: dict[str, Schema] = {
     "ChosenKernel": Schema(
         "tuning.ChosenKernel",
         "gamma weights rates log_evidence n_iter converged",
-        Field(
-            "kernel",
-            "kernel",
-            lambda saved: pkgutil.resolve_name("ltk_jax._io.old_kernels:chosen_kernel")(saved),
-        ),
+        Field("kernel", "kernel", _old("kernels:chosen_kernel")),
         *_retired("views origin mean factors"),
     ),
     "ViewKernels": Schema("_io.old_kernels.ViewKernels", "view columns scales materns"),
@@ -334,17 +300,17 @@ SCHEMAS: dict[str, Schema] = {
         *_MKL,
         "per_target view_shares_",
         Field("target_kernels_", None),
-        *_REGRESSOR,
+        _RESPONSE,
     ),
     "MKLClassifier": Schema("estimators.MKLClassifier", *_MKL, *_CLASSIFIER),
     "ContinuousKernelRegressor": Schema(
-        "estimators.ContinuousKernelRegressor", *_CONTINUOUS, *_REGRESSOR
+        "estimators.ContinuousKernelRegressor", *_CONTINUOUS, _RESPONSE
     ),
     "ContinuousKernelClassifier": Schema(
         "estimators.ContinuousKernelClassifier", *_CONTINUOUS, *_CLASSIFIER
     ),
     "StructuredSparseRegressor": Schema(
-        "estimators.StructuredSparseRegressor", *_SPARSE, *_REGRESSOR
+        "estimators.StructuredSparseRegressor", *_SPARSE, _RESPONSE
     ),
     "StructuredSparseClassifier": Schema(
         "estimators.StructuredSparseClassifier", *_SPARSE, *_CLASSIFIER
@@ -353,7 +319,7 @@ SCHEMAS: dict[str, Schema] = {
         "estimators.StructuredSparseSurvival", *_survival(_SPARSE), "ridge_"
     ),
     "MKLSurvival": Schema("estimators.MKLSurvival", *_survival(_MKL)),
-    "MultiTaskRegressor": Schema("estimators.MultiTaskRegressor", *_MULTI_TASK, *_REGRESSOR),
+    "MultiTaskRegressor": Schema("estimators.MultiTaskRegressor", *_MULTI_TASK, _RESPONSE),
     "MultiTaskClassifier": Schema("estimators.MultiTaskClassifier", *_MULTI_TASK, *_CLASSIFIER),
     "ViewScaling": Schema(
         "_io.old_kernels.ScaledViews", "names columns origin factors column_factors"
@@ -432,9 +398,8 @@ SCHEMAS: dict[str, Schema] = {
     "Coding": Schema(
         "_tables.coding.Coding",
         "names source fills",
-        Field("encoders", None),
-        Field("times", None),
-        Field("kinds", "kinds", _old_coding("kinds")),
+        *_retired("encoders times"),
+        Field("kinds", "kinds", _old("codings:kinds")),
     ),
     "CodingWithoutFills": Schema("_io.old_codings.CodingWithoutFills", "names source fills kinds"),
     "Categories": Schema("_tables.categories.Categories", "lookup places codes n_numbers"),

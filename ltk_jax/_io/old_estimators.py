@@ -33,6 +33,14 @@ def covariates(saved: Saved) -> CovariateColumns:
     return dataclasses.replace(found, has_intercept=bool(saved["fit_intercept"]))
 
 
+def own_names(saved: Saved) -> tuple[str, ...] | None:
+    return tuple(saved["feature_names_in_"]) if "feature_names_in_" in saved else None
+
+
+def class_factors(saved: Saved) -> np.ndarray:
+    return np.ones(len(saved["classes_"]))
+
+
 def units(saved: Saved) -> OutputUnits:
     return OutputUnits()
 
