@@ -77,9 +77,13 @@ def largest_as_bars(values: np.ndarray, labels: list[str], top: int, ax: Axes | 
     if top < 1:
         raise ValueError(f"top must be at least 1, not {top}.")
     shown = np.argsort(-values, kind="stable")[: min(int(np.count_nonzero(values)), top)]
-    longest = max((len(labels[j]) for j in shown), default=0)
-    ax = axes(ax, (5 + 0.08 * longest, 1.2 + 0.28 * max(len(shown), 3)))
-    ax.barh(range(len(shown)), values[shown])
-    ax.set_yticks(range(len(shown)), [labels[j] for j in shown], **LITERAL)
+    return named_bars(values[shown], [labels[j] for j in shown], ax)
+
+
+def named_bars(values: np.ndarray, labels: list[str], ax: Axes | None, **style: Any) -> Axes:
+    longest = max(map(len, labels), default=0)
+    ax = axes(ax, (5 + 0.08 * longest, 1.2 + 0.28 * max(len(labels), 3)))
+    ax.barh(range(len(labels)), values, **style)
+    ax.set_yticks(range(len(labels)), labels, **LITERAL)
     ax.yaxis.set_inverted(True)
     return ax

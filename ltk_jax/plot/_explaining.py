@@ -14,7 +14,16 @@ from ltk_jax._selection.training import Rows
 from ltk_jax._tables.categories import Categories
 from ltk_jax._tables.identifiers import Identifiers
 from ltk_jax._tables.values import DURATION
-from ltk_jax.plot._common import LITERAL, Axes, axes, largest_as_bars, legend, name_ticks, result_of
+from ltk_jax.plot._common import (
+    LITERAL,
+    Axes,
+    axes,
+    largest_as_bars,
+    legend,
+    name_ticks,
+    named_bars,
+    result_of,
+)
 
 # An effect is averaged over this many rows, at this many values of the column.
 _ROWS, _GRID = 200, 40
@@ -48,11 +57,8 @@ def view_gains(gains: Mapping[str, tuple[float, float]], *, ax: Axes | None = No
         raise ValueError("This plot needs the dict that ltk_jax.tuning.view_gains returns.")
     names = sorted(gains, key=lambda name: -gains[name][0])
     values, errors = np.transpose([gains[name] for name in names])
-    ax = axes(ax, (6, 1.2 + 0.28 * max(len(names), 3)))
-    ax.barh(range(len(names)), values, xerr=2 * errors, capsize=3)
+    ax = named_bars(values, names, ax, xerr=2 * errors, capsize=3)
     ax.axvline(0, color="0.6", linewidth=0.8)
-    ax.set_yticks(range(len(names)), names, **LITERAL)
-    ax.yaxis.set_inverted(True)
     ax.set(xlabel="rise in the held-out loss without the view")
     return ax
 
@@ -99,14 +105,13 @@ def effect(model: Any, X: Any, column: Any, *, target: Any = None, ax: Axes | No
     _check_fitted(model)
     (rows, task, filled), names, coding = model._read_X(X), model._column_names(), model._coding_
     features = [names[j] for j in model._feature_positions()]
-    name = names[column] if isinstance(column, int) and abs(column) < len(names) else str(column)
+    is_position = isinstance(column, int | np.integer) and -len(names) <= column < len(names)
+    name = names[column] if is_position else str(column)
     if name not in features or rows.ndim != 2:
         raise ValueError(f"column must be one of {features}, or its position, not {column!r}.")
-    position = names.index(name)
-    own, sample = (
-        coding.source == position,
-        np.random.default_rng(0).permutation(rows.shape[0])[:_ROWS],
-    )
+    own = coding.source == (position := names.index(name))
+    sample = np.random.default_rng(0).permutation(rows.shape[0])[:_ROWS]
+    place = _class_position(model, target) if is_classifier(model) else target or 0
 
     def mean_at(value: Any) -> float:
         changed = dense(rows[sample])
@@ -114,8 +119,10 @@ def effect(model: Any, X: Any, column: Any, *, target: Any = None, ax: Axes | No
         values = model._responses(Rows(changed, None if task is None else task[sample]))
         if is_classifier(model) and values.ndim == 1:
             values = np.stack([-values, values], axis=1)
-        place = _class_position(model, target) if is_classifier(model) else target or 0
-        return float(values.reshape(len(values), -1)[:, place].mean())
+        means = values.reshape(len(values), -1).mean(axis=0)
+        if place not in range(-len(means), len(means)):
+            raise ValueError(f"target must be a position below {len(means)}, not {target!r}.")
+        return float(means[place])
 
     ax, kind = axes(ax), coding.kinds.get(position)
     if isinstance(kind, Categories):
@@ -123,7 +130,7 @@ def effect(model: Any, X: Any, column: Any, *, target: Any = None, ax: Axes | No
         for text, j in kind.lookup.texts.items():
             labels[kind.places[j]] = "other" if kind.places[j] in labels else text or "missing"
         labels = dict([*labels.items()][:: len(labels) // 256 + 1])  # Each takes a prediction.
-        ax.bar(range(len(labels)), [mean_at(kind.codes[place]) for place in labels])
+        ax.bar(range(len(labels)), [mean_at(kind.codes[j]) for j in labels])
         name_ticks(ax.xaxis, list(labels.values()), rotation=30, ha="right")
     else:
         numbers = dense(rows[:, own])[:, 0]
@@ -142,12 +149,11 @@ def effect(model: Any, X: Any, column: Any, *, target: Any = None, ax: Axes | No
             ax.xaxis.set_major_formatter(lambda x, _: str(np.datetime64(int(x), "s"))[:10])
             ax.tick_params(axis="x", rotation=30)
     ax.set_xlabel(name, **LITERAL)
-    is_probability = hasattr(model, "predict_proba")
-    shown = (
-        "prediction" if not is_classifier(model) else "probability" if is_probability else "score"
-    )
-    of = f" of {model.classes_[_class_position(model, target)]}" if is_classifier(model) else ""
-    ax.set_ylabel(f"mean {shown}{of}", **LITERAL)
+    shown = "prediction"
+    if is_classifier(model):
+        shown = "probability" if hasattr(model, "predict_proba") else "score"
+        shown += f" of {model.classes_[place]}"
+    ax.set_ylabel(f"mean {shown}", **LITERAL)
     return ax
 
 

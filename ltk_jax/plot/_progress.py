@@ -37,7 +37,8 @@ def path(found: Path, names: Iterable[Any] | None = None, *, ax: Axes | None = N
     first = result_of(found.fits[0], "objective", "a path of fits")
     if hasattr(first, "params"):
         rows = [np.asarray(result_of(fit, "weights", "a fit").weights) for fit in found.fits]
-        labels = as_names(names or [f"kernel {j + 1}" for j in range(len(rows[0]))], len(rows[0]))
+        ranks = [f"kernel {j + 1}" for j in range(len(rows[0]))]
+        labels = as_names(ranks if names is None else names, len(ranks))
     else:
         rows = [named_weights(fit, None)[0] for fit in found.fits]
         labels = named_weights(found.fits[0], names)[1]

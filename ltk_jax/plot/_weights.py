@@ -83,11 +83,9 @@ def coefficients(model: Any, names: Iterable[Any] | None = None, *, ax: Axes | N
     result, (band, _) = result_of(model, "weights", "a sparse fit"), named_weights(model, None)
     coef, factors = np.asarray(result.coef), np.asarray(getattr(model, "_column_factors_", 1))
     kept = slice(None)
-    if hasattr(model, "coef_names_") and hasattr(model, "constraint"):  # A word has its own.
-        kept, groups = (
-            model._covariates_.others(len(model.coef_names_)),
-            getattr(model, "_groups_", None),
-        )
+    if hasattr(model, "coef_names_") and hasattr(model, "constraint"):  # over coded columns
+        kept = model._covariates_.others(len(model.coef_names_))
+        groups = getattr(model, "_groups_", None)
         weights = result.weights if groups is None else result.weights / groups.factors
         band = np.asarray(model._constraint()._spread(weights, len(coef)))
         factors = factors[kept] if factors.ndim else factors

@@ -102,6 +102,9 @@ def test_convergence_of_any_fit():
 @pytest.mark.parametrize("blocks", [None, [NAMES[0], "rest", "rest"]])
 def test_the_kept_kernels_sit_on_the_landscapes_peaks(blocks):
     model = ContinuousKernelRegressor(0.1, blocks=blocks).fit(TABLE, Y)
+    ranks = np.arange(len(model.result_.weights))
+    found = ltk.tuning.Path(np.ones(1), (model,))
+    assert plot.path(found, ranks).get_legend().texts[0].get_text() == "0"
     ax = plot.landscape(model)
     markers = ax.collections[-1].get_offsets()
     if blocks is None:
@@ -166,6 +169,10 @@ def test_importances_effects_and_calibration():
     assert high.get_height() - low.get_height() == pytest.approx(3, abs=1e-3)
     with pytest.raises(ValueError, match="column must be one of"):
         ltk.plot.effect(model, table, "city")
+    for position in (np.int64(0), -2):
+        assert ltk.plot.effect(model, table, position).get_xlabel() == "$_$"
+    with pytest.raises(ValueError, match="target must be a position below 1"):
+        ltk.plot.effect(model, table, 0, target=1)
 
     labels = np.where(y + random.logistic(size=300) > 1, "yes", "no")
     model = ltk.estimators.StructuredSparseClassifier(0.1).fit(table, labels)
