@@ -13,14 +13,13 @@ from ltk_jax.kernels._rows import column_names, is_narrowed
 from ltk_jax.losses import Loss
 
 
-def family_rows(
-    family: Any, X: Any, counted: Any = True
-) -> tuple[KernelFamily, jax.Array, jax.Array | None]:
-    """The family and its rows; and their origin, if narrowing would have lost their distances."""
-    family, rows = cast_family(family, X)
+def shifted_rows(
+    family: KernelFamily, rows: jax.Array, X: Any, counted: Any = True
+) -> tuple[jax.Array, jax.Array | None]:
+    """The `rows` of X; less an origin, and with it, if narrowing has lost their distances."""
     if isinstance(family, RateFamily) and is_narrowed(X, rows.dtype):
-        return family, *as_shifted(X, "X", rows.dtype, counted=counted)
-    return family, rows, None
+        return as_shifted(X, "X", rows.dtype, counted=counted)
+    return rows, None
 
 
 @pytree
@@ -53,10 +52,10 @@ def continuous_arguments(
     fit_intercept: bool,
     covariates: Any,
 ) -> ContinuousArguments:
-    like = cast_family(family, X)[1]
+    family, rows = cast_family(family, X)
     standard, outputs = standard_form(
-        y, len(like), like.dtype, gamma, loss, sample_weight, fit_intercept, covariates=covariates
+        y, len(rows), rows.dtype, gamma, loss, sample_weight, fit_intercept, covariates=covariates
     )
-    rows = family_rows(family, X, standard.risk.weight > 0)
+    rows, origin = shifted_rows(family, rows, X, standard.risk.weight > 0)
     standard = standard._replace(faults=screened(standard.faults))
-    return ContinuousArguments(*rows, standard, outputs, column_names(X))
+    return ContinuousArguments(family, rows, origin, standard, outputs, column_names(X))

@@ -9,12 +9,13 @@ import jax.numpy as jnp
 from jax import lax
 
 from ltk_jax._base.arrays import divide
-from ltk_jax._base.compiling import product
+from ltk_jax._base.compiling import compiled, product
 from ltk_jax._base.pytrees import pytree, static
 from ltk_jax._continuous.problem import Domain
 from ltk_jax._continuous.search import Peaks
 from ltk_jax._duality.gram import DenseGram
 from ltk_jax._numerics import linalg
+from ltk_jax.kernels._families import KernelFamily
 
 T = TypeVar("T")
 
@@ -55,6 +56,20 @@ def apply_mixture(
         return total + jax.checkpoint(part, prevent_cse=False)(*slot), None
 
     return lax.scan(add, zero, (points, weights))[0]
+
+
+@compiled()
+def mixture_gram(
+    family: KernelFamily, params: jax.Array, weights: jax.Array, X: Any, Z: Any
+) -> jax.Array:
+    """The mixture between X and Z. The kernels in use come first, and no other is evaluated."""
+    grams = family._grams(X, Z)
+    return lax.fori_loop(
+        0,
+        jnp.sum(weights > 0),
+        lambda j, total: total + weights[j] * grams(params[j]),
+        jnp.zeros((len(X), len(Z)), X.dtype),
+    )
 
 
 @pytree
@@ -178,9 +193,9 @@ class Mixture(NamedTuple):
         order = jnp.argsort(-peaks.values)
         rounding = 100 * jnp.finfo(level.dtype).eps
         limit = jnp.minimum(jnp.sum(self.in_use) + most, len(self.in_use))
-        RoundState = tuple[jax.Array, jax.Array, jax.Array]
+        Carry = tuple[jax.Array, jax.Array, jax.Array]
 
-        def consider(place: jax.Array, state: RoundState) -> RoundState:
+        def consider(place: jax.Array, state: Carry) -> Carry:
             positions, in_use, last = state
             position, value = peaks.positions[order[place]], peaks.values[order[place]]
             wanted = ~jnp.any(in_use & (domain.separation(positions, position) <= near))

@@ -10,13 +10,13 @@ from ltk_jax._base.arrays import nan_if, power_of_two
 from ltk_jax._base.compiling import compiled
 from ltk_jax._base.inputs import Faults, any_fault, cast, not_finite, raise_first
 from ltk_jax._continuous import checks, search
-from ltk_jax._continuous.arguments import family_rows
+from ltk_jax._continuous.arguments import shifted_rows
 from ltk_jax._continuous.forms import make_form
 from ltk_jax._continuous.problem import Catalogue, Domain, make_domain
 from ltk_jax._continuous.results import SearchResult
 from ltk_jax._continuous.search import Peaks
 from ltk_jax._continuous.starts import best_samples
-from ltk_jax.kernels._families import KernelFamily
+from ltk_jax.kernels._families import KernelFamily, cast_family
 
 BAD_COEF = "c contains NaN or infinity. Pass finite coefficients, such as a result's coef."
 
@@ -43,7 +43,8 @@ def search_kernel(
     >>> bool(found.value <= found.upper_bound <= found.value + 1e-6)
     True
     """
-    family, X, _ = family_rows(family, X)
+    family, X = cast_family(family, given := X)
+    X = shifted_rows(family, X, given)[0]
     coef = cast(c, "c", X.dtype)
     if coef.ndim not in (1, 2) or len(coef) != len(X) or coef.size == 0:
         raise ValueError(

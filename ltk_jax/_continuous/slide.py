@@ -208,9 +208,9 @@ def _bounded_step(
     free: jax.Array,
 ) -> jax.Array:
     """Minimise the quadratic, fixing at its bound each coordinate that would cross one."""
-    RoundState = tuple[jax.Array, jax.Array, jax.Array]
+    Carry = tuple[jax.Array, jax.Array, jax.Array]
 
-    def refine(state: RoundState) -> RoundState:
+    def refine(state: Carry) -> Carry:
         target, free, _ = state
         pull = gradient + hessian @ (target - point).ravel()
         wanted = target - solve_free(hessian, pull, free.ravel()).reshape(point.shape)

@@ -29,7 +29,8 @@ from ltk_jax._selection.training import Training
 from ltk_jax._tables.coding import Coding
 from ltk_jax._tables.covariates import CovariateColumns
 from ltk_jax.kernels import ArcsinhWarp, Kernel, Linear, Projected, Ramps, Standardized, Sum
-from ltk_jax.kernels._rows import Header, Views
+from ltk_jax.kernels._rows import Header
+from ltk_jax.kernels._views import Views
 
 TERMS = "matern(nu=1.5)", "matern(nu=0.5)", "linear", "additive"
 # The prior deviation of each column's log rate. Labels are far from normal, and so overstate it.

@@ -1,4 +1,4 @@
-"""What the eight estimators share: their options, and the steps of a fit."""
+"""What the estimators share: their options, and the steps of a fit."""
 
 import abc
 import contextlib
@@ -7,11 +7,11 @@ import dataclasses
 import numbers
 from collections import Counter
 from collections.abc import Callable, Iterable
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import numpy as np
-from sklearn.base import is_classifier
+from sklearn.base import is_classifier, is_regressor
 from sklearn.utils.validation import check_is_fitted
 
 from ltk_jax._base.columns import moments
@@ -23,7 +23,7 @@ from ltk_jax._selection.held_out import HeldOut, held_out_values
 from ltk_jax._selection.holdout import Holdout, read_groups
 from ltk_jax._selection.repeats import Repeats, find_repeats, look_again
 from ltk_jax._selection.response import Response
-from ltk_jax._selection.training import Training
+from ltk_jax._selection.training import Rows, Training
 from ltk_jax._selection.uncertainty import Uncertainty
 from ltk_jax.estimators import _memory, _solving
 from ltk_jax.estimators._problem import FittedModel, OutputUnits, PendingFit, Prepared
@@ -46,9 +46,19 @@ def distinct(names: Iterable[str]) -> list[str]:
     return found
 
 
+class Setup(NamedTuple):
+    """What a fit settles before its alpha. `training` is `given`, with y in the fit's `units`."""
+
+    given: Training
+    training: Training
+    units: OutputUnits
+    repeats: Repeats
+    prepared: Prepared
+
+
 @dataclasses.dataclass(eq=False, repr=False)
 class Estimator(TableReader):
-    """A family of fits supplies `_prepare`, and `Classifier` or `Regressor` gives y a meaning."""
+    """A family supplies `_prepare`; `Classifier`, `Regressor` or `Survival` gives y a meaning."""
 
     alpha: Any = None
     _: dataclasses.KW_ONLY
@@ -114,30 +124,33 @@ class Estimator(TableReader):
         """The family's part, which may set attributes that hold for every alpha."""
 
     @abc.abstractmethod
-    def _in_standard_units(self, training: Training) -> tuple[Training, OutputUnits]:
-        """The rows to fit while alpha is being chosen."""
-
-    @abc.abstractmethod
     def _calibrate(
         self, training: Training, repeats: Repeats, held_out: Callable[[Holdout], HeldOut]
     ) -> None:
         """Keep what turns f + b into an answer, and says how sure it is."""
 
     def _fit(self, given: Training, groups: Any, alpha: float | None) -> None:
-        training, units = (given, OutputUnits()) if alpha else self._in_standard_units(given)
-        repeats = self._repeats(training, groups)
-        prepared = self._prepare(training, repeats.holdout)
+        _, training, _, repeats, prepared = setup = self._set_up(given, groups)
         problem, found = prepared.pose(training), None
         if alpha:
             result = self._solver()(problem, alpha, training.weight)
         else:
             alpha, found = self._select(training, repeats.holdout, prepared, problem)
             alpha, result = self._solver().within_precision(problem, alpha, training.weight)
-        self._finish(given, training, units, repeats, prepared, problem, result, alpha, found)
+        self._finish(setup, problem, result, alpha, found)
+
+    def _set_up(self, given: Training, groups: Any) -> Setup:
+        training, units = self._in_fit_units(given)
+        repeats = self._repeats(training, groups)
+        return Setup(given, training, units, repeats, self._prepare(training, repeats.holdout))
+
+    def _in_fit_units(self, training: Training) -> tuple[Training, OutputUnits]:
+        return training, OutputUnits()
 
     def _repeats(self, training: Training, groups: Any) -> Repeats:
+        """Each fold has its share of the classes, or of the events."""
         labels = read_groups(groups, len(training.y))
-        return find_repeats(training, is_classifier(self), labels, self.cv)
+        return find_repeats(training, not is_regressor(self), labels, self.cv)
 
     def _select(
         self, training: Training, holdout: Holdout, prepared: Prepared, problem: PendingFit
@@ -154,17 +167,9 @@ class Estimator(TableReader):
         return alpha, found if part is training else None
 
     def _finish(
-        self,
-        given: Training,
-        training: Training,
-        units: OutputUnits,
-        repeats: Repeats,
-        prepared: Prepared,
-        problem: PendingFit,
-        result: Any,
-        alpha: float,
-        found: HeldOut | None = None,
+        self, setup: Setup, problem: PendingFit, result: Any, alpha: float, found: HeldOut | None
     ) -> Self:
+        given, training, units, repeats, prepared = setup
         self._keep(problem.finish(_solving.on_host(result), units), alpha)
 
         def held_out(holdout: Holdout) -> HeldOut:
@@ -255,9 +260,11 @@ class Estimator(TableReader):
     def _has_square_loss(self) -> bool:
         return isinstance(self._loss(), Square)
 
-    def _is_scaled(self, scale: Any, by_default: bool) -> bool:
+    def _is_scaled(self, by_default: bool = True) -> bool:
         """The option `scale`, where None means: only while alpha is being chosen."""
-        return by_default and self.alpha is None if scale is None else self._flag("scale")
+        if getattr(self, "scale", None) is None:
+            return by_default and self.alpha is None
+        return self._flag("scale")
 
     def _linear_factors(self, training: Training, is_scaled: bool) -> np.ndarray:
         """What standardises each coded column of a linear model, or else ones."""
@@ -278,8 +285,16 @@ class Estimator(TableReader):
 
     def _scores(self, X: Any) -> np.ndarray:
         check_is_fitted(self)
+        return self._values(self._read_X(X))
+
+    def _values(self, rows: Rows) -> np.ndarray:
+        """f + b."""
         with widest_precision():
-            return self._predictor_(self._read_X(X))
+            return self._predictor_(rows)
+
+    def _responses(self, rows: Rows) -> np.ndarray:
+        """What a plot of an effect shows."""
+        return self._values(rows)
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "result_")

@@ -6,13 +6,11 @@ from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from ltk_jax._base import padding
-from ltk_jax._base.compiling import compiled
 from ltk_jax._continuous.fit import fit_continuous
+from ltk_jax._continuous.mixture import mixture_gram
 from ltk_jax._selection import alpha_range
 from ltk_jax._selection.held_out import SAMPLE_ROWS
 from ltk_jax._selection.holdout import Holdout
@@ -34,20 +32,6 @@ from ltk_jax.kernels._families import KernelFamily, RateFamily, cast_family
 # The m by m matrices that the search and the certificate hold.
 _SEARCH_MATRICES = 6
 _FAMILIES = {"gaussian": GaussianFamily, "laplacian": LaplacianFamily}
-
-
-@compiled()
-def _mixture_gram(
-    family: KernelFamily, params: jax.Array, weights: jax.Array, X: Any, Z: Any
-) -> jax.Array:
-    """The mixture between X and Z. The kernels in use come first, and no other is evaluated."""
-    grams = family._grams(X, Z)
-    return lax.fori_loop(
-        0,
-        jnp.sum(weights > 0),
-        lambda j, total: total + weights[j] * grams(params[j]),
-        jnp.zeros((len(X), len(Z)), X.dtype),
-    )
 
 
 def _as_searched(family: KernelFamily, X: np.ndarray) -> np.ndarray:
@@ -78,7 +62,7 @@ class MixtureExpansion:
     def to(self, Z: np.ndarray) -> RowFunction:
         given = self.family, self.params, self.weights, self._read(Z)
         family, params, weights, Z = jax.device_put(given)
-        return lambda X: _mixture_gram(family, params, weights, self._read(X), Z)
+        return lambda X: mixture_gram(family, params, weights, self._read(X), Z)
 
     def diagonal(self, X: np.ndarray) -> np.ndarray:
         return np.diagonal(self.to(X)(X))
@@ -137,31 +121,22 @@ class _Continuous(KernelEstimator):
         self._require(needs.exact(held + _SEARCH_MATRICES), f"{len(training.y):,} rows", cure)
 
     def _prepare(self, training: Training, holdout: Holdout) -> Prepared:
-        is_named = isinstance(self.family, str)
-        if self._is_scaled(self.scale, is_named and self.blocks is None):
-            factors: Any = self._coding_.standardising(training.X, training.weight)
+        is_named, given = isinstance(self.family, str), (training.X, training.weight)
+        if self._is_scaled(is_named and self.blocks is None):
+            self._column_factors_: Any = self._coding_.standardising(*given)
         else:
-            factors = (
-                self._coding_.rescaling_times(training.X, training.weight) if is_named else 1.0
-            )
-        self._column_factors_ = factors
+            self._column_factors_ = self._coding_.rescaling_times(*given) if is_named else 1.0
         self.family_ = self._family(self._penalised(training.X[holdout.weight > 0]))
         self._require_memory(training, self.family_)
         return Prepared(self._pose, SAMPLE_ROWS // 2)
 
     def _pose(self, training: Training) -> PendingFit:
-        options: Any = self._options() | {
-            "max_kernels": self.max_kernels,
-            "n_starts": self.n_starts,
-        }
-        options["key"] = jax.random.key(self._seed()) if self._seed() else None
+        options: Any = {"max_kernels": self.max_kernels, "n_starts": self.n_starts}
+        options |= self._options() | {"key": jax.random.key(self._seed()) if self._seed() else None}
         (m, d), rows, family = training.X.shape, padding.row_cycle(len(training.X)), self.family_
-        X, y = (
-            jax.device_put(_as_searched(family, self._penalised(training.X[rows]))),
-            training.y[rows],
-        )
-        Z = self._covariates_(training.X)
-        options["covariates"] = Z = Z if Z is None else Z[rows]
+        coded, y = training.X[rows], training.y[rows]
+        X = jax.device_put(_as_searched(family, self._penalised(coded)))
+        options["covariates"] = Z = self._covariates_(coded)
 
         def fit(alpha: Any, weight: np.ndarray, **stopping: Any) -> Any:
             weight = padding.with_zero_rows(weight)
@@ -171,7 +146,7 @@ class _Continuous(KernelEstimator):
             total, parts, first = np.zeros((len(y), len(y))), [], np.eye(len(result.weights))[0]
             for j in np.flatnonzero(result.weights):
                 params = np.roll(result.params, -j, axis=0)
-                gram: Any = _mixture_gram(result.family, params, result.weights[j] * first, X, X)
+                gram: Any = mixture_gram(result.family, params, result.weights[j] * first, X, X)
                 total += (gram := np.asarray(gram))
                 parts.append(gram @ result.coef)
             basis = self._covariates_.basis(training.X, weight)
@@ -233,7 +208,7 @@ class ContinuousKernelClassifier(_Continuous, Classifier):
         class_weight: None, "balanced", or a dict from labels to factors on their rows' weights.
         alpha, family, blocks, max_kernels, n_starts, random_state, memory_budget: As in
             `ContinuousKernelRegressor`, which also lists the fitted attributes.
-        unpenalized, scale, fit_intercept, tol, max_iter, progress: Likewise.
+        unpenalized, scale, fit_intercept, cv, tol, max_iter, progress: Likewise.
 
     >>> from sklearn.datasets import make_circles
     >>> X, y = make_circles(60, factor=0.3, noise=0.05, random_state=0)
@@ -262,6 +237,7 @@ class ContinuousKernelRegressor(_Continuous, Regressor):
         random_state: The seed of a search that cannot be certified. None is a fixed seed.
         scale: Whether to standardise the columns, to which `params_` and `result_` then refer. None
             means so if alpha is being chosen, for a family that is given by name with no blocks.
+        cv: A number of folds or a splitter, for alpha and uncertainty.
         memory_budget, progress: As in `MKLRegressor`.
         loss: "square", "poisson", or one of `ltk_jax.losses` such as `Quantile(0.9)`.
         fit_intercept: Whether to fit an intercept, which is not penalised.

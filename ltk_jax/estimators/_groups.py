@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from ltk_jax.constraints import Constraint, Groups, OverlappingGroups
-from ltk_jax.kernels._rows import resolve_columns
+from ltk_jax.kernels._views import resolve_columns
 
 
 def over_coded(members: Iterable[Iterable[int]], source: np.ndarray) -> OverlappingGroups:

@@ -32,7 +32,8 @@ from ltk_jax.estimators._memory import Needs
 from ltk_jax.estimators._problem import FittedModel, OutputUnits, PendingFit, Prepared
 from ltk_jax.estimators._solving import fit_bar
 from ltk_jax.kernels import Kernel
-from ltk_jax.kernels._rows import Header, Views
+from ltk_jax.kernels._rows import Header
+from ltk_jax.kernels._views import Views
 
 EXACT_ROWS, _MOST_EXACT_ROWS = 2048, 22_000
 CURE = (

@@ -41,7 +41,8 @@ from ltk_jax.estimators._roles import Classifier
 from ltk_jax.estimators._views import TableView, read_kernels, scaled_views, with_terms
 from ltk_jax.kernels import Kernel
 from ltk_jax.kernels._algebra import total
-from ltk_jax.kernels._rows import Header, Views, resolve_views
+from ltk_jax.kernels._rows import Header
+from ltk_jax.kernels._views import Views, resolve_views
 from ltk_jax.operators import LowRankKernels
 from ltk_jax.operators._protocol import KernelOperator
 from ltk_jax.operators._scaled import kernel_and_images
@@ -188,9 +189,7 @@ class MKLModel(KernelEstimator):
 
     def _coded_views(self) -> Views:
         """Each view's coded columns. It also names the views."""
-        names, views = resolve_views(
-            self._by_name("views"), self.n_features_in_, self._given_names()
-        )
+        names, views = resolve_views(self._by_name("views"), self.n_features_in_, self._own_names_)
         coded, apart = self._coding_.by_column(), self._unpenalised_columns()
         for name, view in () if isinstance(self.views, str) else zip(names, views, strict=True):
             if both := sorted(apart.intersection(view)):

@@ -50,6 +50,12 @@ def _apart(result: Any) -> list[Any]:
     return [jax.tree.map(lambda x, j=j: x[j], result) for j in range(len(result.objective))]
 
 
+def _fit_each(solve: Any, targets: Any, alpha: Any, weight: Any, init: Any, **stopping: Any) -> Any:
+    starts = [None] * len(targets) if init is None else _apart(init)
+    given = {"gamma": alpha, "sample_weight": padding.with_zero_rows(weight), **stopping}
+    return _together([solve(y, init=x, **given) for y, x in zip(targets, starts, strict=True)])
+
+
 def _typical_task(fit: Any) -> np.ndarray:
     """The coefficients and then the intercept that `fit_new_tasks` gives a task with no rows."""
     factors = 1.0 if fit._column_factors is None else fit._column_factors
@@ -140,7 +146,7 @@ class _MultiTask(Estimator):
     def _task_position(self) -> int | None:
         if self.task_column is None:
             return None
-        column, names = self._by_name("task_column"), self._given_names()
+        column, names = self._by_name("task_column"), self._own_names_
         if isinstance(column, str):
             if names is None or column not in names:
                 found = "X has no column names" if names is None else f"X has {list(names)}"
@@ -185,11 +191,8 @@ class _MultiTask(Estimator):
         return training.task is None and isinstance(self, Regressor) and training.y.ndim == 2
 
     def _prepare(self, training: Training, holdout: Holdout) -> Prepared:
-        (m, d), k, is_shared = (
-            training.X.shape,
-            training.y[0].size,
-            self._outputs_are_tasks(training),
-        )
+        (m, d), k = training.X.shape, training.y[0].size
+        is_shared = self._outputs_are_tasks(training)
         if training.task is None:
             self.tasks_ = np.arange(k if is_shared else 1)
         T, fits = len(self.tasks_), 1 if is_shared else k
@@ -198,7 +201,7 @@ class _MultiTask(Estimator):
         if np.ndim(self.structure) == 3:
             entries += 4 * min(m * (T if is_shared else 1), T * d) ** 2
         self._require(8 * entries, f"{m:,} rows of {d:,} columns in {T:,} tasks")
-        self._column_factors_ = self._linear_factors(training, self._is_scaled(self.scale, True))
+        self._column_factors_ = self._linear_factors(training, self._is_scaled())
         return Prepared(functools.partial(self._pose, holdout.sample(np.inf)))
 
     def _pose(self, distinct_rows: np.ndarray, training: Training) -> PendingFit:
@@ -229,19 +232,12 @@ class _MultiTask(Estimator):
         return problem._replace(for_folds=functools.cache(on_span))
 
     def _pose_on(self, training: Training, alphas: Any, finish: Any) -> PendingFit:
-        (m, d), T, rows = training.X.shape, len(self.tasks_), padding.row_cycle(len(training.X))
+        m, T, rows = len(training.X), len(self.tasks_), padding.row_cycle(len(training.X))
         X, y, is_shared = training.X[rows], training.y[rows], self._outputs_are_tasks(training)
         task = np.zeros(len(rows), int) if training.task is None else training.task[rows]
         columns = [y] if is_shared else y.reshape(len(y), -1).T
         options = self._options() | {"task": None if is_shared else task, "n_tasks": T}
         solve = functools.partial(self._fit_function(), jax.device_put(X), **options)
-
-        def fit(alpha: Any, weight: np.ndarray, init: Any, **stopping: Any) -> Any:
-            starts = zip(
-                columns, [None] * len(columns) if init is None else _apart(init), strict=True
-            )
-            given = {"gamma": alpha, "sample_weight": padding.with_zero_rows(weight), **stopping}
-            return _together([solve(column, init=start, **given) for column, start in starts])
 
         def scores(result: Any, weight: np.ndarray) -> Any:
             models = result.coef, result.intercept
@@ -252,8 +248,8 @@ class _MultiTask(Estimator):
                     models[0][..., absent, :], models[1][..., absent] = coef, intercept
             return task_values(X, None if is_shared else task, *models)
 
-        work = 20 * m * d * y[0].size + 20 * T * d * min(T, d)
-        return PendingFit(fit, scores, alphas, finish, work, starts_warm=work > WORTH_A_WARM_START)
+        fit = functools.partial(_fit_each, solve, columns)
+        return PendingFit(fit, scores, alphas, finish, **self._work(training))
 
     def _shrinks_intercepts(self, training: Training) -> bool:
         is_named = isinstance(self.structure, str) and self.structure != "clusters"
@@ -264,7 +260,7 @@ class _MultiTask(Estimator):
         self, distinct_rows: np.ndarray, training: Training, alphas: Any, finish: Any
     ) -> PendingFit:
         """Under "diagonal" the pooled model has no slopes, so that columns can still be dropped."""
-        (m, d), T, rows = training.X.shape, len(self.tasks_), padding.row_cycle(len(training.X))
+        m, T, rows = len(training.X), len(self.tasks_), padding.row_cycle(len(training.X))
         center, level = (np.average(x, 0, training.weight) for x in training[:2])
         some = training.take(distinct_rows)
         constant = constant_for(
@@ -279,12 +275,10 @@ class _MultiTask(Estimator):
             weight = padding.with_zero_rows(weight)
             return [PooledModel.of(X, y, weight, self.structure != "diagonal") for y in columns]
 
-        def fit(alpha: Any, weight: np.ndarray, init: Any, **stopping: Any) -> Any:
-            starts = [None] * len(columns) if init is None else _apart(init)
-            given = {"gamma": alpha, "sample_weight": padding.with_zero_rows(weight), **stopping}
-            each = zip(columns, pooled(weight), starts, strict=True)
+        def fit(alpha: Any, weight: np.ndarray, **stopping: Any) -> Any:
             gammas.append(alpha)
-            return _together([solve(y - model(X), init=x, **given) for y, model, x in each])
+            residuals = [y - model(X) for y, model in zip(columns, pooled(weight), strict=True)]
+            return _fit_each(solve, residuals, alpha, weight, **stopping)
 
         def scores(result: Any, weight: np.ndarray) -> Any:
             coef, absent = np.array(result.coef), np.bincount(task[:m], weight, T) == 0
@@ -297,22 +291,24 @@ class _MultiTask(Estimator):
             pairs = zip(_apart(result), pooled(training.weight), strict=True)
             return finish(_together([with_intercepts(x, own, *given) for x, own in pairs]), units)
 
-        work = 20 * m * d * len(columns) + 20 * T * d * min(T, d)
-        return PendingFit(fit, scores, alphas, whole, work, starts_warm=work > WORTH_A_WARM_START)
+        return PendingFit(fit, scores, alphas, whole, **self._work(training))
+
+    def _work(self, training: Training) -> dict[str, Any]:
+        (m, d), T = training.X.shape, len(self.tasks_)
+        work = 20 * m * d * training.y[0].size + 20 * T * d * min(T, d)
+        return {"work": work, "starts_warm": work > WORTH_A_WARM_START}
 
     def _fitted(self, training: Training, result: Any, units: OutputUnits) -> FittedModel:
         (m, d), source, fits = training.X.shape, self._coding_.source, _apart(result)
         found: dict[str, Any] = {"coef_names_": distinct(self._coding_.names), "_units_": units}
         if hasattr(result, "clusters"):
             found["clusters_"] = np.reshape([x.clusters() for x in fits], result.intercept.shape)
-        factors = np.broadcast_to(self._column_factors_, d).copy()
-        changes = {"_column_factors": factors if self._is_scaled(self.scale, True) else None}
-        result = _together(
-            [
-                dataclasses.replace(x, coef=x.coef * factors, dual_coef=x.dual_coef[:m], **changes)
-                for x in fits
-            ]
-        )
+        factors = self._column_factors_
+        changes = {"_column_factors": factors if self._is_scaled() else None}
+        for j, x in enumerate(fits):
+            changes |= {"coef": x.coef * factors, "dual_coef": x.dual_coef[:m]}
+            fits[j] = dataclasses.replace(x, **changes)
+        result = _together(fits)
         if hasattr(result, "_kernel"):
             positions = self._feature_positions()
             diagonal = result._kernel.diagonal().reshape(-1, d).mean(axis=0)
@@ -351,7 +347,7 @@ class MultiTaskClassifier(_MultiTask, Classifier):
         class_weight: None, "balanced", or a dict from labels to factors on their rows' weights.
         alpha, task_column, structure, n_clusters, scale, fit_intercept, tol, max_iter: As in
             `MultiTaskRegressor`, which also lists the fitted attributes.
-        memory_budget, progress: Likewise.
+        cv, memory_budget, progress: Likewise.
 
     >>> X = [["east", -1], ["east", 1], ["west", -1], ["west", 1]]
     >>> model = MultiTaskClassifier(task_column=0).fit(X, ["no", "yes", "yes", "no"])
@@ -386,6 +382,7 @@ class MultiTaskRegressor(_MultiTask, Regressor):
             is being chosen for the square loss, with a `task_column` and "full", "diagonal" or
             "common", what is fitted and penalised is each task's departure from a pooled model,
             intercept included.
+        cv: A number of folds or a splitter, for alpha and uncertainty.
         tol, max_iter: As in the fits; None takes their default.
         memory_budget, progress: As in `MKLRegressor`.
 

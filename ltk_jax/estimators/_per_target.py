@@ -1,6 +1,7 @@
 """`MKLRegressor(per_target=True)`: its kernels, and its fit in batches of targets."""
 
 import dataclasses
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -113,15 +114,10 @@ class PerTargetModel(MKLModel, Regressor):
             found = []
             for fold in (folds := holdout.folds(_RESIDUAL_ROWS)):
                 part = rows._replace(weight=holdout.weight * fold.fitted)
-                fit, Z = (
-                    self._in_batches(grams, part, y, alpha, sample)[0],
-                    self._covariates_(rows.X),
-                )
-                cross = np.asarray(grams)[:, fold.rows]
-                found.append(
-                    sum(x @ fit.coef * w for x, w in zip(cross, fit.weights.T, strict=True))
-                )
-                found[-1] += level(fit, None if Z is None else Z[fold.rows])
+                fit = self._in_batches(grams, part, y, alpha, sample)[0]
+                each = zip(np.asarray(grams)[:, fold.rows], fit.weights.T, strict=True)
+                values = sum(cross @ fit.coef * weights for cross, weights in each)
+                found.append(values + level(fit, self._covariates_(rows.X[fold.rows])))
             scores = np.concatenate(found).reshape(-1, *training.y.shape[1:])
             return HeldOut(np.concatenate([fold.rows for fold in folds]), scores)
 
@@ -141,13 +137,9 @@ class PerTargetModel(MKLModel, Regressor):
         fixed = 8 * m * ((3 * n + _MATRICES) * m + 2 * CANDIDATES_PER_KERNEL * n * N_GAMMAS)
         each = 8 * _COPIES_OF_Y * m
         self._require(fixed + each * min(k, _FEWEST_TARGETS), f"{n:,} kernels of {m:,} rows")
-        most = int(
-            min(
-                (budget_in_bytes(self.memory_budget) - fixed) / each,
-                _TARGETS_FOR_A_ROW * max(m, 512),
-            )
-        )
-        return -(-k // -(-k // most))
+        fitting = (budget_in_bytes(self.memory_budget) - fixed) / each
+        n_batches = math.ceil(k / int(min(fitting, _TARGETS_FOR_A_ROW * max(m, 512))))
+        return math.ceil(k / n_batches)
 
     def _target_grams(self, training: Training, holdout: Holdout, y: np.ndarray) -> tuple[Any, ...]:
         """The Grams, their kernels, views and names. Padding would slow eigendecompositions."""
@@ -164,18 +156,16 @@ class PerTargetModel(MKLModel, Regressor):
         listed = [(v, on_host(kernel)) for v, view in enumerate(views) for kernel in view.singles]
         self._batch_size(len(views if chooses else listed), m, k)
         kernels = [views[v].selecting(views[v].scaling(kernel)) for v, kernel in listed]
-        kept = self._one_for_each_view(kernels, training, holdout, y) if chooses else None
-        if kept is not None:
+        if chooses:
+            kept = self._one_for_each_view(kernels, training, holdout, y)
             listed, kernels = [listed[j] for j in kept], [kernels[j] for j in kept]
         for _, kernel in listed:
             raise_first(kernel._faults())
         grams = _grams(kernels, training.X)
         if self._scales_kernels():
             factors = unit_variance_factors(StoredKernels(grams), training.weight)
-            grams, kernels = (
-                grams * factors[:, None, None],
-                [*map(Scaled, kernels, np.array(factors))],
-            )
+            grams *= factors[:, None, None]
+            kernels = [*map(Scaled, kernels, np.array(factors))]
         names = distinct(f"{self.view_names_[v]}: {kernel}" for v, kernel in listed)
         return grams, kernels, np.array([v for v, _ in listed]), names
 
@@ -217,9 +207,7 @@ class PerTargetModel(MKLModel, Regressor):
                 bar.update(start + size - bar.n)
         fields: Any = {name: x.T if name in _TARGETS_FIRST else x for name, x in whole.items()}
         if "covariate_coef" in fields:
-            fields["_covariate_centre"] = (
-                np.zeros(len(fields["covariate_coef"])),
-                fields["intercept"],
-            )
+            origin = np.zeros(len(fields["covariate_coef"]))
+            fields["_covariate_centre"] = origin, fields["intercept"]
         fields |= {"dual_coef": fields["coef"], "n_iter": np.asarray(result.n_iter)}
         return PerTargetResult(**fields), residuals

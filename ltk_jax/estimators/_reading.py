@@ -9,10 +9,10 @@ from sklearn.base import BaseEstimator
 from ltk_jax._selection.training import Rows, Training
 from ltk_jax._tables.coding import Coding
 from ltk_jax._tables.covariates import CovariateColumns
-from ltk_jax._tables.names import Names, by_name, in_order, own_names
+from ltk_jax._tables.names import by_name, in_order, own_names
 from ltk_jax._tables.table import Table
 from ltk_jax.estimators import _memory
-from ltk_jax.kernels._rows import resolve_columns
+from ltk_jax.kernels._views import resolve_columns
 
 
 class TableReader(BaseEstimator, abc.ABC):
@@ -31,9 +31,9 @@ class TableReader(BaseEstimator, abc.ABC):
     def _read_y(self, y: Any, sample_weight: Any) -> tuple[np.ndarray, np.ndarray]:
         """The `y` and `weight` of a `Training`."""
 
-    @abc.abstractmethod
     def _read_more_y(self, y: Any, sample_weight: Any) -> tuple[np.ndarray, np.ndarray]:
         """The same for further rows of a fitted model."""
+        return self._read_y(y, sample_weight)
 
     def _task_position(self) -> int | None:
         """The column of X that holds each row's task, and is no feature."""
@@ -101,9 +101,6 @@ class TableReader(BaseEstimator, abc.ABC):
             raise ValueError(f"{name} must be True or False, not {value!r}.")
         return bool(value)
 
-    def _given_names(self) -> Names | None:
-        return self._own_names_
-
     def _by_name(self, option: str) -> Any:
         """An option that lists columns, in which integers that name columns have become text."""
         return by_name(getattr(self, option, None), self._own_names_, option)
@@ -112,7 +109,7 @@ class TableReader(BaseEstimator, abc.ABC):
         listed = self._by_name("unpenalized")
         if listed is None or (hasattr(listed, "__len__") and not len(listed)):
             return set()
-        return set(resolve_columns(listed, self.n_features_in_, self._given_names(), "unpenalized"))
+        return set(resolve_columns(listed, self.n_features_in_, self._own_names_, "unpenalized"))
 
     def _check_rows(self, of_X: int, of_y: int) -> None:
         if of_X != of_y:

@@ -91,17 +91,14 @@ class Classifier(ClassifierMixin, Estimator):
         return scores.argmax(axis=1) if scores.ndim == 2 else (scores > 0) * 1
 
     def _responses(self, rows: Rows) -> np.ndarray:
-        """What a plot of an effect shows."""
-        if hasattr(self, "predict_proba"):
-            return self._probabilities(rows, True)
-        with widest_precision():
-            return self._predictor_(rows)
+        has_probabilities = hasattr(self, "predict_proba")
+        return self._probabilities(rows, True) if has_probabilities else self._values(rows)
 
     def _probabilities(self, rows: Rows, order_only: bool = False) -> np.ndarray:
-        with widest_precision():
-            if self._uncertainty_:
+        if self._uncertainty_:
+            with widest_precision():
                 return self._uncertainty_.probabilities(self._predictor_, rows, order_only)
-            scores = self._predictor_(rows)
+        scores = self._values(rows)
         scores = scores if scores.ndim == 2 else np.stack([-scores, scores], axis=1)
         return softmax(log_expit(scores), axis=1)
 
@@ -126,16 +123,12 @@ class Classifier(ClassifierMixin, Estimator):
         found = _targets.find_labels(labels, self.classes_, "y")
         if new := labels[found == len(known)].tolist():
             raise ValueError(f"y holds the class {new[0]!r}, but the fit's classes are {known}.")
-        index = found[index]
-        factors = np.broadcast_to(self._class_factors_, len(known))[index]
-        return self._signs(index), factors * _targets.read_sample_weight(sample_weight, len(index))
+        index, weight = found[index], _targets.read_sample_weight(sample_weight, len(index))
+        return self._signs(index), weight * self._class_factors_[index]
 
     def _signs(self, index: np.ndarray) -> np.ndarray:
         signs = np.where(index[:, None] == np.arange(len(self.classes_)), 1.0, -1.0)
         return signs[:, 1] if len(self.classes_) == 2 else signs
-
-    def _in_standard_units(self, training: Training) -> tuple[Training, OutputUnits]:
-        return training, OutputUnits()
 
     def _calibrate(
         self, training: Training, repeats: Repeats, held_out: Callable[[Holdout], HeldOut]
@@ -192,8 +185,7 @@ class Regressor(RegressorMixin, Estimator):
         return np.maximum(mean - reach, 0 if self._loss().log_link else -np.inf), mean + reach
 
     def _responses(self, rows: Rows) -> np.ndarray:
-        with widest_precision():
-            return self._response_(self._predictor_(rows))
+        return self._response_(self._values(rows))
 
     def _spread(self, rows: Rows, level: float | None) -> tuple[np.ndarray, np.ndarray]:
         if self._uncertainty_ is None:
@@ -201,10 +193,10 @@ class Regressor(RegressorMixin, Estimator):
         with widest_precision():
             return self._uncertainty_.spread(self._predictor_, self._response_, rows, level)
 
-    def _in_standard_units(self, training: Training) -> tuple[Training, OutputUnits]:
-        """Each output is stretched to the widest one's spread, or for counts its mean."""
+    def _in_fit_units(self, training: Training) -> tuple[Training, OutputUnits]:
+        """To choose alpha, each output is stretched to the widest's spread, or for counts mean."""
         is_count, has_intercept = self._loss().log_link, self._flag("fit_intercept")
-        if training.y.ndim == 1 or (is_count and not has_intercept):
+        if self.alpha is not None or training.y.ndim == 1 or (is_count and not has_intercept):
             return training, OutputUnits()
         mean, sizes = moments(training.y, training.weight)
         sizes = mean if is_count else sizes if has_intercept else np.hypot(mean, sizes)
@@ -217,9 +209,6 @@ class Regressor(RegressorMixin, Estimator):
         if self._loss().log_link:
             raise_first(self._loss().faults(y))
         return y, _targets.read_sample_weight(sample_weight, len(y))
-
-    def _read_more_y(self, y: Any, sample_weight: Any) -> tuple[np.ndarray, np.ndarray]:
-        return self._read_y(y, sample_weight)
 
     def _calibrate(
         self, training: Training, repeats: Repeats, held_out: Callable[[Holdout], HeldOut]

@@ -144,5 +144,6 @@ class Solver:
         return Posed(fit, problem.scores, self.loss, *given, along)
 
     def _quietly_along(self, along: Callable[..., Any], *arguments: Any) -> Iterator[Any] | None:
+        """Warnings are off while a fit is computed, and not while the caller holds it."""
         fits = along(*arguments, max_iter=self.max_iter)
         return fits and iter(quietly()(functools.partial(next, fits, None)), None)

@@ -53,7 +53,7 @@ class _Sparse(Estimator):
         return source[self._covariates_.others(len(source))]
 
     def _constraint(self) -> Constraint:
-        """The set over the penalised coded columns. Those of a column of words form a group."""
+        """The set over the penalised coded columns. Those of one column form a group."""
         if hasattr(self, "_groups_"):
             return self._groups_.constraint
         if self.constraint is None:
@@ -77,11 +77,11 @@ class _Sparse(Estimator):
         if self.groups is not None:
             if self.constraint is not None:
                 raise ValueError("groups and constraint each give the penalty: drop one of them.")
-            given = self._column_names(), self._given_names(), self._penalised_source()
+            given = self._column_names(), self._own_names_, self._penalised_source()
             self._groups_ = NamedGroups.of(self._by_name("groups"), *given)
         # A set that is no cone has bounds in the coefficients' own units.
         is_cone = self._constraint()._is_cone(len(self._penalised_source()))
-        self._column_factors_ = self._linear_factors(training, self._is_scaled(self.scale, is_cone))
+        self._column_factors_ = self._linear_factors(training, self._is_scaled(is_cone))
         return Prepared(self._pose)
 
     def _ridge(self) -> Any:
@@ -92,8 +92,8 @@ class _Sparse(Estimator):
         (m, d), rows = training.X.shape, padding.row_cycle(len(training.y))
         X, y, kept = training.X[rows], training.y[rows], self._covariates_.others(d)
         Z, factors = self._covariates_(X), self._column_factors_[kept]
-        options |= {"squared": self._flag("squared"), "covariates": Z, "ridge": self._ridge()}
-        options["positive"] = self._flag("positive")
+        options |= {name: self._flag(name) for name in ("squared", "positive")}
+        options |= {"covariates": Z, "ridge": self._ridge()}
         options["penalty_factors"] = None if self.groups is None else self._groups_.factors
         if is_sparse := issparse(X):
             X = X[:, kept] @ diags_array(factors)
@@ -219,7 +219,7 @@ class StructuredSparseClassifier(_Sparse, Classifier):
         class_weight: None, "balanced", or a dict from labels to factors on their rows' weights.
         alpha, constraint, squared, scale, groups, unpenalized, ridge, positive: As in
             `StructuredSparseRegressor`, which also lists the fitted attributes.
-        fit_intercept, tol, max_iter, memory_budget, progress: Likewise.
+        fit_intercept, cv, tol, max_iter, memory_budget, progress: Likewise.
 
     >>> import numpy as np
     >>> X = np.random.default_rng(0).normal(size=(60, 3))
@@ -253,12 +253,13 @@ class StructuredSparseRegressor(_Sparse, Regressor):
             alpha is being chosen and the set is a cone.
         loss: "square", "poisson", or one of `ltk_jax.losses` such as `Quantile(0.9)`.
         fit_intercept: Whether to fit an intercept, which is not penalised.
+        cv: A number of folds or a splitter, for alpha and uncertainty.
         tol, max_iter: As in `fit_sparse`; None takes its default.
         memory_budget, progress: As in `MKLRegressor`.
 
     Attributes:
         coef_: beta, in the columns' own units: (d,), or (k, d) for several outputs or more than two
-            classes. A column of words has one for each word, and `coef_names_` names them all.
+            classes. There is one for each one-hot column, and `coef_names_` names them all.
         weights_: Each column's lambda, (d,), or each of `groups`', named by `weight_names_`.
         alpha_: The alpha that was used.
         gap_: The relative duality gap; `status_` and `certified_` go with it.

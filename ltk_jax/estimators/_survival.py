@@ -9,14 +9,14 @@ import numpy as np
 from ltk_jax._base.inputs import _as_real, raise_first
 from ltk_jax._selection.alpha import mean_loss, walk
 from ltk_jax._selection.held_out import HeldOut
-from ltk_jax._selection.holdout import Holdout, read_groups
-from ltk_jax._selection.repeats import Repeats, find_repeats
+from ltk_jax._selection.holdout import Holdout
+from ltk_jax._selection.repeats import Repeats
 from ltk_jax._selection.survival import SignedCox, concordance, log_hazards, martingale_residuals
-from ltk_jax._selection.training import AlphaRange, Rows, Training
+from ltk_jax._selection.training import AlphaRange, Training
 from ltk_jax._tables.targets import read_responses, read_sample_weight
-from ltk_jax.estimators._base import Estimator, widest_precision
+from ltk_jax.estimators._base import Estimator
 from ltk_jax.estimators._mkl_model import MKLModel
-from ltk_jax.estimators._problem import OutputUnits, PendingFit, Prepared
+from ltk_jax.estimators._problem import PendingFit, Prepared
 from ltk_jax.estimators._sparse import _Sparse
 from ltk_jax.losses import Cox, Loss, Square
 
@@ -75,24 +75,10 @@ class Survival(Estimator):
         self._check_rows(len(z), len(y))
         return concordance(y, z, weight)
 
-    def _responses(self, rows: Rows) -> np.ndarray:
-        with widest_precision():
-            return self._predictor_(rows)
-
     def _read_y(self, y: Any, sample_weight: Any) -> tuple[np.ndarray, np.ndarray]:
         weight = read_sample_weight(sample_weight, len(y := _read_times(y)))
         raise_first(Cox._target_faults(y, weight > 0))
         return np.copysign(y[:, 0], y[:, 1] - 0.5), weight
-
-    def _read_more_y(self, y: Any, sample_weight: Any) -> tuple[np.ndarray, np.ndarray]:
-        return self._read_y(y, sample_weight)
-
-    def _in_standard_units(self, training: Training) -> tuple[Training, OutputUnits]:
-        return training, OutputUnits()
-
-    def _repeats(self, training: Training, groups: Any) -> Repeats:
-        """Each fold has its share of the events."""
-        return find_repeats(training, True, read_groups(groups, len(training.y)), self.cv)
 
     def _calibrate(
         self, training: Training, repeats: Repeats, held_out: Callable[[Holdout], HeldOut]
@@ -167,10 +153,8 @@ class StructuredSparseSurvival(Survival, _Sparse):
         return alphas._replace(highest=4 * alphas.start) if is_capped else alphas
 
     def _prepare(self, training: Training, holdout: Holdout) -> Prepared:
-        prepared, self.ridge_ = (
-            super()._prepare(training, holdout),
-            0.0 if self.ridge is None else self.ridge,
-        )
+        prepared = super()._prepare(training, holdout)
+        self.ridge_ = 0.0 if self.ridge is None else self.ridge
         if self.ridge is not None or self.alpha is not None or not holdout.folds():
             return prepared
 

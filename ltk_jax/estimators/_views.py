@@ -13,8 +13,9 @@ from ltk_jax._selection.default_kernel import DefaultKernel
 from ltk_jax.kernels import Kernel, Linear, OnColumns, Periodic, Precomputed, Scaled, Standardized
 from ltk_jax.kernels._algebra import singles, total
 from ltk_jax.kernels._kinds import Kind
-from ltk_jax.kernels._rows import Header, Views, resolve_columns
+from ltk_jax.kernels._rows import Header
 from ltk_jax.kernels._transforms import Transform
+from ltk_jax.kernels._views import Views, resolve_columns
 
 
 def _holds(kernel: Kernel, kinds: Any) -> bool:

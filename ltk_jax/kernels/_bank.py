@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ltk_jax._base.arrays import divide, map_rows, namespace, nan_if, root
-from ltk_jax._base.compiling import on_host_if_known
+from ltk_jax._base.compiling import compiled, on_host_if_known
 from ltk_jax._base.inputs import Faults, is_traced, private_copy, raise_first
 from ltk_jax._base.pytrees import pytree, static
 from ltk_jax.kernels._kernel import Kernel, merged
@@ -24,24 +24,20 @@ from ltk_jax.kernels._kinds import Kind
 from ltk_jax.kernels._measures import (
     Measure,
     RowPairs,
-    compiled_for_pairs,
     inverse_mean_distances,
     range_faults,
 )
 from ltk_jax.kernels._rows import (
     Header,
-    Views,
     as_matching_rows,
     as_numbers,
     as_rows,
-    padded_views,
     refusal,
-    resolve_views,
     row_faults,
-    sum_by_view,
     without_rounding_noise,
 )
 from ltk_jax.kernels._transforms import Transform
+from ltk_jax.kernels._views import Views, padded_views, resolve_views, sum_by_view
 
 BankKernels = Kernel | Sequence[Kernel] | Mapping[str, Kernel | Sequence[Kernel]]
 # On no more columns than this, exact distances are as quick as rough ones.
@@ -274,7 +270,7 @@ def _learn(bank: Bank, *, relative: bool) -> tuple[Any, list[Any], list[_RowStat
     return xp.array(bank.X), list(map(units, bank._parts)), training
 
 
-@compiled_for_pairs
+@compiled(measures_pairs=True)
 def _training_statistics(bank: Bank) -> list[_RowStatistics]:
     def statistics(view: _View) -> _RowStatistics:
         diagonal = _raw(bank, view, bank.X)
@@ -286,7 +282,7 @@ def _training_statistics(bank: Bank) -> list[_RowStatistics]:
     return _map_views(bank, statistics)
 
 
-@compiled_for_pairs
+@compiled(measures_pairs=True)
 def _stack(bank: Bank, X: jax.Array | None, refused: jax.Array | None) -> jax.Array:
     def grams(view: _View) -> jax.Array:
         block = _raw(bank, view, bank.X if X is None else X, bank.X)

@@ -31,17 +31,16 @@ from ltk_jax.kernels._measures import (
 )
 from ltk_jax.kernels._rows import (
     Header,
-    Views,
     as_numbers,
     as_rows,
     in_seconds,
     is_narrowed,
-    padded_views,
     refusal,
     row_faults,
     with_remainders,
     without_rounding_noise,
 )
+from ltk_jax.kernels._views import Views, padded_views
 
 # With more blocks than this, no block's distances are stored.
 _STORED_BLOCKS = 16

@@ -76,10 +76,7 @@ class ColumnGrams:
     Z: jax.Array | None
     blocks: jax.Array
     power: int = static()
-
-    @property
-    def is_cheap(self) -> bool:
-        return False
+    is_cheap = False
 
     def __call__(self, omega: jax.Array) -> jax.Array:
         X, Z, rates = self.X, self.X if self.Z is None else self.Z, omega[self.blocks]
@@ -102,10 +99,7 @@ class PointwiseGrams:
     X: jax.Array
     Z: jax.Array
     fn: Callable[..., jax.Array] = static()
-
-    @property
-    def is_cheap(self) -> bool:
-        return False
+    is_cheap = False
 
     def __call__(self, omega: jax.Array) -> jax.Array:
         return on_pairs(functools.partial(self.fn, omega), self.X, self.Z)
@@ -122,10 +116,7 @@ class ExpressionGrams:
     Z: jax.Array
     kernel: Kernel
     names: tuple[str, ...] = static()
-
-    @property
-    def is_cheap(self) -> bool:
-        return False
+    is_cheap = False
 
     def __call__(self, omega: jax.Array) -> jax.Array:
         return kernel_at(self.kernel, self.names, omega)._gram(RowPairs(self.X, self.Z))

@@ -14,17 +14,12 @@ import numpy as np
 from jax import lax
 
 from ltk_jax._base.arrays import namespace
-from ltk_jax._base.compiling import compiled, on_host_if_known
+from ltk_jax._base.compiling import on_host_if_known
 from ltk_jax._base.inputs import Faults, not_finite
-from ltk_jax.kernels._rows import Views, sum_by_view
+from ltk_jax.kernels._views import Views, sum_by_view
 
 # The fewest in a pass. With fewer, XLA fuses their slice into the pass, which takes thrice as long.
 _COLUMNS_AT_ONCE = 16
-
-
-compiled_for_pairs: Callable[[Callable[..., Any]], Callable[..., Any]] = compiled(
-    measures_pairs=True
-)
 
 
 class Measure(NamedTuple):

@@ -13,10 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from ltk_jax._base import padding
+from ltk_jax._base.compiling import compiled
 from ltk_jax.kernels._algebra import Scaled, Sum
 from ltk_jax.kernels._kernel import Kernel
 from ltk_jax.kernels._kinds import Linear
-from ltk_jax.kernels._measures import RowPairs, compiled_for_pairs
+from ltk_jax.kernels._measures import RowPairs
 from ltk_jax.kernels._transforms import Transform, with_positions_as_leaves
 
 
@@ -71,7 +72,7 @@ def as_linear(term: Kernel) -> Kernel:
     return term._map_children(as_linear) if term._children() else Linear()
 
 
-@compiled_for_pairs
+@compiled(measures_pairs=True)
 def _evaluate(core: Kernel, X: Any, scale: Any, Z: Any, coef: Any, total: Any) -> jax.Array:
     """`total` plus: the Gram matrix, or with no Z its diagonal, times `coef`."""
     return total + jnp.dot(core._gram(RowPairs(X, Z, scale, roughly=True)), coef)
@@ -96,7 +97,8 @@ def against(kernel: Kernel, Z: np.ndarray, coef: Any = None) -> Callable[[np.nda
         others[j] = core, sent[key][1], own
 
     def of_batch(X: np.ndarray) -> Any:
-        found, total = pieces(kernel, X), np.zeros((len(X), *shape))
+        found = pieces(kernel, X)
+        total: Any = np.zeros((len(X), *shape))
         for j, right in linear.items():
             total += found[j].columns @ right
         for j, (core, rows, own) in others.items():

@@ -12,7 +12,8 @@ from ltk_jax._base.frozen import Frozen
 from ltk_jax._base.pytrees import pytree, static
 from ltk_jax.kernels._kernel import Kernel, Waves, entries, shown
 from ltk_jax.kernels._measures import RowPairs, rounded
-from ltk_jax.kernels._rows import Header, resolve_columns
+from ltk_jax.kernels._rows import Header
+from ltk_jax.kernels._views import resolve_columns
 
 _SHOWN_COLUMNS = 12
 
@@ -92,9 +93,8 @@ def _numbered(width: int) -> tuple[str, ...]:
 def _selected(pairs: RowPairs, positions: Any, scale: jax.Array) -> RowPairs:
     """The scale waits in `pairs`, so that a period and the digits of a time are untouched by it."""
     outer = 1 if pairs.scale is None else pairs.scale[positions]
-    is_whole = isinstance(positions, np.ndarray) and positions.tolist() == [
-        *range(pairs.X.shape[-1])
-    ]
+    every = range(pairs.X.shape[-1])
+    is_whole = isinstance(positions, np.ndarray) and np.array_equal(positions, every)
     select = (lambda rows: rows) if is_whole else (lambda rows: rows[..., positions])
     return pairs.map(select, outer * scale * np.ones(positions.shape, bool))
 

@@ -80,9 +80,8 @@ def blocked(kernel: Kernel, X: Any, partition: Partition | None = None) -> "Bloc
     kernel, rows = private_copy(_read(kernel, X))
     if not isinstance(partition, Partition):
         raise ValueError(f"partition must come from make_partition, not be {partition!r}.")
-    if not is_traced(partition) and (count := np.sum(np.asarray(partition.slots) >= 0)) != len(
-        rows
-    ):
+    count = len(rows) if is_traced(partition) else np.sum(np.asarray(partition.slots) >= 0)
+    if count != len(rows):
         raise ValueError(f"partition is of {count} rows, but X has {len(rows)}. Make it from X.")
     return _blocked(kernel, rows, partition)
 

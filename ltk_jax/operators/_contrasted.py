@@ -13,7 +13,7 @@ from ltk_jax._numerics.risk_sets import Contrasts
 from ltk_jax.operators._columns import ColumnKernels
 from ltk_jax.operators._low_rank import LowRankKernels
 from ltk_jax.operators._pooled import PooledKernels
-from ltk_jax.operators._protocol import KernelOperator, ShapedAsMembers
+from ltk_jax.operators._protocol import DerivedKernels, KernelOperator
 from ltk_jax.operators._standard import StandardKernels
 
 
@@ -34,7 +34,7 @@ def contrasted(kernels: KernelOperator, T: Any) -> KernelOperator:
 
 
 @pytree
-class ContrastedKernels(ShapedAsMembers):
+class ContrastedKernels(DerivedKernels):
     """The `KernelOperator` for `members` of any kind."""
 
     members: KernelOperator

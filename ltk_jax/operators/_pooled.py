@@ -1,17 +1,15 @@
 """Kernels that share a weight, as one kernel."""
 
-from typing import Any
-
 import jax
 
 from ltk_jax._base.frozen import Frozen
 from ltk_jax._base.pytrees import pytree, static
 from ltk_jax._duality.gram import Gram
-from ltk_jax.operators._protocol import KernelOperator
+from ltk_jax.operators._protocol import DerivedKernels, KernelOperator
 
 
 @pytree
-class PooledKernels:
+class PooledKernels(DerivedKernels):
     """The `KernelOperator` whose kernels are sums of the `members` that share a weight.
 
     `index` holds one NumPy array, with each member's weight.
@@ -23,10 +21,6 @@ class PooledKernels:
     @property
     def shape(self) -> tuple[int, int]:
         return int(self.index.values[0].max()) + 1, self.members.shape[1]
-
-    @property
-    def dtype(self) -> Any:
-        return self.members.dtype
 
     def spread(self, per_weight: jax.Array) -> jax.Array:
         """One value for each member."""

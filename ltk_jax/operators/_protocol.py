@@ -32,8 +32,8 @@ class KernelOperator(Protocol):
         """Every K_j c, (n, m, k); zero outside the mask `live`. Differentiable without a mask."""
 
 
-class ShapedAsMembers:
-    """For an operator that changes each kernel of its `members`, and keeps their number."""
+class DerivedKernels:
+    """For an operator that is made from the kernels of its `members`; by default as many."""
 
     members: KernelOperator
 

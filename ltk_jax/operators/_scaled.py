@@ -11,14 +11,13 @@ from ltk_jax._base.compiling import compiled
 from ltk_jax._base.inputs import is_traced
 from ltk_jax._base.pytrees import pytree
 from ltk_jax.kernels import Bank, _bank
-from ltk_jax.kernels._measures import compiled_for_pairs
 from ltk_jax.operators._low_rank import LowRankKernels
-from ltk_jax.operators._protocol import Gram, KernelOperator, ShapedAsMembers
+from ltk_jax.operators._protocol import DerivedKernels, Gram, KernelOperator
 from ltk_jax.operators._stored import StoredKernels
 
 
 @pytree
-class ScaledKernels(ShapedAsMembers):
+class ScaledKernels(DerivedKernels):
     """The `KernelOperator` whose kernels are those of `members`, each times its factor."""
 
     members: KernelOperator
@@ -38,6 +37,7 @@ def _stretched(features: jax.Array, factors: jax.Array) -> jax.Array:
     return features * root(factors)[:, None, None]
 
 
+# `compiled` cannot give an argument's memory to the result, and features may fill most of it.
 _stretched_in_place = jax.jit(_stretched, donate_argnums=0)
 
 
@@ -59,8 +59,8 @@ def unit_variance_factors(kernels: KernelOperator, weight: Any) -> jax.Array:
     return divide(1, jnp.where(variance > 100 * jnp.finfo(size.dtype).eps * size, variance, 0))
 
 
-@compiled_for_pairs
-def stack_and_factors(bank: Bank, weight: Any) -> tuple[StoredKernels, jax.Array]:
+@compiled(measures_pairs=True)
+def stack_and_factors(bank: Bank, weight: Any) -> tuple[StoredKernels, Any]:
     """A bank's kernels, and their `unit_variance_factors`, in one program."""
     kernels = StoredKernels(_bank._stack(bank, None, None))
     return kernels, unit_variance_factors(kernels, weight)

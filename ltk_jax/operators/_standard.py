@@ -11,11 +11,11 @@ from ltk_jax._base.pytrees import pytree
 from ltk_jax._duality.gram import DenseGram, Gram
 from ltk_jax._duality.units import FILL_RATIO
 from ltk_jax.operators._low_rank import LowRankKernels
-from ltk_jax.operators._protocol import KernelOperator, ShapedAsMembers
+from ltk_jax.operators._protocol import DerivedKernels, KernelOperator
 
 
 @pytree
-class StandardKernels(ShapedAsMembers):
+class StandardKernels(DerivedKernels):
     """The `KernelOperator` of `members` / `unit`^2, with zeros outside the rows `kept`, (m, 1)."""
 
     members: KernelOperator

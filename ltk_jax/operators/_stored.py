@@ -100,9 +100,8 @@ class StoredKernels:
                 total += jnp.where(place < count, coef[i, 0], 0) * self.grams[:, i]
             return total
 
-        return lax.fori_loop(0, -(-count // _FOLDS), add, jnp.zeros(self.shape, coef.dtype))[
-            ..., None
-        ]
+        zeros = jnp.zeros(self.shape, coef.dtype)
+        return lax.fori_loop(0, -(-count // _FOLDS), add, zeros)[..., None]
 
     def _image(self, j: jax.Array, coef: jax.Array) -> jax.Array:
         """K_j c. A product would copy K_j first, so its bands of rows are summed where they lie."""

@@ -1,17 +1,15 @@
 """A few of an operator's kernels, read where they lie."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 
 from ltk_jax._base.pytrees import pytree
 from ltk_jax._duality.gram import Gram
-from ltk_jax.operators._protocol import KernelOperator
+from ltk_jax.operators._protocol import DerivedKernels, KernelOperator
 
 
 @pytree
-class KernelSubset:
+class KernelSubset(DerivedKernels):
     """The `KernelOperator` of the `members` at distinct places `index`; zero where not `filled`."""
 
     members: KernelOperator
@@ -21,10 +19,6 @@ class KernelSubset:
     @property
     def shape(self) -> tuple[int, int]:
         return len(self.index), self.members.shape[1]
-
-    @property
-    def dtype(self) -> Any:
-        return self.members.dtype
 
     def spread(self, values: jax.Array, others: jax.Array | None = None) -> jax.Array:
         """One value for each member: `others`, or zero, for those that were not chosen."""
@@ -39,6 +33,5 @@ class KernelSubset:
         return self.members.combine(self.spread(weights))
 
     def apply(self, coef: jax.Array, live: jax.Array | None = None) -> jax.Array:
-        return self.members.apply(coef, self.spread(self.filled if live is None else live))[
-            self.index
-        ]
+        wanted = self.spread(self.filled if live is None else live)
+        return self.members.apply(coef, wanted)[self.index]

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from ltk_jax._base.arrays import divide, map_rows, nan_if
-from ltk_jax._base.compiling import compiled, product
+from ltk_jax._base.compiling import product
 from ltk_jax._base.inputs import any_fault, private_copy, raise_first
 from ltk_jax._base.pytrees import pytree
 from ltk_jax._duality.gram import DenseGram, Gram
@@ -40,11 +40,8 @@ def tiled(bank: Bank, X: Any = None) -> KernelOperator:
     if not isinstance(bank, Bank):
         raise ValueError(f"bank must come from ltk_jax.kernels.make_bank, not be {type(bank)}.")
     X = None if X is None else private_copy(bank._matching(X))
-    raise_first(_faults(bank, X))
+    raise_first(_bank._faults(bank, X))
     return TiledKernels(bank, X)
-
-
-_faults = compiled()(_bank._faults)
 
 
 def _lower_tiles(m: int) -> tuple[int, jax.Array]:

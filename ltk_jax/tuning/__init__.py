@@ -1,8 +1,8 @@
 """Choosing gamma and the kernels' parameters, for the fit functions and the estimators alike."""
 
-from ltk_jax.tuning._evidence import ChosenKernel, choose_kernel, log_marginal_likelihood
+from ltk_jax.tuning._choose_kernel import ChosenKernel, choose_kernel
+from ltk_jax.tuning._criteria import leave_one_out, log_marginal_likelihood
 from ltk_jax.tuning._gradient import Tuned, tune, tune_estimator
-from ltk_jax.tuning._leave_one_out import leave_one_out
 from ltk_jax.tuning._paths import CrossValidation, Path, cross_validate, misclassified, path
 from ltk_jax.tuning._views import view_gains
 

@@ -10,9 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
+from ltk_jax._base.compiling import compiled
 from ltk_jax._base.inputs import as_float
 from ltk_jax._base.progress import progress_bar
-from ltk_jax.tuning._jobs import Error, EstimatorJob, is_estimator, scores_along
+from ltk_jax.tuning._jobs import Error, is_estimator, make_job
 
 # No step multiplies or divides a parameter by more than e to this power.
 _LONGEST_STEP = 2.0
@@ -113,7 +114,7 @@ def _descend(
     import optax
 
     method = optax.lbfgs(linesearch=None) if optimizer is None else optimizer
-    update = jax.jit(method.update)
+    update = compiled()(method.update)
     state, value, is_fresh = method.init(logs), history[0], True
     while not is_finished() and np.any(slope):
         step, state = update(slope, state, logs)
@@ -164,21 +165,21 @@ def tune_estimator(
             f"estimator must be one of ltk_jax.estimators, such as MKLRegressor(), not "
             f"{estimator!r}. For a fit function, use tune."
         )
-    job = EstimatorJob(estimator, (X, y), {"sample_weight": sample_weight, "groups": groups})
+    job: Any = make_job(estimator, (X, y), {"sample_weight": sample_weight, "groups": groups})
     folds = job.folds(cv)
 
     def mean_error(params: dict[str, Any]) -> jax.Array:
         others = {name: value for name, value in params.items() if name != "alpha"}
         errors = [
             job.mean_error(scores, held_out, error)
-            for given, (_, held_out) in zip(prepared, folds, strict=True)
-            for scores in scores_along(given, [params["alpha"]], **others)
+            for given, (_, held_out) in zip(setups, folds, strict=True)
+            for scores in job.scores_along(*given, [params["alpha"]], **others)
         ]
         return jnp.mean(jnp.stack(errors))
 
     with job.precision():
-        prepared = [job.prepared(fold) for fold in folds]
-        model, training, repeats, first = prepared[0]
+        setups = [job.on_fold(fold) for fold in folds]
+        model, (_, training, _, repeats, first) = setups[0]
         if (alpha := estimator._given_alpha()) is None:
             alpha = model._select(training, repeats.holdout, first, first.pose(training))[0]
         tuned = tune(mean_error, {"alpha": alpha, **(first.tunable or {})}, **options)

@@ -1,4 +1,4 @@
-"""A fit function or an estimator with its data, behind the one interface that tuning needs."""
+"""The one interface that tuning needs of a model and its data, and its form for a fit function."""
 
 import abc
 import contextlib
@@ -20,7 +20,9 @@ from ltk_jax._sparse.arguments import sparse_arguments
 from ltk_jax._sparse.fit import fit_sparse
 from ltk_jax._sparse.matrices import as_sparse, is_sparse
 from ltk_jax._sparse.path import fits_along
-from ltk_jax.losses import Loss, Square
+from ltk_jax.kernels._rows import is_narrowed
+from ltk_jax.losses import Cox, Loss, Square
+from ltk_jax.operators import BlockedKernel
 
 Error = Callable[[Any, Any], Any]
 # For each row, its weight in the fit and its weight in the validation error.
@@ -59,17 +61,34 @@ class Job(abc.ABC):
         return [(weight * x.fitted, weight * np.bincount(x.rows, minlength=m)) for x in folds]
 
     def mean_error(self, scores: jax.Array, held_out: np.ndarray, error: Error | None) -> jax.Array:
-        errors = jnp.asarray((error or self.loss)(self.y.astype(scores.dtype), scores))
+        y = self.y.astype(scores.dtype)
+        errors = jnp.asarray(
+            error(y, scores) if error else losses(self.loss, y, scores, self.weight)
+        )
         if errors.shape[:1] != held_out.shape:
             raise ValueError(
                 f"error(y, z) must give a value for each of the {len(held_out)} rows, not shape "
                 f"{errors.shape}. Leave the mean out: it is taken over the held-out rows."
             )
         share = (held_out / held_out.sum()).astype(scores.dtype)
-        return jnp.sum(share * errors.reshape(len(share), -1).sum(axis=1))
+        return jnp.sum(share * errors.reshape(len(share), -1).sum(axis=1), where=share > 0)
 
 
-def _strata(y: np.ndarray, classifies: bool, task: Any) -> np.ndarray | None:
+def losses(loss: Loss, y: Any, z: Any, weight: np.ndarray) -> Any:
+    """Each row's. Under Cox's loss, rows weigh in each other's risk sets."""
+    return loss(y, z, weight / weight[weight > 0].mean()) if isinstance(loss, Cox) else loss(y, z)
+
+
+def _on_device(given: Any, name: str) -> Any:
+    """Once for all the fits; unless each must centre the columns before it narrows them."""
+    array = as_float(given, name)
+    if name == "X" and array.size and is_narrowed(given, array.dtype):
+        wide = cast(given, name, np.float64)
+        return given if np.any(np.abs(wide).min(axis=0) > np.ptp(wide, axis=0)) else array
+    return array
+
+
+def strata_of(y: np.ndarray, classifies: bool, task: Any) -> np.ndarray | None:
     if task is not None:
         return np.asarray(task)
     return np.unique(y, axis=0, return_inverse=True)[1].ravel() if classifies else None
@@ -93,11 +112,10 @@ class FunctionJob(Job):
                 "Give the fit's arguments up to gamma, y among them, and the others by keyword. "
                 "gamma and init are set for each fit."
             )
-        # The arrays that `predict` takes go to the device once, rather than once for each fit.
         self.inputs = [name for name in ("gram", "grams", "X", "task") if name in given]
         for name in {"gram", "grams", "X"} & set(given):
             if isinstance(given[name], np.ndarray | list):
-                given[name] = as_float(given[name], name)
+                given[name] = _on_device(given[name], name)
             elif is_sparse(given[name]) and getattr(fit, "func", fit) is fit_sparse:
                 given[name] = as_sparse(given[name])
         self.fit, self.given = fit, given
@@ -118,7 +136,7 @@ class FunctionJob(Job):
 
     @functools.cached_property
     def strata(self) -> np.ndarray | None:  # type: ignore[override]
-        return _strata(self.y, self.loss.classifies, self.given.get("task"))
+        return strata_of(self.y, self.loss.classifies, self.given.get("task"))
 
     def _fits(self, gammas: Sequence[float], **changes: Any) -> Iterator[Any]:
         fit = functools.partial(self.fit, **self.given | changes)
@@ -135,80 +153,9 @@ class FunctionJob(Job):
         inputs = [self.given[name] for name in self.inputs]
         more = {x: self.settings[x] for x in ["covariates"] if self.settings.get(x) is not None}
         fits = self._fits(gammas, sample_weight=fold[0])
+        if isinstance(gram := self.given.get("gram"), BlockedKernel):
+            return (gram.predict(result, gram._rows, **more) for result in fits)
         return (result.predict(*inputs, **more) for result in fits)
-
-
-class EstimatorJob(Job):
-    """One of the library's estimators, which is cloned."""
-
-    def __init__(self, estimator: Any, data: tuple[Any, ...], options: dict[str, Any]) -> None:
-        from sklearn.base import clone, is_classifier
-
-        from ltk_jax._tables.targets import read_sample_weight
-
-        if len(data) != 2 or not set(options) <= {"sample_weight", "groups"}:
-            raise ValueError(
-                "An estimator takes X, y and at most sample_weight and groups. Set its other "
-                "options on it."
-            )
-        # With a number for alpha, it reads the data as it will in each of the fits.
-        self.estimator, self.data = clone(estimator).set_params(alpha=1.0, progress=False), data
-        self.progress = estimator.progress
-        self.sample_weight, self.groups = options.get("sample_weight"), options.get("groups")
-        self.training = self.estimator._read_training(*data, self.sample_weight)
-        # Errors are weighted by these alone: `class_weight` belongs to the fit.
-        self.weight = read_sample_weight(self.sample_weight, len(self.training.y))
-        self.y, self.loss = self.training.y, estimator._loss()
-        self.strata = _strata(self.y, is_classifier(estimator), self.training.task)
-
-    def precision(self) -> contextlib.AbstractContextManager[Any]:
-        from ltk_jax.estimators._base import widest_precision
-
-        return widest_precision()
-
-    def fits(self, gammas: Sequence[float]) -> Iterator[Any]:
-        from ltk_jax.estimators._problem import OutputUnits
-
-        estimator, training, repeats, prepared = self.prepared()
-        given = (
-            training,
-            training,
-            OutputUnits(),
-            repeats,
-            prepared,
-            (problem := prepared.pose(training)),
-        )
-        for alpha, result in zip(gammas, _along(estimator, problem, gammas, training), strict=True):
-            yield (
-                estimator._with(alpha=alpha)
-                ._finish(*given, result, alpha)
-                ._with(progress=self.progress)
-            )
-
-    def prepared(self, fold: Weights | None = None) -> tuple[Any, ...]:
-        """An estimator, its rows, their `Repeats`, and what it prepares from the rows to fit."""
-        estimator, training = self.estimator._with(), self.training
-        if fold is not None:
-            estimator = estimator._unfitted()._with(cv=None)
-            training = estimator._read_training(*self.data, fold[0], scored=fold[1] > 0)
-        repeats = estimator._repeats(training, self.groups)
-        return estimator, training, repeats, estimator._prepare(training, repeats.holdout)
-
-    def scores(self, gammas: Sequence[float], fold: Weights) -> Iterator[Any]:
-        return scores_along(self.prepared(fold), gammas)
-
-
-def _along(estimator: Any, problem: Any, alphas: Sequence[Any], training: Any) -> Iterator[Any]:
-    solve = estimator._solver()
-    return Continuation().along(alphas, lambda x, init: solve(problem, x, training.weight, init))
-
-
-def scores_along(given: tuple[Any, ...], alphas: Sequence[Any], **tuned: Any) -> Iterator[Any]:
-    """The values at every row, for each alpha, from what `EstimatorJob.prepared` gave."""
-    estimator, training, _, prepared = given
-    problem, m = prepared.pose(training, **tuned), len(training.y)
-    fits = _along(estimator, problem, alphas, training)
-    return (problem.scores(fit, training.weight)[:m] for fit in fits)
 
 
 def is_estimator(model: Any) -> bool:
@@ -217,4 +164,8 @@ def is_estimator(model: Any) -> bool:
 
 
 def make_job(model: Any, data: tuple[Any, ...], options: dict[str, Any]) -> Job:
-    return (EstimatorJob if is_estimator(model) else FunctionJob)(model, data, options)
+    if not is_estimator(model):
+        return FunctionJob(model, data, options)
+    from ltk_jax.tuning._estimator_job import EstimatorJob
+
+    return EstimatorJob(model, data, options)

@@ -1,12 +1,14 @@
 """Whether each view helps: the held-out loss of a model that lacks it."""
 
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from ltk_jax._base.progress import progress_bar
-from ltk_jax.kernels._rows import resolve_views
+from ltk_jax.kernels._views import resolve_views
+from ltk_jax.tuning._jobs import losses
 
 
 def _without_each_view(model: Any, X: Any, training: Any) -> dict[str, tuple[dict[str, Any], Any]]:
@@ -22,11 +24,12 @@ def _without_each_view(model: Any, X: Any, training: Any) -> dict[str, tuple[dic
             for j, name in enumerate(listed)
         }
     else:
-        given = model._by_name("views"), model.n_features_in_, model._given_names()
+        given = model._by_name("views"), model.n_features_in_, model._own_names_
         apart = model._unpenalised_columns()
         views = {x: sorted(set(own) - apart) for x, own in zip(*resolve_views(*given), strict=True)}
         options = {"views": {name: own for name, own in views.items() if own}}
-        options |= {"kernels": model.kernels} if isinstance(model.kernels, dict) else {}
+        if isinstance(model.kernels, Mapping):
+            options["kernels"] = {str(name): own for name, own in model.kernels.items()}
         found = {
             name: ({key: {x: own[x] for x in own if x != name} for key, own in options.items()}, X)
             for name in options["views"]
@@ -75,28 +78,24 @@ def view_gains(
     training = reader._read_training(X, y, sample_weight)
     holdout = reader._repeats(training, groups).for_new_rows
     reduced, folds = _without_each_view(reader, X, training), holdout.folds()
-    losses = np.zeros((1 + len(reduced), len(training.y)))
+    errors = np.zeros((1 + len(reduced), len(training.y)))
     with (
-        progress_bar(len(losses) * len(folds), "View gains", progress) as bar,
+        progress_bar(len(errors) * len(folds), "View gains", progress) as bar,
         warnings.catch_warnings(),
     ):
         warnings.filterwarnings("ignore", "No view predicts")
-        for own, (options, table) in zip(losses, [({}, X), *reduced.values()], strict=True):
+        for own, (options, table) in zip(errors, [({}, X), *reduced.values()], strict=True):
             for fitted, rows in folds:
                 model = clone(estimator).set_params(**options, progress=False)
                 scores = model.fit(table, y, holdout.weight * fitted, groups)._scores(table)[rows]
-                each = np.asarray(model._loss()(training.y[rows], scores))
-                own[rows] = each.reshape(len(rows), -1).sum(axis=1)
+                each = losses(model._loss(), training.y[rows], scores, holdout.importance[rows])
+                own[rows] = np.reshape(each, (len(rows), -1)).sum(axis=1)
                 bar.update()
 
     rows = np.unique(np.concatenate([fold.rows for fold in folds]))
-    share, rises = (
-        holdout.importance[rows] / holdout.importance[rows].sum(),
-        losses[1:, rows] - losses[0, rows],
-    )
-    units = np.unique(
-        rows if holdout.groups is None else holdout.groups[rows], return_inverse=True
-    )[1]
+    share = holdout.importance[rows] / holdout.importance[rows].sum()
+    labels = rows if holdout.groups is None else holdout.groups[rows]
+    units, rises = np.unique(labels, return_inverse=True)[1], errors[1:, rows] - errors[0, rows]
     # Folds share their training rows, for which Nadeau and Bengio widen the variance.
     factor = (2 + 1 / max(len(folds) - 1, 1)) * (units.max() + 1) / max(units.max(), 1)
     found = {}

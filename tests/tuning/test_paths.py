@@ -133,3 +133,17 @@ def test_a_warm_start_keeps_its_intercept_among_distant_covariates(fit):
     assert warm.converged
     assert warm.n_iter < cold.n_iter
     np.testing.assert_allclose(warm.objective, cold.objective, rtol=2e-6)
+
+
+@slow
+@pytest.mark.filterwarnings("ignore:float64 input")
+def test_columns_far_from_zero_keep_their_digits_in_float32():
+    times, options = X + 1.7e9, {"fit_intercept": True}
+    with jax.enable_x64(False):
+        found = path(ltk.fit_sparse, [30.0], times, Y, **options).fits[0]
+        far, near = (
+            ltk.tuning.cross_validate(ltk.fit_sparse, [30.0], x, Y, cv=2, **options).errors
+            for x in (times, X)
+        )
+    np.testing.assert_allclose(found.coef, ltk.fit_sparse(X, Y, 30.0, **options).coef, atol=0.02)
+    np.testing.assert_allclose(far, near, rtol=0.02)

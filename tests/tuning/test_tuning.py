@@ -243,3 +243,42 @@ def test_an_estimator_is_tuned_in_alpha_and_its_rates():
 def test_misuse_is_explained(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("loss", "y", "fill"),
+    [
+        (ltk.losses.Square(), Y, 1e300),
+        (ltk.losses.Cox(), np.c_[np.exp(Y), np.arange(42) % 3 > 0], [1e6, 1]),
+    ],
+)
+def test_a_row_of_no_weight_is_absent_from_the_error(loss, y, fill):
+    options = {"loss": loss, "sample_weight": np.arange(42) > 0, "cv": FOLDS}
+    (filled := y.copy())[0] = fill
+    found, expected = (
+        tuning.cross_validate(ltk.fit_sparse, [1], X, x, **options).errors for x in (filled, y)
+    )
+    np.testing.assert_allclose(found, expected, rtol=1e-4)
+
+
+def test_a_row_of_no_weight_need_not_be_part_of_a_kernel():
+    weight, filled = np.arange(42) > 0, GRAMS[0].copy()
+    filled[0] = filled[:, 0] = -7
+    found, expected = (
+        tuning.leave_one_out(gram, Y, 0.1, sample_weight=weight) for gram in (filled, GRAMS[0])
+    )
+    np.testing.assert_allclose(found[1:], expected[1:])
+
+
+@pytest.mark.slow
+def test_a_blocked_kernel_is_cross_validated_and_refused_where_a_matrix_is_needed():
+    blocked = ltk.operators.blocked(kernel := Gaussian(0.5), X)  # One leaf makes it exact.
+    found, expected = (
+        tuning.cross_validate(ltk.fit_kernel, GAMMAS, gram, Y, cv=FOLDS).errors
+        for gram in (blocked, kernel(X))
+    )
+    np.testing.assert_allclose(found, expected, rtol=1e-5)
+    for criterion in (tuning.leave_one_out, tuning.log_marginal_likelihood):
+        with pytest.raises(ValueError, match="gram must be a rectangular array"):
+            criterion(blocked, Y, 0.1)

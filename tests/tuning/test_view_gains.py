@@ -81,3 +81,10 @@ def test_a_row_that_lacks_a_view_is_predicted_by_the_others():
     assert np.mean(model.predict(rows[::3], True)[1]) > 3 * np.mean(
         model.predict(rows[1::3], True)[1]
     )
+
+
+@pytest.mark.slow
+def test_views_and_their_kernels_may_be_keyed_by_numbers():
+    model = MKLRegressor(1.0, views={1: [0], 2: [1]}, kernels={1: Linear(), 2: Linear()})
+    gains = view_gains(model, X, Y, cv=2)
+    assert gains["1"][0] > gains["2"][0]

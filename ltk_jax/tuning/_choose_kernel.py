@@ -10,7 +10,6 @@ import numpy as np
 from ltk_jax._base.arrays import divide, nan_if, root
 from ltk_jax._base.compiling import compiled, is_eager
 from ltk_jax._base.inputs import (
-    Faults,
     any_fault,
     as_shifted,
     cast,
@@ -24,8 +23,6 @@ from ltk_jax._duality.arguments import stopping_faults, stopping_rule
 from ltk_jax._duality.units import Standard, standard_form, without_fill
 from ltk_jax._learning import learn
 from ltk_jax._learning.expression import TERMS
-from ltk_jax._mkl.arguments import as_single_kernel
-from ltk_jax._ridge.system import Ridge
 from ltk_jax._selection import given_kernel, kernel_parameters, kernel_search
 from ltk_jax._selection.holdout import Holdout, read_groups
 from ltk_jax._selection.kernel_parameters import ColumnSet, ViewColumns
@@ -33,61 +30,12 @@ from ltk_jax._selection.kernel_search import Blocks, KernelSearch, SearchEnd
 from ltk_jax.kernels import Kernel, Linear, Standardized
 from ltk_jax.kernels._algebra import absorbing, total
 from ltk_jax.kernels._kernel import require_single
-from ltk_jax.kernels._rows import (
-    Header,
-    Views,
-    as_numbers,
-    is_narrowed,
-    resolve_views,
-    with_remainders,
-)
+from ltk_jax.kernels._rows import Header, as_numbers, is_narrowed, with_remainders
+from ltk_jax.kernels._views import Views, resolve_views
 from ltk_jax.losses import Square
-from ltk_jax.operators._psd import is_psd
+from ltk_jax.tuning._criteria import log_marginal_likelihood
 
 _BAD_X = "X contains NaN or infinity. Drop those rows, or fill them."
-
-
-def log_marginal_likelihood(
-    gram: Any, y: Any, gamma: Any, *, sample_weight: Any = None, fit_intercept: bool = False
-) -> jax.Array:
-    """The log density of y under N(b, s^2 (K / gamma + diag(1 / w))), at the s that suits it best.
-
-    Up to a constant that is -(m log E(K) + log det(K + gamma I)) / 2 + m log(gamma) / 2. The
-    determinant charges a kernel for its freedom, so unlike E this can compare kernels and gammas.
-    Outputs share s, and an intercept b has a flat prior.
-
-    Args:
-        gram: K, (m, m).
-        y, gamma, sample_weight, fit_intercept: As in `fit_kernel`.
-
-    Returns:
-        One number. Under a trace, bad values give NaN.
-
-    >>> alike, apart = [[1, 1], [1, 1]], [[1, 0], [0, 1]]
-    >>> [round(float(log_marginal_likelihood(K, [2, 2], 1.0)), 2) for K in (alike, apart)]
-    [-3.67, -4.22]
-    """
-    kernel: Any = as_single_kernel(gram)
-    gram = kernel.grams[0]
-    given = y, len(gram), gram.dtype, gamma, Square(), sample_weight, fit_intercept
-    value, faults = _checked_evidence(gram, standard_form(*given)[0])
-    raise_first(faults)
-    return value
-
-
-@compiled()
-def _checked_evidence(gram: jax.Array, standard: Standard) -> tuple[jax.Array, Faults]:
-    (risk, gamma, units, faults), counted = standard, standard.risk.weight > 0
-    kept = jnp.where(counted & counted.T, gram, 0)
-    basis = jnp.ones((len(gram), int(risk.fit_intercept)), gram.dtype)
-    value = Ridge.of(kept, risk.weight, gamma, basis).log_evidence(risk.y)
-    value -= (jnp.sum(counted) - risk.fit_intercept) * risk.y.shape[1] * jnp.log(units.y)
-    faults = faults | {
-        "gram contains NaN or infinity. Look for missing values.": not_finite(gram),
-        "gram must be symmetric and positive semidefinite.": ~is_psd(kept),
-        "Precision ran out: raise gamma, or use float64.": not_finite(value),
-    }
-    return nan_if(any_fault(faults), value, (gram, standard)), faults
 
 
 @pytree
