@@ -21,9 +21,9 @@ from ltk_jax.kernels._measures import RowPairs
 from ltk_jax.kernels._rows import Header
 
 STEPS, _ROUNDS = 500, 10  # Each round draws a new pool, and finds its neighbours anew.
-_CLUMPS = 1, 16, 64, 256  # in turn, after the first round
-_FIRST_RATE, _LAST_RATE, _DECAYS = 0.1, 0.02, (0.9, 0.98)
-_AVERAGED = 0.4  # The result is the mean of this share of the steps, the last.
+_CLUMPS, _TURNS = (1, 16, 64, 256), (0, 3, 1, 3, 2, 3)  # their order, after the first round
+_FIRST_RATE, _LAST_RATE, _DECAYS = 0.12, 0.007, (0.9, 0.98)
+_AVERAGED = 0.3  # The result is the mean of this share of the steps, the last.
 _FIRST_NOISE = -2.0  # a logarithm
 _LEAST_NOISE = 1e-4, 2e-3  # The shares of the smooth and the rough variance that rounding can take.
 
@@ -194,7 +194,7 @@ def learn_kernel(
             pool = RowPool(X, rows, center, width, rng)
             if step:
                 pool.measure(model.at(np.asarray(state.flat))[0])
-        kind = step % len(_CLUMPS) if step >= each else 0
+        kind = _TURNS[step % len(_TURNS)] if step >= each else 0
         block = targets.block(pool, pool.block(_CLUMPS[kind]))
         state = _step(state, held[0], held[1], block, _rates(step, steps), kind)
         report((step + 1) / steps)

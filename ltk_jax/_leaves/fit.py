@@ -13,6 +13,7 @@ import numpy as np
 from ltk_jax._leaves import leaf as programs
 from ltk_jax._leaves.devices import Team, team
 from ltk_jax._leaves.held_out import SAMPLE, HeldOutRows, LeftOut
+from ltk_jax._leaves.landmarks import cluster_means
 from ltk_jax._leaves.leaf import Leaf
 from ltk_jax._leaves.partition import Partition
 from ltk_jax._leaves.predictor import LeafFunction, LeafSystem, LeafVariance
@@ -32,6 +33,8 @@ class LeafFit(NamedTuple):
         basis_coef: a, (q, k).
         gap: How far `objective` lies above the dual bound at c, as a share of it.
         log_det: That of I + S K S, plus that of B'S (I + S K S)^-1 S B.
+        regrouped: The same fit for other `groups` and `n_held_out`, from the second pass alone.
+            It keeps the factors alive.
     """
 
     function: LeafFunction
@@ -41,6 +44,7 @@ class LeafFit(NamedTuple):
     objective: float
     gap: float
     log_det: float
+    regrouped: Any
 
 
 def fit_leaves(
@@ -78,15 +82,14 @@ def fit_leaves(
     scale = np.sqrt(weight / gamma).astype(dtype)[:, None]
     with team() as workers:
         partition = Partition.of(kernel, X, rows, leaf_size, n_landmarks, row_dtype)
-        landmarks = take(X, partition.landmarks, row_dtype)
+        landmarks = take(cluster_means(partition, X, rows), slice(None), row_dtype)
         for attempt in range(_ATTEMPTS):
             nugget = least_nugget(dtype) * _GROWTH**attempt
             split = jax.tree.map(np.asarray, Split.of(kernel, landmarks, nugget))
             system = LeafSystem(split, partition, X, scale, basis.astype(dtype, copy=False))
             passes = _Passes(system, y, workers, report)
             if (solution := passes.first()) is not None:
-                left = LeftOut(weight, groups, partition, n_held_out)
-                return passes.second(*solution, float(gamma), left)
+                return passes.second(*solution, float(gamma), weight, groups, n_held_out)
     raise ValueError(
         "The kernel could not be factored on these rows. Look for NaN or infinity in them, and "
         "for a kernel that is not positive semidefinite."
@@ -103,7 +106,7 @@ class _Passes:
 
     def _leaves(self, stage: int) -> Iterator[tuple[int, Any, Leaf]]:
         for done, (j, device) in enumerate(self.turns):
-            leaf = self.kept.pop(j, None) or self.system.factored(self.splits[device], j)
+            leaf = self.kept.get(j) or self.system.factored(self.splits[device], j)
             if stage == 0 and (done + 1) * sum(x.nbytes for x in leaf) <= _KEPT_BYTES:
                 self.kept[j] = leaf
             yield j, device, leaf
@@ -136,10 +139,23 @@ class _Passes:
         return None
 
     def second(
-        self, core: np.ndarray, loadings: np.ndarray, log_det: float, gamma: float, left: LeftOut
+        self,
+        core: np.ndarray,
+        loadings: np.ndarray,
+        log_det: float,
+        gamma: float,
+        weight: np.ndarray,
+        groups: np.ndarray | None,
+        n_held_out: int,
     ) -> LeafFit:
+        def regrouped(*sample: Any) -> LeafFit:
+            self.report = lambda share: None
+            with team():
+                return self.second(core, loadings, log_det, gamma, weight, *sample)
+
         system, split, slots = self.system, self.system.split, self.system.partition.slots
         shared: Any = self.workers.copies((core, loadings))
+        left = LeftOut(weight, groups, system.partition, n_held_out)
         left.begin(len(core), core.dtype)
 
         def results() -> Any:
@@ -173,4 +189,5 @@ class _Passes:
             float(gamma * objective),
             float(excess / objective) if objective else 0.0,
             log_det,
+            regrouped,
         )

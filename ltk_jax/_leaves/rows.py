@@ -12,7 +12,7 @@ from ltk_jax.kernels._rows import is_narrowed, with_remainders
 T = TypeVar("T")
 
 
-def take(X: Any, rows: np.ndarray, dtype: Any) -> Any:
+def take(X: Any, rows: np.ndarray | slice, dtype: Any) -> Any:
     """Some rows of an array, a sparse matrix or whatever else has `X[rows]`, for a kernel."""
     found = X[rows]
     found = found.toarray() if hasattr(found, "toarray") else np.asarray(found)

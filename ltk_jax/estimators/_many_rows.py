@@ -48,6 +48,7 @@ _ALPHA_ROWS = 16_384  # on which `cv` chooses alpha
 # The held-out sample aims at this many groups and rows of the rarest class, within a limit.
 _ENOUGH, _MOST_HELD_OUT = 200, 32_768
 _LARGE_GROUP = 256  # rows. A sample holds too few such groups, so they are held out in folds.
+_LARGE_LEAF, _WIDE = 2048, 512
 
 
 def has_many_rows(weight: np.ndarray) -> bool:
@@ -65,10 +66,18 @@ def refuse_slow_fit(needs: Needs, memory_budget: Any, cure: str) -> None:
         )
 
 
+def _is_long_and_wide(training: Training) -> bool:
+    """Leaves then part many neighbours, and larger ones add little to what the distances cost."""
+    sample = training.X[:: len(training.X) // 1024 + 1]
+    is_long = np.count_nonzero(training.weight) >= 16 * _LARGE_LEAF
+    return bool(is_long and np.any((sample != 0) & (sample != 1), axis=0).sum() >= _WIDE)
+
+
 def needed_bytes(training: Training) -> int:
     """The table, the vectors of a fit, its programs' arrays and the factors that it keeps."""
     m, width = training.X.shape
-    return 8 * m * (2 * width + 8 * training.y[0].size + 24) + 2**26 + min(2**13 * m, 2**28)
+    arrays = 2**29 if _is_long_and_wide(training) else 2**26
+    return 8 * m * (2 * width + 8 * training.y[0].size + 24) + arrays + min(2**13 * m, 2**28)
 
 
 @contextlib.contextmanager
@@ -107,7 +116,8 @@ class BlockedModel:
     terms: tuple[str, ...] = dataclasses.field(init=False)
     shares: np.ndarray = dataclasses.field(init=False)
     effects: CategoryEffects = dataclasses.field(init=False)
-    _latest: _Fit | None = None
+    _latest: list[_Fit] = dataclasses.field(default_factory=list)  # one fit, for several groups
+    _regrouped: Any = None
 
     def prepare(
         self,
@@ -172,18 +182,35 @@ class BlockedModel:
 
     def _fit(self, training: Training, alpha: float, weight: np.ndarray, groups: Any) -> _Fit:
         key: Any = alpha, weight, groups
-        latest = self._latest
-        is_alike = latest and all(np.array_equal(*x) for x in zip(key, latest.key, strict=True))
-        if latest and is_alike and latest.leaves.function.rows is training.X:
-            return latest
-        y, basis = training.y.reshape(len(weight), -1), self.covariates.design(training.X)
-        y, level, unit = _less_basis(y, basis, weight)
+        same = [
+            fit
+            for fit in self._latest
+            if fit.leaves.function.rows is training.X and all(map(np.array_equal, key[:2], fit.key))
+        ]
+        if known := [fit for fit in same if np.array_equal(groups, fit.key[2])]:
+            return known[0]
         size = _ENOUGH * _group_size(groups, weight)
         if self.classifies:
             counts = np.bincount(training.strata(True)[weight > 0])
             size = max(size, _ENOUGH * counts.sum() / counts[counts > 0].min())
-        options: Any = {"n_held_out": int(np.clip(size, held_out.SAMPLE, _MOST_HELD_OUT))}
-        options |= {"groups": groups, "seed": self.seed}
+        size = int(np.clip(size, held_out.SAMPLE, _MOST_HELD_OUT))
+        if same:
+            leaves, level, unit = self._regrouped(groups, size), same[0].level, same[0].unit
+        else:
+            self._regrouped = None
+            leaves, level, unit = self._solved(training, alpha, weight, groups, size)
+        self._regrouped = leaves.regrouped
+        self._latest = [*same, _Fit(leaves._replace(regrouped=None), level, unit, key)]
+        return self._latest[-1]
+
+    def _solved(
+        self, training: Training, alpha: float, weight: np.ndarray, groups: Any, n_held_out: int
+    ) -> tuple[LeafFit, np.ndarray, float]:
+        y, basis = training.y.reshape(len(weight), -1), self.covariates.design(training.X)
+        y, level, unit = _less_basis(y, basis, weight)
+        options: Any = {"groups": groups, "seed": self.seed, "n_held_out": n_held_out}
+        if _is_long_and_wide(training):
+            options |= {"leaf_size": _LARGE_LEAF, "n_landmarks": _LARGE_LEAF}
         dtypes = [np.dtype("f4")] * bool(weight.sum() < _FLOAT32_CONDITION * alpha)
         for dtype in dict.fromkeys([*dtypes, jax.dtypes.canonicalize_dtype(float)]):
             given = self.kernel, training.X, y.astype(dtype), weight, alpha, basis
@@ -191,8 +218,7 @@ class BlockedModel:
                 leaves = fit_leaves(*given, report=report, **options)
             if leaves.gap <= self.tol:
                 break
-        self._latest = _Fit(leaves, level, unit, key)
-        return self._latest
+        return leaves, level, unit
 
     def _predictor(self, fit: _Fit, shape: Any, units: OutputUnits) -> LeafPredictor:
         """For outputs of that `shape`, on rows whose categories have become their effects."""

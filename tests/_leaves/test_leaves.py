@@ -21,13 +21,14 @@ from ltk_jax._leaves.partition import Partition, principal_axes
 from ltk_jax.kernels import Matern
 
 
-def dense(partition):
+def dense(function):
     """The kernel among the training rows and then the new ones."""
-    rows, marks = np.vstack([X, NEW]), partition.landmarks
+    rows, marks, partition = np.vstack([X, NEW]), function.split.landmarks, function.partition
     curved, leaves = np.asarray(Matern(0.7)(rows)), np.zeros(len(rows))
     for j, own in partition.sorted(rows):
         leaves[own] = j
-    shared = curved[:, marks] @ np.linalg.solve(curved[np.ix_(marks, marks)], curved[marks])
+    cross = np.asarray(Matern(0.7)(marks, rows))
+    shared = cross.T @ np.linalg.solve(Matern(0.7)(marks), cross)
     return np.where(leaves[:, None] == leaves, curved, shared) + 2 * rows @ rows.T
 
 
@@ -45,7 +46,7 @@ def refit(gram, weight):
 def test_it_is_the_fit_of_the_dense_matrix(kept_bytes, monkeypatch):
     monkeypatch.setattr(fitting, "_KEPT_BYTES", kept_bytes)
     fit = fitted(report=(shares := []).append)
-    gram = dense(fit.function.partition)
+    gram = dense(fit.function)
     values, variances = refit(gram, WEIGHT)
     found = fit.function(NEW) + design(NEW) @ fit.basis_coef
     np.testing.assert_allclose(found, values[90:], atol=1e-6)
@@ -64,7 +65,7 @@ def test_it_is_the_fit_of_the_dense_matrix(kept_bytes, monkeypatch):
 @pytest.mark.parametrize("groups", [None, np.arange(90) ** 2 % 23], ids=["rows", "groups"])
 def test_held_out_values_are_those_of_refits(groups):
     fit = fitted(groups=groups)
-    gram, labels = dense(fit.function.partition), np.arange(90) if groups is None else groups
+    gram, labels = dense(fit.function), np.arange(90) if groups is None else groups
     assert sorted(fit.held_out.rows) == np.flatnonzero(WEIGHT).tolist()
     for i, residual, variance in zip(*fit.held_out, strict=True):
         values, variances = refit(gram, WEIGHT * (labels != labels[i]))
