@@ -159,8 +159,13 @@ def _with_clusters(
     return Repeats(holdout, clusters, within, dataclasses.replace(holdout, groups=groups))
 
 
-def find_repeats(training: Training, classifies: bool, groups: Any, cv: Any) -> Repeats:
-    """For a fit on these rows. `groups` are whole numbers from 0, or None to look for them."""
+def find_repeats(
+    training: Training, classifies: bool, groups: Any, cv: Any, has_effects: bool = False
+) -> Repeats:
+    """For a fit on these rows. `groups` are whole numbers from 0, or None to look for them.
+
+    A model that `has_effects` for very many categories serves known and new ones at once.
+    """
     strata, weight = training.strata(classifies), training.weight
     holdout = unpooled = Holdout(weight, weight, strata, np.arange(len(weight)), groups)
     rows = np.flatnonzero(weight)
@@ -199,7 +204,7 @@ def find_repeats(training: Training, classifies: bool, groups: Any, cv: Any) -> 
     clusters, labels, is_by_ties = found
     repeats = _with_clusters(holdout, holdout, rows, labels, clusters)
     # Where y is a property of each small cluster, those in the fit need no prediction.
-    is_own = np.mean(np.abs(y[rows] - y[rows][labels]).max(axis=1) < 0.02) > 0.9
+    is_own = np.mean((y[rows] - y[rows][labels]) ** 2) < (1e-3 if has_effects else 0.2)
     is_small = len(rows) < _OFTEN_IF_VARYING * len(np.unique(labels))
     return (
         repeats._replace(holdout=repeats.for_new_rows)
