@@ -33,6 +33,8 @@ _IDENTIFIER_SHARE = 0.8
 # Numbers with separators, and quantities in several parts, which cannot be read without a guess.
 _WRITTEN_NUMBER = re.compile(r"[-+(]?[$€£¥]? ?[-+]?[.,]?\d[\d.,' \xa0]*([eE][-+]?\d+)? ?[%$€£¥)]?")
 _WRITTEN_QUANTITY = re.compile(r"(PT?|[-<>~$€£¥] ?)?(\d[\d.,]*\+? ?([^\W\d]|[°'\"/])+ ?){1,4}")
+# Beside a few numbers, a word or a bracket such as 10+ makes them all categories.
+_LABEL = re.compile(r"[^\W\d]|^[<>≤≥]=? ?\d|\d ?\+$")
 _CURES = {
     NUMBER: 'Read it with options such as na_values="?", thousands="," or decimal=",".',
     DURATION: "Write every time as 23:59:00, or convert the column to a duration type.",
@@ -164,4 +166,4 @@ def _common_unit(values: list[Any], day_first: Any, is_few: bool, repeat: bool) 
         is_code = is_lettered and not all(x[-1] in "KMGBT" for x in counts)
         return unit if len(counts) <= 4 and not is_code else None
     others = (str(value) for value, own in zip(values, units, strict=True) if own not in _CURES)
-    return None if is_few and repeat and any(re.search(r"[^\W\d]", x) for x in others) else unit
+    return None if is_few and repeat and any(map(_LABEL.search, others)) else unit

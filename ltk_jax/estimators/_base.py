@@ -150,7 +150,8 @@ class Estimator(TableReader):
     def _repeats(self, training: Training, groups: Any) -> Repeats:
         """Each fold has its share of the classes, or of the events."""
         labels = read_groups(groups, len(training.y))
-        return find_repeats(training, not is_regressor(self), labels, self.cv)
+        has_effects = bool(self._coding_ and self._coding_.numbered)
+        return find_repeats(training, not is_regressor(self), labels, self.cv, has_effects)
 
     def _select(
         self, training: Training, holdout: Holdout, prepared: Prepared, problem: PendingFit

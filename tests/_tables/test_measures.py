@@ -79,6 +79,7 @@ def test_quantities_in_one_unit_are_numbers(style):
         ["18-24", "25-34", "35-44"],
         ["1-2", "3-5", "6-10"],
         ["1", "2", "many"],
+        ["<5", "5", "6", "7", "8+"],
         ["inf", "sup", "mid"],
         [f"room {n}" for n in N],
         [f"{n}{seat}" for n in range(1, 5) for seat in "ABCDEF"],
