@@ -84,7 +84,9 @@ def _on_device(given: Any, name: str) -> Any:
     array = as_float(given, name)
     if name == "X" and array.size and is_narrowed(given, array.dtype):
         wide = cast(given, name, np.float64)
-        return given if np.any(np.abs(wide).min(axis=0) > np.ptp(wide, axis=0)) else array
+        low, high = wide.min(axis=0), wide.max(axis=0)
+        if np.any((low < high) & (high - low < np.maximum(low, -high))):
+            return given
     return array
 
 
