@@ -42,6 +42,24 @@ def test_a_ridge_far_above_gamma(name, gamma, seed):
     check(ltk.fit_sparse(X.astype("f"), y, gamma, case.constraint, **options), truth)
 
 
+@pytest.mark.parametrize("turn", [5, 9])
+def test_scores_whose_rounding_is_some_hundredths_of_their_price(turn):
+    setting = stress.Setting(30, "hinge", True, np.float32, covariates=True)
+    draw = stress.Draw(setting, np.random.default_rng([0, 85, turn]))
+    result, error = stress.sparse(setting, draw)
+    assert result.converged
+    assert error() <= 1e-3
+
+
+@pytest.mark.parametrize("turn", [0, 3, 8, 17])
+def test_tasks_that_a_hinge_separates(turn):
+    """Their objective is so small that no margin may be rounded to below 1."""
+    setting = stress.Setting(8, "hinge", False, np.float32)
+    result, error = stress.tasks(setting, stress.Draw(setting, np.random.default_rng([7, 7, turn])))
+    assert result.converged
+    assert error() <= 1e-3
+
+
 @pytest.mark.filterwarnings("ignore::ltk_jax.ConvergenceWarning")
 def test_tasks_with_a_kink_are_not_hardened_past_the_precision():
     """That leaves gaps in the hundreds. Some of these still stall, where rounding has it."""

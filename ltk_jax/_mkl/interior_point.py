@@ -307,7 +307,9 @@ class _InteriorPoint:
         penalty = seen.found.model.weights @ seen.found.scores / seen.scale
         must_cross = may_cross & ((gap <= 1e-3 * jnp.minimum(self.tol, penalty)) | (idle > 1))
         floor = _LAG * jnp.minimum(seen.distance, state.progress.least_gap)
-        clearance = self.pairs.clearance(state.point, 2 * seen.error)
+        coef, scores = seen.found.model.coef, seen.found.scores
+        rounding = self.problem.rounded_up(coef, scores, self.diagonals) - scores
+        clearance = self.pairs.clearance(state.point, 2 * seen.error, 2 * rounding)
         longest: Any = 1
         if self.problem.weight_set.ball is Ball.NONE:
             # Weights near zero give c no curvature, so whole steps keep carrying a score past the

@@ -85,14 +85,17 @@ class Pairs:
         typical = divide(jnp.sum(weight), jnp.sum(weight > 0, dtype=weight.dtype))
         return (self.shares(free) > 0) * self.join(divide(1, typical), 1, 1, 1)
 
-    def clearance(self, point: PrimalDual, distance: jax.Array) -> jax.Array:
-        """The products that hold each prediction up to `distance` from a kink, on its cheap side.
+    def clearance(self, point: PrimalDual, distance: jax.Array, margins: jax.Array) -> jax.Array:
+        """The products that hold each prediction up to `distance` from a kink, on its cheap side,
+        and each score its margin below any price.
 
         A piece's prediction is off by its products times 1 / t - 1 / (1 - t), so t (1 - t) suits.
+        A margin costs its share of the penalty, but an excess that share of the whole bound.
         """
-        if not self.problem.risk.has_kinks:
-            return jnp.zeros_like(point.slack)
-        return self.join(jnp.prod(self.rows(point.slack), axis=0) * distance, 0, 0, 0)
+        weight_set, has_kinks = self.problem.weight_set, self.problem.risk.has_kinks
+        rows = jnp.prod(self.rows(point.slack), axis=0) * distance if has_kinks else 0
+        margins = weight_set.padded(jnp.clip(margins, 0, weight_set.price / 2))
+        return self.join(rows, point.slack[self.x] * margins, 0, 0)
 
     def on_boundary(self, point: PrimalDual, vanishes: jax.Array) -> PrimalDual:
         """With the slacks that vanish at exactly zero."""

@@ -35,6 +35,7 @@ class _Multipliers(NamedTuple):
     t: jax.Array
     shift: jax.Array
     zone: jax.Array
+    clearance: jax.Array  # moves each kink, so that rounding leaves a prediction on its cheap side
 
 
 class _Smoothed(NamedTuple):
@@ -77,7 +78,7 @@ def _smoothed(problem: TaskProblem, centre: _Multipliers, V: jax.Array, b: jax.A
         value = risk.value(z)
     else:
         sign, gain, lower, upper = risk.pieces
-        force = gain - sign * z
+        force = gain + centre.clearance - sign * z
         unclipped = centre.t + force / centre.zone
         t = jnp.clip(unclipped, lower, upper)
         each = t * force - centre.zone * (t - centre.t) ** 2 / 2
@@ -160,9 +161,12 @@ def refine(
     hardest = jnp.stack([one * eps**0.6, jnp.clip(3 * eps / tol, eps**0.6, 1e-3)])
     softest = jnp.array(_SOFTEST, tol.dtype)
 
-    def centred(U: jax.Array, t: jax.Array, softness: jax.Array) -> _Multipliers:
+    def centred(at: _Smoothed | TaskCandidate, softness: jax.Array) -> _Multipliers:
+        t, (lower, upper), clearance = at.t, risk.pieces[2:], 0 * one
+        if risk.has_kinks:
+            clearance = 2 * problem.rounding(at.V) * divide(lower + upper - 2 * t, upper - lower)
         zone = softness[1] * typical_gain / _largest_t(problem, t) * risk.has_kinks
-        return _Multipliers(U, t, softness[0] * typical_value, zone)
+        return _Multipliers(at.U, t, softness[0] * typical_value, zone, clearance)
 
     def iterate(state: _MultiplierState) -> _MultiplierState:
         centre = state.centre
@@ -197,7 +201,7 @@ def refine(
         return _MultiplierState(
             V=view.V,
             intercept=view.intercept,
-            centre=select(settled, centred(view.U, view.t, softness), centre),
+            centre=select(settled, centred(view, softness), centre),
             softness=softness,
             hardest=hardest,
             last_changes=jnp.where(settled, changes, state.last_changes),
@@ -212,7 +216,7 @@ def refine(
 
     # A start that is nearly optimal needs less smoothing.
     softness = jnp.clip(jnp.sqrt(jnp.abs(start.gap)), _FAST, 1) * softest
-    smoothing = centred(start.U, start.t, softness), softness, hardest, 0 * softness, softness[0]
+    smoothing = centred(start, softness), softness, hardest, 0 * softness, softness[0]
     first = _MultiplierState(start.V, start.intercept, *smoothing, start, 0 * n_iter, n_iter)
     last = lax.while_loop(unfinished, iterate, first)
     return last.best, last.n_iter

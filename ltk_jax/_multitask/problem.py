@@ -74,14 +74,18 @@ class TaskProblem:
             worst += self.largest_kernel() * self.blur * jnp.sum(c**2)
         return lower_bound(self.risk, dual, self.gamma * worst)
 
+    def rounding(self, V: jax.Array) -> jax.Array:
+        """An allowance for that in each prediction."""
+        sizes = self.rows.layout.spread(jnp.sum(self.penalty.lift(V) ** 2, axis=1))
+        return jnp.finfo(V.dtype).eps * root(self.squares * sizes)
+
     def certify(
         self, V: jax.Array, intercept: jax.Array, U: jax.Array, eigen: Eigenbasis, t: jax.Array
     ) -> TaskCandidate:
         """The candidate for what `TaskPenalty.prox` returned."""
-        z, sizes = self.predict(V, intercept), jnp.sum(self.penalty.lift(V) ** 2, axis=1)
+        z = self.predict(V, intercept)
         objective = self.risk.value(z) + self.gamma * self.penalty.value(U, eigen)
-        error = jnp.finfo(z.dtype).eps * root(self.squares * self.rows.layout.spread(sizes))
         dual = self.risk.feasible(self.risk.join(t))
-        bound = self.lower_bound(dual) - self.risk.kink_rounding(z, error)
+        bound = self.lower_bound(dual) - self.risk.kink_rounding(z, self.rounding(V))
         gap = relative_gap(objective, bound, self.risk.null_value())
         return TaskCandidate(V, intercept, U, eigen, t, dual, objective, bound, gap)
