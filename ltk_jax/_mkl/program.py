@@ -18,7 +18,7 @@ from ltk_jax._duality.continuation import answered, asked_ratio
 from ltk_jax._duality.gram import DenseGram
 from ltk_jax._duality.result import Result, blank_if_refused, deliver
 from ltk_jax._duality.smooth import SmoothRisk
-from ltk_jax._mkl import column_generation, ridge, smooth_derivatives, smooth_loss
+from ltk_jax._mkl import column_generation, ridge, smo, smooth_derivatives, smooth_loss
 from ltk_jax._mkl.arguments import EarlierModel, KernelArguments
 from ltk_jax._mkl.constrained import MISSES_BALL
 from ltk_jax._mkl.derivatives import differentiable
@@ -26,6 +26,7 @@ from ltk_jax._mkl.problem import MKLProblem, Model, Solution
 from ltk_jax._mkl.results import KernelResult, MKLResult
 from ltk_jax._mkl.solve import solve
 from ltk_jax._mkl.weight_set import Ball
+from ltk_jax._numerics import scalar_loops
 from ltk_jax.constraints import Orthant
 from ltk_jax.operators._pooled import PooledKernels
 from ltk_jax.operators._psd import stack_faults
@@ -59,7 +60,10 @@ def run(given: KernelArguments, tol: Any, max_iter: Any, init: Any, name: str) -
 
 
 def _may_use_rounds(given: KernelArguments, warm: EarlierModel | None) -> bool:
-    """Only the host can see that a working set has overflowed, so no traced fit asks this."""
+    """Only the host can see that rounds have given up, so no traced fit asks this."""
+    if given.constraint is None and given.weight_set.is_fixed:
+        kernels, risk = given.kernels, given.standard.risk
+        return smo.suits(kernels, risk) and scalar_loops.suit(jax.tree.leaves(kernels)[0])
     if warm is None or not getattr(given.kernels, "reads_singly", False):
         return False
     if isinstance(given.standard.risk, SmoothRisk):
@@ -99,6 +103,9 @@ def _solved(
     gives_up, is_smooth = None, isinstance(problem.risk, SmoothRisk)
     if is_smooth:
         solution, n_iter = smooth_loss.solve(solve, problem, tol, allowed, warm)
+    elif in_rounds and warm is not None and problem.weight_set.is_fixed:
+        solution, n_iter = smo.solve(problem, tol, allowed, warm)
+        gives_up = ~(problem.gap(solution) <= tol) & (n_iter < allowed)
     elif in_rounds and warm is not None:
         solution, n_iter, gives_up = column_generation.solve_in_rounds(problem, tol, allowed, warm)
     else:

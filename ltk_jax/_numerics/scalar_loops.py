@@ -12,7 +12,18 @@ import jaxlib
 import numpy as np
 from jax import lax
 
+from ltk_jax._base.compiling import is_eager, n_devices
+
 ARE_QUICK = tuple(map(int, jaxlib.__version__.split(".")[:2])) >= (0, 12)
+
+
+def suit(array: Any) -> bool:
+    """Whether they are quick on this array. They suit neither an accelerator nor a batch."""
+    config: Any = jax.config
+    if not (ARE_QUICK and is_eager()) or config.jax_disable_jit or n_devices() > 1:
+        return False
+    devices = array.devices() if isinstance(array, jax.Array) else jax.devices()[:1]
+    return [device.platform for device in devices] == ["cpu"]
 
 
 def at(array: jax.Array, *index: Any) -> jax.Array:
