@@ -54,6 +54,18 @@ def task_sums(task: Any, values: Any, n_tasks: int) -> Any:
     return xp.bincount(task, values, **{"length" if xp is jnp else "minlength": n_tasks})
 
 
+def _narrowed(task: Any, n_tasks: int) -> Any:
+    """NumPy sorts integers of 16 bits in linear time."""
+    return task.astype(np.int16) if n_tasks < 2**15 else task
+
+
+def _inverse(order: Any) -> Any:
+    if is_traced(order):
+        return jnp.argsort(order)
+    (place := np.empty_like(order))[order] = np.arange(len(order))
+    return place
+
+
 @pytree
 class TaskLayout:
     """The shapes depend on m, T and whether all tasks have one size, but not on the sizes.
@@ -92,12 +104,12 @@ class TaskLayout:
 
         needed = -(-sizes // height)
         ends, starts = xp.cumsum(needed), xp.cumsum(sizes) - sizes
-        first, order = (ends - needed) * height, xp.argsort(task, stable=True)
+        first, order = (ends - needed) * height, xp.argsort(_narrowed(task, n_tasks), stable=True)
         owner = xp.minimum(xp.searchsorted(ends, xp.arange(count), side="right"), n_tasks - 1)
         rank = xp.arange(count * height).reshape(count, height) - first[owner, None]
         source = order[xp.minimum(starts[owner, None] + rank, m - 1)]
         source = xp.where(rank < sizes[owner, None], source, m)
-        place = xp.argsort(order, stable=True) + (first - starts)[task]
+        place = _inverse(order) + (first - starts)[task]
         layout = cls(sizes, first, place, source, None if even else owner, tiers)
         return jax.tree.map(lambda index: index.astype(np.int32), layout)
 

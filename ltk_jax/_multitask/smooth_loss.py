@@ -6,6 +6,8 @@ import jax.numpy as jnp
 from ltk_jax._multitask.problem import TaskProblem
 from ltk_jax._numerics.momentum import Point
 
+_STEPS = 50  # about as many as a descent takes
+
 
 class RowLoss:
     """Any smooth loss. A point's z holds its predictions, so a step reads the rows twice."""
@@ -36,7 +38,7 @@ class GramLoss(RowLoss):
     def __init__(self, problem: TaskProblem) -> None:
         super().__init__(problem)
         rows, weight = problem.rows, 2 * problem.risk.weight
-        self.grams = rows.holding(jnp.sqrt(weight)[..., None] * rows.X).grams()
+        self.grams = rows.holding(jnp.sqrt(weight[: len(rows.X), :, None]) * rows.X).grams()
         self.masses = rows.layout.totals(weight)
         slope = super().slope_at(jnp.zeros_like(weight))
         self.at_zero = jnp.column_stack([rows.collect(slope), rows.layout.totals(slope)])
@@ -56,7 +58,7 @@ class GramLoss(RowLoss):
 
 
 def smooth_loss(problem: TaskProblem) -> RowLoss:
-    """Gram matrices, where those of the tiles are no larger than their rows."""
+    """Gram matrices, where the tiles' are no larger than their rows, and repay their cost."""
     tiles, height, d = problem.rows.X.shape
-    is_tall = tiles > 1 and height >= d
+    is_tall = height >= d and (tiles > 1 or d <= _STEPS * problem.rows.layout.n_tasks)
     return (GramLoss if problem.risk.is_square and is_tall else RowLoss)(problem)

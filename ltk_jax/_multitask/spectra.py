@@ -13,6 +13,7 @@ from ltk_jax._base.arrays import divide, p_norm
 from ltk_jax._base.pytrees import pytree
 
 _MOST_STEPS = 100  # of Newton's method in one variable; bisection would take no more
+_MOST_SORTED = 100  # On a CPU, a few of Newton's steps cost less than sorting more.
 _SERIES_TERMS = 5  # enough for third derivatives of a solution
 
 
@@ -71,9 +72,21 @@ class SimplexSpectrum(BoundedSpectrum):
 
     def best(self, ratios: jax.Array, shift: jax.Array) -> jax.Array:
         """The sum is the largest of the partial sums, so x is the least of their roots."""
-        ordered = jnp.sort(ratios, descending=True)
-        kept, lost = jnp.cumsum(jnp.stack([ordered, 1 - ordered]), axis=1)
-        values = ratios * jnp.min(divide(1 + shift * lost, kept)) - (1 - ratios) * shift
+
+        def root_over(live: jax.Array) -> jax.Array:
+            return divide(1 + shift * jnp.sum(live * (1 - ratios)), jnp.sum(live * ratios))
+
+        def newton(roots: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+            return roots[1], root_over(ratios * roots[1] > (1 - ratios) * shift)
+
+        if len(ratios) > _MOST_SORTED and jax.default_backend() == "cpu":
+            start = root_over(ratios == jnp.max(ratios))
+            x = lax.while_loop(lambda roots: roots[1] < roots[0], newton, (2 * start, start))[0]
+        else:
+            ordered = jnp.sort(ratios, descending=True)
+            kept, lost = jnp.cumsum(jnp.stack([ordered, 1 - ordered]), axis=1)
+            x = jnp.min(divide(1 + shift * lost, kept))
+        values = ratios * x - (1 - ratios) * shift
         return jnp.where(values > 4 * jnp.finfo(values.dtype).eps, values, 0)
 
 

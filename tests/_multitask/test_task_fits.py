@@ -10,6 +10,7 @@ import task_reference as reference
 from hypothesis import given
 from hypothesis import strategies as st
 from mkl_reference import LOSSES, assert_certifies
+from sklearn.linear_model import MultiTaskLasso
 from task_reference import MODELS, D, M, T
 
 import ltk_jax as ltk
@@ -262,6 +263,21 @@ def test_tall_tasks_take_the_same_steps_by_gram_matrices_as_by_rows(fit_intercep
     assert by_grams.n_iter == by_rows.n_iter
     np.testing.assert_allclose(by_grams.coef, by_rows.coef, atol=1e-9)
     np.testing.assert_allclose(by_grams.intercept, by_rows.intercept, atol=1e-9)
+
+
+@slow
+@pytest.mark.parametrize("shape", [(200, 12), (30, 150)], ids=["tall", "wide"])
+def test_shared_columns_on_shared_rows_are_scikit_learns(shape):
+    rng = np.random.default_rng(0)
+    X, weight = rng.normal(size=shape) + 1, 1 + np.arange(shape[0]) % 3
+    Y = X[:, :5] @ rng.normal(size=(5, 4)) + rng.normal(size=(len(X), 4))
+    peer = MultiTaskLasso(0.3, tol=1e-14, max_iter=10**5).fit(X, Y, sample_weight=weight)
+    gamma = 0.3 * weight.sum() / np.linalg.norm(peer.coef_, axis=0).sum()
+    options = {"sample_weight": weight, "fit_intercept": True, "tol": 1e-12}
+    result = ltk.fit_task_features(X, Y, None, gamma, structure="diagonal", **options)
+    assert np.array_equal(result.coef != 0, peer.coef_ != 0)
+    np.testing.assert_allclose(result.coef, peer.coef_, atol=1e-5)
+    np.testing.assert_allclose(result.intercept, peer.intercept_, atol=1e-5)
 
 
 def test_sums_give_large_rows_the_same_products(monkeypatch):
