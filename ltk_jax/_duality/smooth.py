@@ -47,9 +47,10 @@ class LocalQuadratic(NamedTuple):
 
 
 class _Tangent(NamedTuple):
-    """A balanced dual variable a, which is minus the slope near z; and at most -Q*(-a)."""
+    """z and its terms; a balanced a, which is minus the slope near z; and at most -Q*(-a)."""
 
     z: jax.Array
+    terms: jax.Array
     dual: jax.Array
     value: jax.Array
 
@@ -72,7 +73,12 @@ class SmoothRisk(Risk):
         return self.loss(self.y, jnp.where(counts, z, 0))
 
     def value(self, z: jax.Array) -> jax.Array:
-        return jnp.sum(self.weight * (self.terms(z) - self.least))
+        if self.tangent is not None and self.tangent.z is z:  # XLA would run Cox's loops again.
+            return self._summed(self.tangent.terms)
+        return self._summed(self.terms(z))
+
+    def _summed(self, terms: jax.Array) -> jax.Array:
+        return jnp.sum(self.weight * (terms - self.least))
 
     def offset(self, weight_unit: jax.Array) -> jax.Array:
         """What the caller's Q, whose weights are so many times these, has beyond this one."""
@@ -89,29 +95,31 @@ class SmoothRisk(Risk):
         return _lowest(jax.grad(lambda b: self.value(jnp.broadcast_to(b, self.y.shape))), zero)
 
     def about(self, z: jax.Array, dual: jax.Array | None = None) -> Self:
-        z, slope, error = self._balanced(z, dual) if self.has_unpenalised else self._slope(z, dual)
+        z, terms, slope, error = (self._balanced if self.has_unpenalised else self._slope)(z, dual)
         eps = jnp.finfo(z.dtype).eps
-        sizes = self.weight * (jnp.abs(self.terms(z)) + jnp.abs(self.least)) + jnp.abs(slope * z)
-        value = self.value(z) - jnp.vdot(slope, z) - 4 * eps * jnp.sum(sizes) - error
+        sizes = self.weight * (jnp.abs(terms) + jnp.abs(self.least)) + jnp.abs(slope * z)
+        value = self._summed(terms) - jnp.vdot(slope, z) - 4 * eps * jnp.sum(sizes) - error
         holds = jnp.isfinite(value)  # Zero proves that no loss is below the least.
-        tangent = _Tangent(*(jnp.where(holds, x, 0) for x in (z, -slope, value)))
+        tangent = _Tangent(z, terms, *(jnp.where(holds, x, 0) for x in (-slope, value)))
         return dataclasses.replace(self, tangent=tangent)
 
-    def _slope(self, z: jax.Array, dual: jax.Array | None) -> tuple[jax.Array, jax.Array, Any]:
-        """z; of the slopes within its rounding, the nearest to -`dual`; and what that may cost.
+    def _slope(self, z: jax.Array, dual: jax.Array | None) -> tuple[Any, ...]:
+        """z and its terms; of the slopes within its rounding, the nearest to -`dual`; and its cost.
 
         Where a fit nearly interpolates, the slope at z itself is mostly rounding.
         """
+        terms, pull = jax.vjp(self.terms, z)
+        (own,) = pull(jnp.broadcast_to(self.weight, terms.shape))
         if dual is None:
-            return z, jax.grad(self.value)(z), 0
+            return z, terms, own, 0
         largest = jnp.max(jnp.abs(z), axis=0, where=self.weight > 0, initial=0)
         reach = _ROUNDINGS * jnp.finfo(z.dtype).eps * largest
-        low, own, high = jax.vmap(jax.grad(self.value))(jnp.stack([z - reach, z, z + reach]))
+        low, high = jax.vmap(jax.grad(self.value))(jnp.stack([z - reach, z + reach]))
         slope = jnp.clip(-dual, low, high)
-        return z, slope, jnp.sum(jnp.abs(slope - own) * reach)
+        return z, terms, slope, jnp.sum(jnp.abs(slope - own) * reach)
 
-    def _balanced(self, z: jax.Array, dual: jax.Array | None) -> tuple[jax.Array, jax.Array, Any]:
-        """z after Newton's method on the intercept; a balanced slope; and what that may cost.
+    def _balanced(self, z: jax.Array, dual: jax.Array | None) -> tuple[Any, ...]:
+        """`_slope` after Newton's method on the intercept, which balances it.
 
         The last step is too short for z to hold, and moves the slope alone.
         """
@@ -120,9 +128,9 @@ class SmoothRisk(Risk):
         State = tuple[jax.Array, ...]
 
         def advance(state: State) -> State:
-            z, step, _, _, earlier, _, count = state
-            z, slope, cost = self._slope(z - step, dual)
-            value, (_, h, T) = self.value(z), self.expansion(z)
+            z, _, _, _, step, earlier, _, count = state
+            z, terms, slope, cost = self._slope(z - step, dual)
+            value, (_, h, T) = self._summed(terms), self.expansion(z)
             totals, columns = basis.T @ slope, T.apply(basis)
             change = dataclasses.replace(self, basis=columns)._normal_solve(h, totals)
             slope -= transposed(T.apply, h * (columns @ change))
@@ -130,12 +138,11 @@ class SmoothRisk(Risk):
             ends = (gain <= eps * value) & dataclasses.replace(self, basis=basis).is_balanced(slope)
             goes_on = ~ends & (value <= 2 * earlier) & (count < _MOST_BALANCING_STEPS)
             error = jnp.where(ends, gain + cost, jnp.inf)
-            return z, basis @ change, slope, error, value, goes_on, count + 1
+            return z, terms, slope, error, basis @ change, value, goes_on, count + 1
 
         worst = jnp.full((), jnp.inf, z.dtype)
-        start: State = z, jnp.zeros_like(z), z, worst, worst, jnp.asarray(True), jnp.int32(0)
-        z, _, slope, error, *_ = lax.while_loop(lambda state: state[5], advance, start)
-        return z, slope, error
+        start: State = z, z, z, worst, jnp.zeros_like(z), worst, jnp.asarray(True), jnp.int32(0)
+        return lax.while_loop(lambda state: state[6], advance, start)[:4]
 
     def feasible(self, dual: jax.Array) -> jax.Array:
         """The one point at which Q* is known, once the risk has been taken `about` some z."""
@@ -159,8 +166,8 @@ class SmoothRisk(Risk):
         The slope of a row's conjugate is z. So it is bounded by a z at which the loss's slope has
         fallen further, which is sought where the tangent has fallen by a small share of the loss.
         """
-        z, dual, _ = tangent
-        losses, share = self.weight * (self.terms(z) - self.least), jnp.sqrt(lost)
+        z, terms, dual, _ = tangent
+        losses, share = self.weight * (terms - self.least), jnp.sqrt(lost)
         further = -jax.grad(self.value)(z + share * divide(losses, dual))
         has_fallen = jnp.sign(dual) * further < (1 - lost) * jnp.abs(dual)
         return (1 - share) * jnp.sum(losses, where=has_fallen)
@@ -180,7 +187,7 @@ class CoxRisk(SmoothRisk):
         z = jnp.broadcast_to(z, self.y.shape)[:, 0]
         return self.y * self.sets.log_odds(z, self.weight[:, 0])[:, None]
 
-    def _slope(self, z: jax.Array, dual: jax.Array | None) -> tuple[jax.Array, jax.Array, Any]:
+    def _slope(self, z: jax.Array, dual: jax.Array | None) -> tuple[Any, ...]:
         """The rows do not separate, so no other slope is known."""
         return super()._slope(z, None)
 
@@ -189,7 +196,7 @@ class CoxRisk(SmoothRisk):
 
         Moving the `lost` share of each onto its own event shrinks the slope, and keeps this much.
         """
-        own = (1 - lost) * jnp.exp(-self.terms(tangent.z)) + divide(lost, self.weight)
+        own = (1 - lost) * jnp.exp(-tangent.terms) + divide(lost, self.weight)
         events = self.weight * self.y
         return -jnp.sum(events * (jnp.log(own) + self.least), where=events > 0)
 

@@ -76,7 +76,8 @@ class RiskSets(NamedTuple):
     def of(cls, time: jax.Array) -> "RiskSets":
         order = jnp.argsort(-time)
         last = jnp.searchsorted(-time[order], -time, side="right") - 1
-        return cls(*(x.astype(jnp.int32) for x in (order, jnp.argsort(order), last)))
+        place = order.at[order].set(jnp.arange(len(order), dtype=order.dtype))
+        return cls(*(x.astype(jnp.int32) for x in (order, place, last)))
 
     def _sums(self, z: jax.Array, weight: jax.Array) -> tuple[jax.Array, ...]:
         """In order: the largest z so far; and relative to it, the decays, terms and sums."""

@@ -37,11 +37,13 @@ class Statistics(NamedTuple):
     Attributes:
         centre: What an intercept takes from each column, which is about its mean.
         sizes, squares: Each row's largest entry, and each standard column's squared norm.
+        centred: A dense X less its centre, which is a copy, and a constant to JAX.
     """
 
     centre: jax.Array | None
     sizes: jax.Array
     squares: jax.Array
+    centred: DenseMatrix | None
 
 
 @compiled("centres")
@@ -49,8 +51,10 @@ def _statistics(X: Matrix, weight: jax.Array, parts: Parts | None, centres: bool
     X, weight, parts = lax.stop_gradient((X, weight, parts))
     centre = X.mean(weight) if centres else None
     X = X if centre is None else X.less(centre)
-    sizes = X.row_sizes()
-    return Statistics(centre, sizes, Columns.of(X, sizes, weight, parts)[0].squares(weight))
+    sizes, centred = X.row_sizes(), X if centres and isinstance(X, DenseMatrix) else None
+    return Statistics(
+        centre, sizes, Columns.of(X, sizes, weight, parts)[0].squares(weight), centred
+    )
 
 
 @pytree
@@ -83,9 +87,12 @@ class SparseArguments:
         risk = self.standard.risk
         return self.known or _statistics(self.X, risk.weight, self.parts, risk.ignores_origins)
 
-    def measured(self) -> "SparseArguments":
-        """With its statistics, which do not depend on gamma."""
-        return dataclasses.replace(self, known=self.statistics())
+    def measured(self, keeps_copy: bool) -> "SparseArguments":
+        """For eager fits: with its statistics, which do not depend on gamma."""
+        known = self.statistics()
+        return dataclasses.replace(
+            self, known=known if keeps_copy else known._replace(centred=None)
+        )
 
     def with_gamma_times(self, factor: Any) -> "SparseArguments":
         standard = self.standard._replace(gamma=self.standard.gamma * factor)
@@ -94,8 +101,8 @@ class SparseArguments:
     def problem(self) -> tuple[SparseProblem, Units, Faults, Faults]:
         """Inside `jit`: the problem in standard units, its bad values, and if its set is empty."""
         risk, constraint, d = self.standard.risk, self.constraint, self.shape[1]
-        centre, sizes, squares = self.statistics()
-        X = self.X if centre is None else self.X.less(centre)
+        centre, sizes, squares, centred = self.statistics()
+        X = (self.known and centred) or (self.X if centre is None else self.X.less(centre))
         columns, unit = Columns.of(X, sizes, risk.weight, self.parts)
         _, gamma, units, faults = self.standard.with_features(unit)
         ridge = None if self.ridge is None else self.ridge * (units.norm / units.slope) / unit

@@ -13,14 +13,6 @@ from ltk_jax._base.compiling import product
 from ltk_jax._base.inputs import _as_real, _float_dtype, as_shifted
 from ltk_jax._base.pytrees import pytree, static
 
-# On a CPU, XLA may store all the terms of a sum, so a long one goes this many at a time.
-_BAND = 2**16
-
-
-def _counted(weight: jax.Array) -> jax.Array:
-    """A factor that drops the rows of no weight. XLA would store all the terms of a `where`."""
-    return (weight > 0).astype(weight.dtype)
-
 
 @pytree
 class DenseMatrix:
@@ -48,22 +40,9 @@ class DenseMatrix:
 
     def squares(self, weight: jax.Array, scale: jax.Array) -> jax.Array:
         """Each column's squared norm over the rows of some weight, after a factor of `scale`."""
-        (m, d), factors = self.shape, _counted(weight) * scale
-        rows = max(8, _BAND // d)
-
-        def whole(X: jax.Array = self.values, factors: jax.Array = factors) -> jax.Array:
-            return jnp.sum(jnp.square(X * factors), axis=0)
-
-        def add(turn: jax.Array, total: jax.Array) -> jax.Array:
-            start = jnp.minimum(turn * rows, m - rows)  # The last band overlaps the one before.
-            X, own = (jax.lax.dynamic_slice_in_dim(x, start, rows) for x in (self.values, factors))
-            is_new = (start + jnp.arange(rows) >= turn * rows)[:, None]
-            return total + whole(X, own * is_new)
-
-        def by_bands() -> jax.Array:
-            return jax.lax.fori_loop(0, -(-m // rows), add, jnp.zeros(d, self.values.dtype))
-
-        return whole() if m <= rows else jax.lax.platform_dependent(cpu=by_bands, default=whole)
+        # XLA would store all the terms of a `where`, so a factor drops the rows of no weight.
+        X = self.values * ((weight > 0) * scale)
+        return jnp.einsum("md,md->d", X, X)
 
     def apply(self, coef: jax.Array) -> jax.Array:
         """X beta."""

@@ -14,7 +14,6 @@ import numpy as np
 from jax import lax
 
 from ltk_jax._base.arrays import divide, root
-from ltk_jax._base.compiling import is_eager, n_devices
 from ltk_jax._base.pytrees import select
 from ltk_jax._duality.bound import relative_gap
 from ltk_jax._numerics import scalar_loops
@@ -32,7 +31,8 @@ _CAPACITIES = 768, 2560  # The Hessian's memory is cleared in each call, so a sm
 _SPARSE_CAPACITIES = 448, 16384  # In the second, sweeps read the entries of X.
 _SMALL = 2**14  # entries, up to which proximal gradient is as quick for one fit and compiles sooner
 _LARGE = 2**21  # entries, beyond which it pays to take more columns than to scan again
-_FULL = 0.9  # the share of a capacity that the support may take
+# The share of a capacity that the support may take; and along a path, if a larger one follows.
+_FULL, _OUTGROWN = 0.9, 0.6
 _MOST_STEPS = 50
 _SLOW = 0.25  # A step that leaves this share of the violation asks for a new Hessian.
 _ROUGH = 0.01  # the share of the violation that a round leaves while the support is growing
@@ -41,25 +41,19 @@ _MARGIN = 0.3  # The gap is at most about twice the violation.
 
 
 class Capacity(NamedTuple):
-    """The most columns in a working set, and whether their Hessian `is_formed`."""
+    """The most columns in a working set, whether their Hessian `is_formed`, and when it is full."""
 
     size: int
     is_formed: bool
+    share: float = _FULL
 
 
 def _suits(given: SparseArguments) -> bool:
-    """Its loops take a turn for each number, which suits neither an accelerator nor a batch."""
-    config: Any = jax.config
-    if not (scalar_loops.ARE_QUICK and is_eager()) or config.jax_disable_jit or n_devices() > 1:
-        return False
     constraint, (risk, _, units, _), parts = given.constraint, given.standard, given.parts
     is_lasso = constraint._is_separable and constraint._is_cone(given.shape[1]) and units.priced
     ties_parts = given.ridge is not None and parts is not None and parts.source is not None
-    values = given.X.values  # Integers are still NumPy's here.
-    devices = values.devices() if isinstance(values, jax.Array) else jax.devices()[:1]
-    on_cpu = [device.platform for device in devices] == ["cpu"]
     is_curved = isinstance(risk.loss, _CURVED) and risk.y.shape[1] == 1
-    return on_cpu and is_lasso and is_curved and not ties_parts
+    return scalar_loops.suit(given.X.values) and is_lasso and is_curved and not ties_parts
 
 
 def capacities(given: SparseArguments, n_fits: int = 1) -> list[Capacity]:
@@ -79,6 +73,8 @@ def capacities(given: SparseArguments, n_fits: int = 1) -> list[Capacity]:
     if is_sparse and m * WIDTH > max(2**22, 8 * X.values.size):  # A dense tile would dwarf X.
         sizes = [x for x in sizes if not x.is_formed]
     sizes = sizes[: 1 + sum(x.size < most for x in sizes)]
+    if n_fits > 1 and len(sizes) > 1:
+        sizes[0] = sizes[0]._replace(share=_OUTGROWN)
     return [x._replace(size=min(x.size, most)) for x in sizes]
 
 
@@ -112,7 +108,9 @@ def _trail(problem: SparseProblem, last: Point, start: Point) -> _Trail:
     return _Trail(last, start, problem.constraint._spread(promise, problem.n_columns))
 
 
-def _grown(view: Tiles, tiles: Slots, trail: _Trail) -> tuple[Slots, jax.Array, jax.Array]:
+def _grown(
+    view: Tiles, tiles: Slots, trail: _Trail, share: float
+) -> tuple[Slots, jax.Array, jax.Array]:
     """With the most promising columns; whether many still wait; and whether it has no room."""
     problem, width, d = view.problem, view.width, view.problem.n_columns
     if view.is_whole:
@@ -141,7 +139,7 @@ def _grown(view: Tiles, tiles: Slots, trail: _Trail) -> tuple[Slots, jax.Array, 
     sweeps = _SWEEPS_OF_A_ROUND * width * n_used.astype("float32") * tiles.n_tiles.astype("float32")
     few = jnp.where(sweeps > view.X.values.size + 10 * sum(problem.shape), n_used // 64, width)
     is_growing = n_waiting > jnp.minimum(n_new, few)
-    return tiles, is_growing & (tiles.n_tiles * width < d), (n_used > _FULL * size) & (size < d)
+    return tiles, is_growing & (tiles.n_tiles * width < d), (n_used > share * size) & (size < d)
 
 
 class _Restriction:
@@ -296,8 +294,8 @@ def follow(
         return jnp.where(max_iter > 0, 3 * steps, 0).astype("int32")
 
     def assess(gamma: jax.Array, point: Point) -> tuple[Answer, jax.Array, jax.Array]:
-        here, (coef, intercept, z) = problem.at(gamma), point
-        bound = here.about(z).bound(-jax.grad(risk.value)(z), coef)
+        here, (coef, intercept, z) = problem.at(gamma).about(point.z), point
+        bound = here.bound(-jax.grad(risk.value)(z), coef)
         objective, weights = here.objective(coef, z)
         values = objective, bound.value, relative_gap(objective, bound.value, null_loss)
         answer = Answer(coef, intercept, weights, bound.dual_coef, *values, max_iter)
@@ -307,8 +305,9 @@ def follow(
         trail, count = state.trail, state.done
         window = lax.dynamic_slice_in_dim(legs, count, 2 * batch)
         gammas, is_live = window[:batch, 0], count + turns < wanted
-        tiles, is_growing, is_full = _grown(view, state.tiles, trail)
-        if not risk.is_square:  # A Hessian's tiles must all be taken at one point.
+        tiles, is_growing, is_full = _grown(view, state.tiles, trail, capacity.share)
+        # A set that has grown gets a new Hessian, unless a path has kept a costly one up to date.
+        if not risk.is_square and (batch == 1 or kind is SparseTiles):
             tiles = tiles._replace(n_known=tiles.n_known * (tiles.n_known == tiles.n_tiles))
         # A round that fell short with all the columns that it needed is followed by a finer one.
         goal = _MARGIN * tol * jnp.where(state.error < 10 * tol, 0.1, 1).astype(tol.dtype)

@@ -39,7 +39,8 @@ def fits_along(
     """
     stopping, gammas = stopping_rule(tol, max_iter, given.dtype), np.array(gammas, given.dtype)
     screened(stopping_faults(*stopping) | {x: y.any() for x, y in gamma_faults(gammas).items()})
-    given, path, done = given.measured(), Continuation(), 0
+    # A caller that may stop early holds a path for each fold, which is too many copies of X.
+    given, path, done = given.measured(keeps_copy=needed is None), Continuation(), 0
     for result in _quick_fits(given, stopping, gammas, needed) if proximal.suits(given) else ():
         path, done = path.after(gammas[done], result), done + 1
         yield result

@@ -35,6 +35,7 @@ class Slots(NamedTuple):
         rows: The Hessian, as in `TiledHessian`; or what stands for it.
         levels: Each column's regression on what is not penalised, (tiles, width, q).
         inverse: The inverse of the Hessian in what is not penalised, (q, q).
+        z: The predictions at which the Hessian was taken.
     """
 
     places: jax.Array
@@ -42,6 +43,7 @@ class Slots(NamedTuple):
     rows: Any
     levels: jax.Array
     inverse: jax.Array
+    z: jax.Array
     n_tiles: jax.Array
     n_known: jax.Array
 
@@ -86,7 +88,7 @@ class Tiles:
             values = jnp.zeros((self.count, m, self.width), y.dtype)
         rows = self._blank_rows()
         levels, inverse = jnp.zeros((*shape, q), y.dtype), jnp.zeros((q, q), y.dtype)
-        return Slots(places, values, rows, levels, inverse, zero + self.is_whole, zero)
+        return Slots(places, values, rows, levels, inverse, 0 * y, zero + self.is_whole, zero)
 
     def to_slots(self, tiles: Slots, per_column: jax.Array) -> jax.Array:
         return per_column.at[tiles.places.ravel()].get(mode="fill", fill_value=0)
@@ -166,20 +168,23 @@ class Tiles:
         return lax.fori_loop(jnp.int32(first), tiles.n_tiles, body, state)
 
     def measured(self, tiles: Slots, z: jax.Array) -> Slots:
-        """With the Hessian at z, for the tiles that lack it."""
-        return lax.while_loop(
-            lambda known: known.n_known < known.n_tiles,
-            lambda known: self._measured(known._replace(values=tiles.values), z)._replace(
-                values=None
-            ),
-            tiles._replace(values=None),
-        )._replace(values=tiles.values)
+        """With the Hessian for the tiles that lack it: at z, unless some already have theirs."""
 
-    def _whitener(self, tiles: Slots, z: jax.Array) -> tuple[jax.Array, Any, Any]:
+        def measure(known: Slots) -> Slots:
+            at_z = jnp.where(known.n_known > 0, known.z, z)
+            known = self._measured(known._replace(values=tiles.values, z=at_z))
+            return known._replace(values=None, n_known=known.n_tiles)
+
+        found = lax.while_loop(
+            lambda x: x.n_known < x.n_tiles, measure, tiles._replace(values=None)
+        )
+        return found._replace(values=tiles.values)
+
+    def _whitener(self, tiles: Slots) -> tuple[jax.Array, Any, Any]:
         """`inverse`; what gives a tile's F and `levels`, where F'F is its Hessian; and what takes
         an F to the c whose X'c is the Hessian's block for that tile. Both lack the `factors`.
         """
-        (h, T), dtype, factors = self._curvature(z), self.dtype, self.factors(tiles)
+        (h, T), dtype, factors = self._curvature(z := tiles.z), self.dtype, self.factors(tiles)
         basis, roots = root(h) * T.apply(self.basis), root(h).astype(dtype)
         inverse = _inverse(basis.T @ basis)
 
@@ -196,8 +201,8 @@ class Tiles:
 
         return inverse, whitened, curved
 
-    def _measured(self, tiles: Slots, z: jax.Array) -> Slots:
-        (inverse, whitened, curve), dtype = self._whitener(tiles, z), self.dtype
+    def _measured(self, tiles: Slots) -> Slots:
+        (inverse, whitened, curve), dtype = self._whitener(tiles), self.dtype
         factors, ridges = (x(tiles).reshape(self.count, -1) for x in (self.factors, self.ridges))
         State = tuple[jax.Array, jax.Array]
 
@@ -210,16 +215,16 @@ class Tiles:
                     block = product(white.T, white)
                 else:
                     block = tile.correlate(curved)
-                block = at(factors, j)[:, None] * block.astype(z.dtype) * at(factors, i)
+                block = at(factors, j)[:, None] * block.astype(factors.dtype) * at(factors, i)
                 block = (block + jnp.diag(jnp.where(i == j, at(ridges, i), 0))).astype(dtype)
                 for part, (c, r) in (block.T, (j, i)), (block, (i, j)):
                     rows = lax.dynamic_update_slice(rows, part[None], (c, r * self.width, 0 * c))
                 return rows
 
-            return self._for_each(jnp.maximum(i, tiles.n_known), tiles, fill, rows), levels
+            return self._for_each(0, tiles._replace(n_tiles=i + 1), fill, rows), levels
 
-        rows, levels = self._for_each(0, tiles, fill_column, (tiles.rows, tiles.levels))
-        return tiles._replace(rows=rows, levels=levels, inverse=inverse, n_known=tiles.n_tiles)
+        rows, levels = self._for_each(tiles.n_known, tiles, fill_column, (tiles.rows, tiles.levels))
+        return tiles._replace(rows=rows, levels=levels, inverse=inverse)
 
     def quadratic(self, tiles: Slots, norms: Norms) -> Quadratic:
         return Quadratic.of(
@@ -238,8 +243,8 @@ class FactoredTiles(Tiles):
         ridges = self.ridges(tiles).astype(self.dtype)
         return FactoredHessian(rows[0], tiles.n_tiles * self.width, ridges, *rows[1:])
 
-    def _measured(self, tiles: Slots, z: jax.Array) -> Slots:
-        inverse, whitened, _ = self._whitener(tiles, z)
+    def _measured(self, tiles: Slots) -> Slots:
+        inverse, whitened, _ = self._whitener(tiles)
         factors = self.factors(tiles).astype(self.dtype).reshape(self.count, -1)
 
         def fill(i: jax.Array, state: Any) -> Any:
@@ -250,7 +255,7 @@ class FactoredTiles(Tiles):
 
         factor, levels = self._for_each(tiles.n_known, tiles, fill, (tiles.rows[0], tiles.levels))
         rows = factor, self._hessian(tiles, factor).curvatures(self.norms(tiles))
-        return tiles._replace(rows=rows, levels=levels, inverse=inverse, n_known=tiles.n_tiles)
+        return tiles._replace(rows=rows, levels=levels, inverse=inverse)
 
     def quadratic(self, tiles: Slots, norms: Norms) -> Quadratic:
         return Quadratic.of(self._hessian(tiles, *tiles.rows), norms, self.problem.gamma.dtype)
@@ -275,8 +280,8 @@ class SparseTiles(Tiles):
         given = tiles.n_tiles * self.width, offsets, self.factors(tiles), h, self.ridges(tiles)
         return SparseHessian(tile, *given, crosses, crosses @ tiles.inverse)
 
-    def _measured(self, tiles: Slots, z: jax.Array) -> Slots:
-        h, hessian = self._curvature(z)[0], self._hessian(tiles)
+    def _measured(self, tiles: Slots) -> Slots:
+        h, hessian = self._curvature(tiles.z)[0], self._hessian(tiles)
         crosses, inverse = hessian.crosses, _inverse(self.basis.T @ (pulls := h * self.basis))
         if self.basis.size:
             crosses = hessian.products(pulls)
@@ -284,8 +289,7 @@ class SparseTiles(Tiles):
         levels = ((crosses + origin[:, None] * jnp.sum(pulls, 0)) @ inverse).reshape(
             tiles.levels.shape
         )
-        known = {"levels": levels, "inverse": inverse, "n_known": tiles.n_tiles}
-        return tiles._replace(rows=(h[:, 0], crosses), **known)
+        return tiles._replace(rows=(h[:, 0], crosses), levels=levels, inverse=inverse)
 
     def quadratic(self, tiles: Slots, norms: Norms) -> Quadratic:
         return Quadratic.of(self._hessian(tiles), norms, self.problem.gamma.dtype)
