@@ -10,7 +10,7 @@ import scipy.sparse
 from ltk_jax._base.columns import dense
 from ltk_jax._selection.training import Rows
 
-_DRAWS, _ROWS = 32, 256
+_DRAWS, _ROWS, _BATCH_ENTRIES = 32, 256, 2**22
 # With this many held-out rows that lack a value, their residuals speak for such rows.
 _ENOUGH_ROWS = 10
 
@@ -44,10 +44,12 @@ class Imputations:
         return np.flatnonzero(rows.filled[:, self.columns].sum(axis=1))
 
     def completed(self, rows: Rows) -> Iterator[Rows]:
-        """The rows with each draw in place of what was filled in."""
+        """The rows with each draw in turn in place of what was filled in, in a few batches."""
+        m, width = rows.X.shape
         row, place = rows.filled[:, self.columns].nonzero()
-        at = row, self.columns[place]
-        for draw in self.draws:
-            X = rows.X.tolil() if scipy.sparse.issparse(rows.X) else rows.X.copy()
-            X[at] = draw[place]
-            yield rows._replace(X=X)
+        step = _BATCH_ENTRIES // (m * width) + 1
+        for draws in np.split(self.draws, range(step, len(self.draws), step)):
+            copies = rows._replace(filled=None).take(np.tile(np.arange(m), len(draws)))
+            X = copies.X.tolil() if scipy.sparse.issparse(copies.X) else copies.X
+            X[m * np.arange(len(draws))[:, None] + row, self.columns[place]] = draws[:, place]
+            yield copies._replace(X=X)

@@ -68,10 +68,13 @@ class Link:
     usual_variance: float = np.inf
     drops: np.ndarray | float = 0.0
 
-    def __call__(self, scores: np.ndarray, variance: np.ndarray | float = 0.0) -> np.ndarray:
-        """The probabilities, (m, classes). Any unusual variance moderates them, as by MacKay."""
+    def log_probabilities(self, scores: np.ndarray) -> np.ndarray:
+        """(m, classes)."""
         logits = _pieces(scores, self.knots) @ self.slopes + self.offsets
-        logits -= self.drops * _shortfalls(scores)
+        return special.log_softmax(logits - self.drops * _shortfalls(scores), axis=1)
+
+    def moderated(self, logits: np.ndarray, variance: np.ndarray) -> np.ndarray:
+        """Probabilities that any unusual variance draws together, as by MacKay, in their order."""
         excess = np.reshape(np.maximum(variance - self.usual_variance, 0), (-1, 1))
         return special.softmax(logits / np.sqrt(1 + np.pi / 8 * self.noise * excess), axis=1)
 

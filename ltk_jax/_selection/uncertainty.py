@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any, Protocol
 
 import numpy as np
-from scipy import stats
+from scipy import special, stats
 
 from ltk_jax._selection.drift import Drift
 from ltk_jax._selection.missing import Imputations
@@ -72,19 +72,20 @@ class Uncertainty:
         """The rows that lack a value, and the model's values there for each draw of it."""
         if self.imputations is None or not len(at := self.imputations.lacking(rows)):
             return np.zeros(0, int), []
-        return at, [model(x) for x in self.imputations.completed(rows.take(at))]
+        batches = self.imputations.completed(rows.take(at))
+        values = np.concatenate([*map(model, batches)])
+        return at, np.split(values, len(self.imputations.draws))
 
     def probabilities(self, model: Predictor, rows: Rows, order_only: bool = False) -> np.ndarray:
         """(m, classes). With `order_only`, only each row's likeliest class need be right."""
         scores, (lacking, draws) = model(rows), self._draws(model, rows)
         found = np.zeros((len(scores), 2 if scores.ndim == 1 else scores.shape[1]))
-        with_variance = not order_only or bool(draws)
-        for link, at, share, variance in self._calibrations(model, rows, with_variance):
-            own = link(scores[at], variance)
+        for link, at, share, variance in self._calibrations(model, rows, not order_only):
+            own = link.log_probabilities(scores[at])
             if (some := np.isin(at, lacking)).any():
                 drawn = np.isin(lacking, at)
-                own[some] = np.mean([link(x[drawn], variance[some]) for x in draws], axis=0)
-            found[at] += share * own
+                own[some] = special.logsumexp([link.log_probabilities(x[drawn]) for x in draws], 0)
+            found[at] += share * link.moderated(own, variance)
         return found
 
     def spread(

@@ -13,7 +13,8 @@ def test_rare_classes_stay_rare_where_their_scores_are_noise_and_the_top_score_s
     y = 2.0 * rng.multinomial(1, truth) - 1
     scores = 2 * truth - 1 + 0.1 * rng.normal(size=y.shape)
     link = Link.fit(scores[:4000], y[:4000], np.ones(4000), np.inf, False, True)
-    found, truth, labels = link(scores[4000:]), truth[4000:], y[4000:].argmax(axis=1)
+    found = np.exp(link.log_probabilities(scores[4000:]))
+    truth, labels = truth[4000:], y[4000:].argmax(axis=1)
     np.testing.assert_array_equal(found.argmax(axis=1), scores[4000:].argmax(axis=1))
     assert found[:, 3:].mean() < 2 * truth[:, 3:].mean()
     assert log_loss(labels, found) < 1.06 * log_loss(labels, truth)

@@ -47,4 +47,6 @@ def test_a_row_that_is_riskier_than_any_held_out_gets_higher_odds():
     scores = np.polyval(line := np.polyfit(x, y, 1), x)
     link = Link.fit(scores, y, np.ones(len(y)), np.inf, False, True)
     far = np.array([2.0, 3, 4])
-    np.testing.assert_allclose(logit(link(np.polyval(line, far))[:, 1]), far - 5.5, atol=0.6)
+    np.testing.assert_allclose(
+        logit(np.exp(link.log_probabilities(np.polyval(line, far))[:, 1])), far - 5.5, atol=0.6
+    )
