@@ -30,6 +30,11 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("quick")
 
 
+def pytest_configure(config):
+    """Not in pyproject.toml, which would import the library before the flags above are set."""
+    config.addinivalue_line("filterwarnings", "error::ltk_jax.ConvergenceWarning")
+
+
 @pytest.fixture(autouse=True)
 def _room_for_programs():
     """Programs are dropped between tests, and not in one that counts compilations."""

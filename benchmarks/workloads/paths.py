@@ -106,5 +106,5 @@ WORKLOADS = {
     "path-lasso": _sparse_path("E at 100 gammas", 1, looseness=2e-5),
     "path-groups": _sparse_path("F at 100 gammas", 10, looseness=2e-4),
     "path-mkl": _mkl_path("Square-loss MKL at 20 gammas, 60 kernels on 569 rows", hinge=False),
-    "path-hinge": _mkl_path("The same with the hinge", hinge=True),
+    "path-hinge": _mkl_path("MKL with the hinge at 20 gammas", hinge=True),
 }

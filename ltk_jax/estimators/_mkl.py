@@ -18,7 +18,7 @@ class MKLClassifier(MKLModel, Classifier):
     Args:
         loss: "square", "squared_hinge", "hinge", "logistic", or one of `ltk_jax.losses`.
         class_weight: None, "balanced", or a dict from labels to factors on their rows' weights.
-        alpha, kernels, views, scale, p, constraint, squared, fit_intercept, tol, max_iter: As in
+        alpha, kernels, views, scale, p, constraint, squared, fit_intercept, cv, tol, max_iter: As in
             `MKLRegressor`, which also lists the fitted attributes.
         tune_kernels, unpenalized, n_components, approximation, random_state: Likewise.
         memory_budget, progress: Likewise.
@@ -65,6 +65,7 @@ class MKLRegressor(PerTargetModel):
             With no `kernels`, these three weigh the four chosen terms of each view anew.
         loss: "square", "poisson", or one of `ltk_jax.losses` such as `Quantile(0.9)`.
         fit_intercept: Whether to fit an intercept, which is not penalised.
+        cv: A number of folds or a splitter, which decides the rows that are held out.
         tol, max_iter: As in `fit_mkl`; None takes its default.
         n_components: The rank at which to approximate each kernel, in time and memory that are
             linear in the rows. The gap then refers to the approximate kernels. None is exact.
