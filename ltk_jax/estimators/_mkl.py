@@ -18,10 +18,10 @@ class MKLClassifier(MKLModel, Classifier):
     Args:
         loss: "square", "squared_hinge", "hinge", "logistic", or one of `ltk_jax.losses`.
         class_weight: None, "balanced", or a dict from labels to factors on their rows' weights.
-        alpha, kernels, views, scale, p, constraint, squared, fit_intercept, cv, tol, max_iter: As in
+        alpha, kernels, views, scale, p, constraint, squared, fit_intercept, tol, max_iter: As in
             `MKLRegressor`, which also lists the fitted attributes.
         tune_kernels, unpenalized, n_components, approximation, random_state: Likewise.
-        memory_budget, progress: Likewise.
+        cv, memory_budget, progress: Likewise.
 
     >>> from sklearn.datasets import load_iris
     >>> X, y = load_iris(return_X_y=True, as_frame=True)
