@@ -35,14 +35,14 @@ def starting_point(
     components = min(d + _FOR_CATEGORIES * bool(view.indicators), _MOST_COMPONENTS)
     # Each row shows few of the categories, so they are held tighter where the m rows are too few.
     crowding = max(1, _ROWS_PER_ENTRY * len(view.indicators) * components / m)
-    tightness = np.r_[np.ones(d), np.full(len(view.indicators), crowding)][:, None]
+    tightness = np.r_[np.full(d, 16), np.full(len(view.indicators), 3 * crowding)][:, None]
     return {
         "variances": (np.array([0.0, -2, -2, -2]), 0),
         "rates": (np.array([-0.5, 0]), 0),
         "scales": (np.zeros((2, n)), 0.5),
-        "effects": (np.zeros(n), 1),
-        "warp": (np.zeros(view.rises.shape), 1),
-        "mixing": (0.03 * rng.normal(size=(d + len(view.indicators), components)), 3 * tightness),
+        "effects": (np.zeros(n), 4),
+        "warp": (np.zeros(view.rises.shape), 8),
+        "mixing": (0.03 * rng.normal(size=(d + len(view.indicators), components)), tightness),
     }
 
 
