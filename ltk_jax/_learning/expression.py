@@ -27,7 +27,7 @@ _FOR_CATEGORIES = 4  # further components, in which categories can come close to
 def starting_point(
     view: ViewLayout, m: int, rng: np.random.Generator
 ) -> dict[str, tuple[Any, Any]]:
-    """Each parameter's first value, and the precision of its prior about zero.
+    """Each parameter's first value, and the precision of its prior near zero.
 
     All but the mixing are logarithms.
     """
@@ -35,11 +35,11 @@ def starting_point(
     components = min(d + _FOR_CATEGORIES * bool(view.indicators), _MOST_COMPONENTS)
     # Each row shows few of the categories, so they are held tighter where the m rows are too few.
     crowding = max(1, _ROWS_PER_ENTRY * len(view.indicators) * components / m)
-    tightness = np.r_[np.full(d, 16), np.full(len(view.indicators), 3 * crowding)][:, None]
+    tightness = np.r_[np.full(d, 24), np.full(len(view.indicators), 4 * crowding)][:, None]
     return {
         "variances": (np.array([0.0, -2, -2, -2]), 0),
         "rates": (np.array([-0.5, 0]), 0),
-        "scales": (np.zeros((2, n)), 0.5),
+        "scales": (np.zeros((2, n)), 1),
         "effects": (np.zeros(n), 4),
         "warp": (np.zeros(view.rises.shape), 8),
         "mixing": (0.03 * rng.normal(size=(d + len(view.indicators), components)), tightness),

@@ -99,7 +99,8 @@ def _step(
     error, slope = criterion.slope(matrix, block.y, block.weight, block.groups)
     # Over its own error alone, a block that is already easy would pull as hard as any other.
     own = jnp.where(usual[kind] > 0, 0.9 * usual[kind] + 0.1 * finite(error), finite(error))
-    slope = finite(pull(slope / (0.8 * own + 0.2 * error))[0]) + precision * flat
+    slope = finite(pull(slope / (0.8 * own + 0.2 * error))[0])
+    slope += precision * flat / (1 + flat**2)  # Student's prior lets a few parameters go far.
     mean += (1 - _DECAYS[0]) * (slope - mean)
     square += (1 - _DECAYS[1]) * (slope**2 - square)
     flat -= rates[0] * mean / (jnp.sqrt(rates[1] * square) + 1e-8)
