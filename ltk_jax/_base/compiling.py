@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 # A fit is many small kernels around a few calls to BLAS, so LLVM's later passes gain nothing.
 _CPU_OPTIONS: dict[str, Any] = {"xla_backend_optimization_level": 1}
-if jaxlib.__version__.startswith("0.10."):  # The older emitters, which are twice as quick.
+if _HAS_OLD_EMITTERS := jaxlib.__version__.startswith("0.10."):  # They compile twice as quickly.
     _CPU_OPTIONS["xla_cpu_use_fusion_emitters"] = False
 # By default XLA compiles and times many GPU kernels for each product, of which a fit has hundreds.
 _GPU_OPTIONS = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
@@ -97,8 +97,8 @@ def compiled(
 ) -> Callable[[Callable[P, T]], Callable[P, T]]:
     """`jax.jit` at full precision, with the named arguments static, and its programs kept on disk.
 
-    What `measures_pairs` of rows goes without a CPU's options, which on JAX 0.10 slow
-    distances sixfold.
+    On JAX 0.10, what `measures_pairs` of rows goes without a CPU's options, which slow distances
+    sixfold there.
     """
 
     def decorate(function: Callable[P, T]) -> Callable[P, T]:
@@ -109,7 +109,8 @@ def compiled(
         def call(*args: P.args, **kwargs: P.kwargs) -> T:
             eager = is_eager()  # Only an outermost `jit` may have options.
             backend = jax.default_backend() if eager else "plain"
-            is_plain = backend not in OPTIONS or (measures_pairs and backend == "cpu")
+            slows = measures_pairs and _HAS_OLD_EMITTERS and backend == "cpu"
+            is_plain = slows or backend not in OPTIONS
             return programs.call(eager, "plain" if is_plain else backend, args, kwargs)
 
         return call

@@ -48,7 +48,7 @@ _ALPHA_ROWS = 16_384  # on which `cv` chooses alpha
 # The held-out sample aims at this many groups and rows of the rarest class, within a limit.
 _ENOUGH, _MOST_HELD_OUT = 200, 32_768
 _LARGE_GROUP = 256  # rows. A sample holds too few such groups, so they are held out in folds.
-_LARGE_LEAF, _WIDE = 2048, 512
+_LARGE_LEAF, _WIDE = 2048, 512  # rows, and the numeric columns that call for them
 
 
 def has_many_rows(weight: np.ndarray) -> bool:
