@@ -84,10 +84,8 @@ class Programs:
         name: str | None,
     ) -> None:
         self._function, self._static_names, self._options = function, static_names, options
-        self._name, parameters = (
-            name,
-            enumerate(inspect.getfullargspec(inspect.unwrap(function)).args),
-        )
+        self._name = name
+        parameters = enumerate(inspect.getfullargspec(inspect.unwrap(function)).args)
         self._static_places = [*(i for i, x in parameters if x in static_names), *static_names]
         self._last_call = self._n_traces = 0
         self._release()

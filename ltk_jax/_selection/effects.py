@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -21,6 +21,12 @@ def _shrinkage(index: np.ndarray, y: np.ndarray, weight: np.ndarray) -> float:
     within = max(weight @ y**2 - squares, 0) / max(m - seen, 1)
     between = (squares - seen * within) / m
     return float(np.clip(within / max(between, 1e-12), 0.1, 1000))
+
+
+def _shrunken_means(index: np.ndarray, y: np.ndarray, weight: np.ndarray, prior: float) -> Any:
+    """Those of each category, and last a 0 for any beyond them."""
+    counts, totals = (np.bincount(index, x, index.max() + 2) for x in (weight, weight * y))
+    return totals / (counts + prior)
 
 
 def _less_trend(index: np.ndarray, y: np.ndarray, weight: np.ndarray) -> np.ndarray:
@@ -76,11 +82,10 @@ class CategoryEffects:
             for j, target in zip(own.effects, y.T, strict=True):
                 target = _less_trend(index, target, weight) if own.is_ordered else target
                 prior = _shrinkage(index, target, weight)
-                for fitted, rows in [(1, slice(None)), *folds]:
-                    counts, totals = (
-                        np.bincount(index, weight * fitted * x, n) for x in (1, target)
-                    )
-                    found.setdefault(j, means := totals / (counts + prior))
+                found[j] = _shrunken_means(index, target, weight, prior)
+                crossed[:, j] = found[j][index]
+                for fitted, rows in folds:
+                    means = _shrunken_means(index, target, weight * fitted, prior)
                     crossed[rows, j] = means[index[rows]]
         is_late = turn >= int(_FIRST_LATE * len(parts))
         return cls(tuple(found), tuple(found.values())), crossed, is_late

@@ -197,7 +197,7 @@ class BlockedModel:
         if same:
             leaves, level, unit = self._regrouped(groups, size), same[0].level, same[0].unit
         else:
-            self._regrouped = None
+            self._latest, self._regrouped = [], None  # Their factors make room for the new ones.
             leaves, level, unit = self._solved(training, alpha, weight, groups, size)
         self._regrouped = leaves.regrouped
         self._latest = [*same, _Fit(leaves._replace(regrouped=None), level, unit, key)]
