@@ -51,9 +51,10 @@ def main(m: int = 1_000_000) -> None:
     parsing = seconds(lambda: pd.read_csv(io.BytesIO(text)))
     print(f"pd.read_csv of {m:,} rows: {parsing:.2f} s")
     model = MKLRegressor(memory_budget=np.inf)
+    y = np.random.default_rng(1).normal(size=m)
     makes = {"pandas": table, "polars": pl.from_pandas(table), "pyarrow": pa.table(table)}
     for make, X in makes.items():
-        fit, predict = seconds(model._read_training_X, X, np.ones(m)), seconds(model._read_X, X)
+        fit, predict = seconds(model._read_training, X, y, None), seconds(model._read_X, X)
         row = seconds(model._read_X, X[:1], calls=300)
         print(
             f"{make}: {fit:.2f} s in fit ({fit / parsing:.2f} times read_csv), {predict:.2f} s in "

@@ -82,7 +82,7 @@ class MKLModel(MKLFit):
     def _read_X(self, X: Any) -> Rows:
         return Rows(self._read_stack(X, False)) if self._is_precomputed else super()._read_X(X)
 
-    def _read_training_X(self, X: Any, weight: np.ndarray, y: Any = None) -> Rows:
+    def _read_training_X(self, X: Any, weight: np.ndarray, y: np.ndarray) -> Rows:
         if not self._is_precomputed:
             return super()._read_training_X(X, weight, y)
         if self.unpenalized is not None and np.size(self.unpenalized):

@@ -77,7 +77,7 @@ class TableReader(BaseEstimator, abc.ABC):
         coded, filled = self._coding_(table, self._column_names())
         return Rows(coded, task, filled)
 
-    def _read_training_X(self, X: Any, weight: np.ndarray, y: Any = None) -> Rows:
+    def _read_training_X(self, X: Any, weight: np.ndarray, y: np.ndarray) -> Rows:
         table, task = self._read_table(X, reset=True)
         self._check_rows(len(table), len(weight))
         names, positions = self._column_names(), self._feature_positions()

@@ -8,7 +8,8 @@ from ltk_jax.estimators import MKLRegressor
 
 def reader(X, weight=None, **options):
     model = MKLRegressor(**options)
-    model._read_training_X(X, np.ones(len(X)) if weight is None else np.asarray(weight, float))
+    weight = np.ones(len(X)) if weight is None else np.asarray(weight, float)
+    model._read_training_X(X, weight, np.zeros(len(X)))
     return model
 
 
