@@ -55,6 +55,14 @@ def listed(mask: jax.Array) -> tuple[jax.Array, jax.Array]:
     return lax.top_k(mask.astype(jnp.float32), len(mask))[1], jnp.sum(mask)
 
 
+def inverse_permutation(order: Any) -> Any:
+    """Each index's place in `order`, in either namespace."""
+    if isinstance(order, jax.Array):
+        return order.at[order].set(jnp.arange(len(order), dtype=order.dtype))
+    (place := np.empty_like(order))[order] = np.arange(len(order))
+    return place
+
+
 def p_norm(values: jax.Array, p: Any) -> jax.Array:
     """The p-norm of non-negative values, free of overflow for any p."""
     largest = jnp.max(values)

@@ -202,6 +202,20 @@ def cast_scalar(value: Any, name: str, dtype: Any) -> Any:
     return array
 
 
+def as_count(value: Any, name: str, least: int = 1, most: int | None = None) -> int:
+    """A size that fixes a program's shapes."""
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise ValueError(
+            f"{name} must be an integer, and static under jit since it fixes shapes, not {value!r}."
+        ) from None
+    if number < least or (most is not None and number > most):
+        wanted = f"at least {least}" if most is None else f"between {least} and {most}"
+        raise ValueError(f"{name} must be {wanted}, not {number}.")
+    return number
+
+
 def cast_leaves(tree: T, name: str, dtype: Any) -> T:
     """`cast` for every numeric parameter of a loss, a constraint or a family."""
     return jax.tree.map(lambda leaf: cast(leaf, name, dtype), tree)

@@ -1,6 +1,5 @@
 """What can be wrong with a family on given rows, and with the options of a search."""
 
-import operator
 from typing import Any
 
 import jax
@@ -12,6 +11,7 @@ from ltk_jax._continuous.problem import Domain
 from ltk_jax.kernels._families import BoxFamily, KernelFamily, RateFamily
 from ltk_jax.kernels._rows import row_faults
 
+MOST_COUNT = 100_000  # of iterations or of starts, for each of which a program has room
 NOT_FINITE = (
     "The family's kernel is NaN or infinite for some omega and pair of rows. Check fn(omega, x, t) "
     "at the bounds and at x = t, or narrow the bounds."
@@ -20,19 +20,6 @@ NOT_PSD = (
     "The family holds a kernel that is not symmetric and positive semidefinite. Check "
     "fn(omega, x, t) with ltk_jax.is_psd on its Gram matrices, or narrow the bounds."
 )
-
-
-def count(value: Any, name: str, least: int, most: int = 100_000) -> int:
-    """A size that fixes the program's shapes."""
-    try:
-        number = operator.index(value)
-    except TypeError:
-        raise ValueError(
-            f"{name} must be an integer, and static under jit since it fixes shapes, not {value!r}."
-        ) from None
-    if not least <= number <= most:
-        raise ValueError(f"{name} must be between {least} and {most}, not {number}.")
-    return number
 
 
 def as_key(key: Any) -> Any:

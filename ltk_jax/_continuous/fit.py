@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 
 from ltk_jax._base.compiling import compiled, is_eager
-from ltk_jax._base.inputs import Faults, any_fault, cast, raise_first, screened
+from ltk_jax._base.inputs import Faults, any_fault, as_count, cast, raise_first, screened
 from ltk_jax._base.pytrees import select
 from ltk_jax._continuous import checks
 from ltk_jax._continuous.arguments import ContinuousArguments, continuous_arguments
@@ -81,7 +81,7 @@ def fit_continuous(
     given = continuous_arguments(
         family, X, y, gamma, loss, sample_weight, fit_intercept, covariates
     )
-    family, max_iter = given.family, checks.count(max_iter, "max_iter", 0)
+    family, max_iter = given.family, as_count(max_iter, "max_iter", 0, checks.MOST_COUNT)
     tol, limit = stopping_rule(tol, max_iter, given.X.dtype)
     size = family._size
     if max_kernels is None:
@@ -96,8 +96,8 @@ def fit_continuous(
         screened(stopping_faults(tol, limit)),
         checks.as_key(key),
         _warm_start(init, given),
-        n_starts=checks.count(n_starts, "n_starts", 1),
-        slots=checks.count(max_kernels, "max_kernels", 1, _MOST_KERNELS),
+        n_starts=as_count(n_starts, "n_starts", 1, checks.MOST_COUNT),
+        slots=as_count(max_kernels, "max_kernels", 1, _MOST_KERNELS),
         line_search=bool(line_search),
         max_iter=max_iter,
         eager=is_eager(),

@@ -8,7 +8,7 @@ from jax import lax
 
 from ltk_jax._base.arrays import nan_if, power_of_two
 from ltk_jax._base.compiling import compiled
-from ltk_jax._base.inputs import Faults, any_fault, cast, not_finite, raise_first
+from ltk_jax._base.inputs import Faults, any_fault, as_count, cast, not_finite, raise_first
 from ltk_jax._continuous import checks, search
 from ltk_jax._continuous.arguments import shifted_rows
 from ltk_jax._continuous.forms import make_form
@@ -51,7 +51,7 @@ def search_kernel(
             f"c must have shape ({len(X)},) or ({len(X)}, k), with a row for each row of X, "
             f"but has shape {coef.shape}."
         )
-    n_starts = checks.count(n_starts, "n_starts", 1)
+    n_starts = as_count(n_starts, "n_starts", 1, checks.MOST_COUNT)
     result, faults, warnings = _search(
         family, X, coef.reshape(len(X), -1), checks.as_key(key), n_starts=n_starts
     )

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ltk_jax._base.arrays import namespace
+from ltk_jax._base.arrays import inverse_permutation, namespace
 from ltk_jax._base.inputs import is_traced
 from ltk_jax._base.pytrees import pytree, static
 
@@ -59,13 +59,6 @@ def _narrowed(task: Any, n_tasks: int) -> Any:
     return task.astype(np.int16) if n_tasks < 2**15 else task
 
 
-def _inverse(order: Any) -> Any:
-    if is_traced(order):
-        return jnp.argsort(order)
-    (place := np.empty_like(order))[order] = np.arange(len(order))
-    return place
-
-
 @pytree
 class TaskLayout:
     """The shapes depend on m, T and whether all tasks have one size, but not on the sizes.
@@ -109,7 +102,7 @@ class TaskLayout:
         rank = xp.arange(count * height).reshape(count, height) - first[owner, None]
         source = order[xp.minimum(starts[owner, None] + rank, m - 1)]
         source = xp.where(rank < sizes[owner, None], source, m)
-        place = _inverse(order) + (first - starts)[task]
+        place = inverse_permutation(order) + (first - starts)[task]
         layout = cls(sizes, first, place, source, None if even else owner, tiers)
         return jax.tree.map(lambda index: index.astype(np.int32), layout)
 

@@ -6,13 +6,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ltk_jax._base.inputs import Faults, cast_scalar, is_traced
+from ltk_jax._base.inputs import Faults, as_count, cast_scalar, is_traced
 from ltk_jax._base.pytrees import pytree, static
 from ltk_jax._duality.bound import Status
 from ltk_jax._multitask.mixture import PairPenalty, StackPenalty
 from ltk_jax._multitask.penalty import ClusterPenalty, ColumnPenalty, RidgePenalty, TaskPenalty
 from ltk_jax._multitask.spectra import BoundedSpectrum, PowerSpectrum, SimplexSpectrum
-from ltk_jax.tasks._indices import as_count
 from ltk_jax.tasks._sets import (
     CommonAndIndependent,
     EigenvalueBounds,

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ltk_jax._base.arrays import divide
+from ltk_jax._base.arrays import divide, inverse_permutation
 
 _LONGEST_FLOAT32_SUM = 4096  # Beyond it, adding the terms one by one would lose too many digits.
 _MOST_EXCESS = 30  # Only a row of no weight can lie above the largest term.
@@ -76,7 +76,7 @@ class RiskSets(NamedTuple):
     def of(cls, time: jax.Array) -> "RiskSets":
         order = jnp.argsort(-time)
         last = jnp.searchsorted(-time[order], -time, side="right") - 1
-        place = order.at[order].set(jnp.arange(len(order), dtype=order.dtype))
+        place = inverse_permutation(order)
         return cls(*(x.astype(jnp.int32) for x in (order, place, last)))
 
     def _sums(self, z: jax.Array, weight: jax.Array) -> tuple[jax.Array, ...]:

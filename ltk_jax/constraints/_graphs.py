@@ -1,19 +1,11 @@
 """Edges for common graphs, and the checks on indices that users give."""
 
 import itertools
-import numbers
 from typing import Any
 
 import numpy as np
 
-from ltk_jax._base.inputs import _as_real, is_traced
-
-
-def as_count(value: Any, name: str) -> int:
-    """A positive Python integer."""
-    if not isinstance(value, numbers.Integral) or value < 1:
-        raise ValueError(f"{name} must be a positive integer that is not traced, not {value!r}.")
-    return int(value)
+from ltk_jax._base.inputs import _as_real, as_count, is_traced
 
 
 def refuse_traced(value: Any, name: str) -> None:

@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from ltk_jax._base.inputs import as_count
 from ltk_jax._base.pytrees import static
 from ltk_jax.constraints._base import Constraint
-from ltk_jax.constraints._graphs import as_count, refuse_traced
+from ltk_jax.constraints._graphs import refuse_traced
 
 
 class KWedge(Constraint):

@@ -1,26 +1,15 @@
 """Which task each row belongs to."""
 
-import operator
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
-from ltk_jax._base.inputs import cast, is_traced
+from ltk_jax._base.inputs import as_count, cast, is_traced
 
 _RENUMBER = "Number the tasks 0 to T - 1 with np.unique(ids, return_inverse=True)[1]."
 # More tasks than this for each row are taken for identifiers, unless n_tasks vouches for them.
 _MOST_TASKS_PER_ROW = 100
-
-
-def as_count(value: Any, name: str) -> int:
-    """A positive integer that is known while tracing."""
-    try:
-        if operator.index(value) >= 1:
-            return operator.index(value)
-    except TypeError:
-        pass
-    raise ValueError(f"{name} must be a positive integer, and static under jit, not {value!r}.")
 
 
 def as_task(
