@@ -410,7 +410,8 @@ class Cox(_WithoutConjugate):
 
 @compiled()
 def _partial_likelihood(y: jax.Array, z: jax.Array, weight: jax.Array) -> jax.Array:
-    return jnp.where(y[:, 1] == 1, RiskSets.of(y[:, 0] * 1.0).log_odds(z, weight), 0)
+    is_event = y[:, 1] == 1
+    return jnp.where(is_event, RiskSets.of(y[:, 0] * 1.0, is_event).odds(z, weight)[0], 0)
 
 
 class Smooth(_WithoutConjugate):

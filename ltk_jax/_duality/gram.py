@@ -3,7 +3,8 @@
 Vectors have a column per output, (m, k), and a batch of them is (q, m, k).
 """
 
-from typing import Protocol
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -39,6 +40,13 @@ class Gram(Protocol):
 
         `jitter` is a relative increase of the diagonal, which covers rounding.
         """
+
+
+class MixedGram(NamedTuple):
+    """A `Gram` whose products are more exact than the matrix that it factors."""
+
+    apply: Callable[..., jax.Array]
+    whitener: Callable[..., Whitener]
 
 
 @pytree

@@ -99,6 +99,21 @@ _ADVICE = {
 }
 
 
+def lacks_digits(result: Result) -> bool:
+    """Whether an eager float32 fit stalled at a gap that compensated products may lower."""
+    if result.gap.dtype != np.float32 or int(result.status) != Status.STALLED:
+        return False
+    return float(result.gap) > 100 * float(np.finfo(np.float32).eps)
+
+
+def better(earlier: R, later: R) -> R:
+    """Of an eager fit's two results. The later one's `n_iter` counts both."""
+    if later.converged or float(later.gap) <= float(earlier.gap):
+        return later
+    status = earlier.status if earlier.converged else later.status
+    return dataclasses.replace(earlier, n_iter=later.n_iter, status=status)
+
+
 def deliver(result: R, faults: Faults) -> R:
     """Hand a result over: an eager caller gets bad input as an error, a shortfall as a warning."""
     raise_first(faults)

@@ -23,6 +23,8 @@ from ltk_jax.losses import Cox, Square
 
 _MOST_BALANCING_STEPS = 60
 _ROUNDINGS = 8  # A prediction is known to so many roundings of the largest.
+_COX_REACH = 0.1
+_MOST_EXPONENT = 80  # Only a row of no weight comes near it.
 
 
 def transposed(linear: Callable[[jax.Array], jax.Array], rows: jax.Array) -> jax.Array:
@@ -46,11 +48,18 @@ class LocalQuadratic(NamedTuple):
     T: Contrasts | _Identity
 
 
-class _Tangent(NamedTuple):
-    """z and its terms; a balanced a, which is minus the slope near z; and at most -Q*(-a)."""
+class _Valued(NamedTuple):
+    """z, Q there, and each row's loss before its weight."""
 
     z: jax.Array
+    loss: jax.Array
     terms: jax.Array
+
+
+class _Tangent(NamedTuple):
+    """A balanced a, which is minus the slope near the z that it is `at`; and at most -Q*(-a)."""
+
+    at: _Valued
     dual: jax.Array
     value: jax.Array
 
@@ -67,18 +76,19 @@ class SmoothRisk(Risk):
         y, weight = jnp.zeros_like(self.y), jnp.zeros_like(self.weight)
         return Risk(Square(), y, weight, self.fit_intercept, basis=self.basis)
 
-    def terms(self, z: jax.Array) -> jax.Array:
-        """Each row's loss, before its weight."""
+    def _valued(self, z: jax.Array) -> _Valued:
         counts = (self.weight > 0) | jnp.isfinite(self.loss(self.y, lax.stop_gradient(z)))
-        return self.loss(self.y, jnp.where(counts, z, 0))
+        terms = self.loss(self.y, jnp.where(counts, z, 0))
+        return _Valued(z, jnp.sum(self.weight * (terms - self.least)), terms)
+
+    def _sizes(self, terms: jax.Array) -> jax.Array:
+        """What each row's part of Q is rounded in proportion to."""
+        return jnp.abs(terms) + jnp.abs(self.least)
 
     def value(self, z: jax.Array) -> jax.Array:
-        if self.tangent is not None and self.tangent.z is z:  # XLA would run Cox's loops again.
-            return self._summed(self.tangent.terms)
-        return self._summed(self.terms(z))
-
-    def _summed(self, terms: jax.Array) -> jax.Array:
-        return jnp.sum(self.weight * (terms - self.least))
+        if self.tangent is not None and self.tangent.at.z is z:  # XLA would run Cox's loops again.
+            return self.tangent.at.loss
+        return self._valued(z).loss
 
     def offset(self, weight_unit: jax.Array) -> jax.Array:
         """What the caller's Q, whose weights are so many times these, has beyond this one."""
@@ -95,54 +105,60 @@ class SmoothRisk(Risk):
         return _lowest(jax.grad(lambda b: self.value(jnp.broadcast_to(b, self.y.shape))), zero)
 
     def about(self, z: jax.Array, dual: jax.Array | None = None) -> Self:
-        z, terms, slope, error = (self._balanced if self.has_unpenalised else self._slope)(z, dual)
-        eps = jnp.finfo(z.dtype).eps
-        sizes = self.weight * (jnp.abs(terms) + jnp.abs(self.least)) + jnp.abs(slope * z)
-        value = self._summed(terms) - jnp.vdot(slope, z) - 4 * eps * jnp.sum(sizes) - error
+        at, slope, error = (self._balanced if self.has_unpenalised else self._slope)(z, dual)
+        sizes = self.weight * self._sizes(at.terms) + jnp.abs(slope * at.z)
+        error += 4 * jnp.finfo(z.dtype).eps * jnp.sum(sizes)
+        value = at.loss - jnp.vdot(slope, at.z) - error
         holds = jnp.isfinite(value)  # Zero proves that no loss is below the least.
-        tangent = _Tangent(z, terms, *(jnp.where(holds, x, 0) for x in (-slope, value)))
+        tangent = _Tangent(at, *(jnp.where(holds, x, 0) for x in (-slope, value)))
         return dataclasses.replace(self, tangent=tangent)
 
-    def _slope(self, z: jax.Array, dual: jax.Array | None) -> tuple[Any, ...]:
-        """z and its terms; of the slopes within its rounding, the nearest to -`dual`; and its cost.
+    def resolution(self, z: jax.Array) -> jax.Array:
+        """How well each output's predictions are known."""
+        largest = jnp.max(jnp.abs(z), axis=0, where=self.weight > 0, initial=0)
+        return _ROUNDINGS * jnp.finfo(z.dtype).eps * largest
+
+    def _slope(self, z: jax.Array, dual: jax.Array | None) -> tuple[_Valued, jax.Array, Any]:
+        """The slope at z, or near it the one that is nearest to -`dual`; and what that costs.
 
         Where a fit nearly interpolates, the slope at z itself is mostly rounding.
         """
-        terms, pull = jax.vjp(self.terms, z)
-        (own,) = pull(jnp.broadcast_to(self.weight, terms.shape))
-        if dual is None:
-            return z, terms, own, 0
-        largest = jnp.max(jnp.abs(z), axis=0, where=self.weight > 0, initial=0)
-        reach = _ROUNDINGS * jnp.finfo(z.dtype).eps * largest
-        low, high = jax.vmap(jax.grad(self.value))(jnp.stack([z - reach, z + reach]))
-        slope = jnp.clip(-dual, low, high)
-        return z, terms, slope, jnp.sum(jnp.abs(slope - own) * reach)
+        own, at = jax.grad(lambda z: ((at := self._valued(z)).loss, at), has_aux=True)(z)
+        slope, cost = (own, 0) if dual is None else self._towards(z, own, -dual)
+        return at._replace(z=z), slope, cost
 
-    def _balanced(self, z: jax.Array, dual: jax.Array | None) -> tuple[Any, ...]:
+    def _towards(self, z: jax.Array, own: jax.Array, wanted: jax.Array) -> tuple[jax.Array, Any]:
+        reach = self.resolution(z)
+        low, high = jax.vmap(jax.grad(self.value))(jnp.stack([z - reach, z + reach]))
+        slope = jnp.clip(wanted, low, high)
+        return slope, jnp.sum(jnp.abs(slope - own) * reach)
+
+    def _balanced(self, z: jax.Array, dual: jax.Array | None) -> tuple[_Valued, jax.Array, Any]:
         """`_slope` after Newton's method on the intercept, which balances it.
 
         The last step is too short for z to hold, and moves the slope alone.
         """
         basis = jnp.ones_like(self.weight) if self.basis is None else self.basis
         eps = jnp.finfo(z.dtype).eps
-        State = tuple[jax.Array, ...]
+        State = tuple[Any, ...]
 
         def advance(state: State) -> State:
-            z, _, _, _, step, earlier, _, count = state
-            z, terms, slope, cost = self._slope(z - step, dual)
-            value, (_, h, T) = self._summed(terms), self.expansion(z)
+            earlier, _, _, step, _, count = state
+            at, slope, cost = self._slope(earlier.z - step, dual)
+            _, h, T = self.expansion(at.z)
             totals, columns = basis.T @ slope, T.apply(basis)
             change = dataclasses.replace(self, basis=columns)._normal_solve(h, totals)
             slope -= transposed(T.apply, h * (columns @ change))
             gain = jnp.vdot(change, totals)
-            ends = (gain <= eps * value) & dataclasses.replace(self, basis=basis).is_balanced(slope)
-            goes_on = ~ends & (value <= 2 * earlier) & (count < _MOST_BALANCING_STEPS)
+            ends = dataclasses.replace(self, basis=basis).is_balanced(slope)
+            ends &= gain <= eps * (at.loss + jnp.sum(jnp.abs(slope * at.z)))
+            goes_on = ~ends & (at.loss <= 2 * earlier.loss) & (count < _MOST_BALANCING_STEPS)
             error = jnp.where(ends, gain + cost, jnp.inf)
-            return z, terms, slope, error, basis @ change, value, goes_on, count + 1
+            return at, slope, error, basis @ change, goes_on, count + 1
 
-        worst = jnp.full((), jnp.inf, z.dtype)
-        start: State = z, z, z, worst, jnp.zeros_like(z), worst, jnp.asarray(True), jnp.int32(0)
-        return lax.while_loop(lambda state: state[6], advance, start)[:4]
+        worst, yes = jnp.full((), jnp.inf, z.dtype), jnp.asarray(True)
+        start: State = _Valued(z, worst, z), z, worst, jnp.zeros_like(z), yes, jnp.int32(0)
+        return lax.while_loop(lambda state: state[4], advance, start)[:3]
 
     def feasible(self, dual: jax.Array) -> jax.Array:
         """The one point at which Q* is known, once the risk has been taken `about` some z."""
@@ -166,7 +182,7 @@ class SmoothRisk(Risk):
         The slope of a row's conjugate is z. So it is bounded by a z at which the loss's slope has
         fallen further, which is sought where the tangent has fallen by a small share of the loss.
         """
-        z, terms, dual, _ = tangent
+        (z, _, terms), dual, _ = tangent
         losses, share = self.weight * (terms - self.least), jnp.sqrt(lost)
         further = -jax.grad(self.value)(z + share * divide(losses, dual))
         has_fallen = jnp.sign(dual) * further < (1 - lost) * jnp.abs(dual)
@@ -175,28 +191,49 @@ class SmoothRisk(Risk):
 
 @pytree
 class CoxRisk(SmoothRisk):
-    """Cox's partial likelihood. `y` holds the events, (m, 1), and `sets` the times."""
+    """Cox's partial likelihood. `y` holds the events, (m, 1), and `sets` the times.
+
+    `counts` marks the events at a time when some event has weight.
+    """
 
     sets: RiskSets
+    counts: jax.Array
 
     @property
     def ignores_origins(self) -> bool:
         return True
 
-    def terms(self, z: jax.Array) -> jax.Array:
-        z = jnp.broadcast_to(z, self.y.shape)[:, 0]
-        return self.y * self.sets.log_odds(z, self.weight[:, 0])[:, None]
+    def _valued(self, z: jax.Array) -> _Valued:
+        """Near the least value, the logarithms keep no digits of what is left.
 
-    def _slope(self, z: jax.Array, dual: jax.Array | None) -> tuple[Any, ...]:
-        """The rows do not separate, so no other slope is known."""
-        return super()._slope(z, None)
+        A risk set's shares add up to 1. Adding that zero cancels their rounding, in the slope too.
+        """
+        both = self.sets.odds(jnp.broadcast_to(z, self.y.shape)[:, 0], self.weight[:, 0])
+        terms, others = (self.y * x[:, None] for x in both)
+        excess, weight, fixed = terms - self.least, self.weight, lax.stop_gradient(self.weight)
+        own = weight * jnp.expm1(jnp.minimum(-excess, _MOST_EXPONENT)) + (weight - fixed)
+        parts = jnp.where(self.counts, (weight * excess + own) + fixed * others, weight * excess)
+        return _Valued(z, jnp.sum(parts), terms)
+
+    def _sizes(self, terms: jax.Array) -> jax.Array:
+        return jnp.abs(terms - self.least) * (1 + jnp.abs(self.least))
+
+    def _towards(self, z: jax.Array, own: jax.Array, wanted: jax.Array) -> tuple[jax.Array, Any]:
+        """Scaling each risk set's shares by 1 + x less its mean adds H x to the slope.
+
+        While they stay positive, that costs at most x'H x of their entropy: see `_above_chord`.
+        """
+        _, h, T = self.expansion(z)
+        move = jnp.clip(divide(transposed(T.solve, wanted - own), h), -_COX_REACH, _COX_REACH)
+        move /= jnp.maximum(jnp.ptp(T.solve(move)), 1)
+        return own + transposed(T.apply, h * move), jnp.sum(h * move**2)
 
     def _above_chord(self, tangent: _Tangent, lost: jax.Array) -> jax.Array:
         """-Q* is the greatest sum of entropies of a distribution over each event's risk set.
 
         Moving the `lost` share of each onto its own event shrinks the slope, and keeps this much.
         """
-        own = (1 - lost) * jnp.exp(-tangent.terms) + divide(lost, self.weight)
+        own = (1 - lost) * jnp.exp(-tangent.at.terms) + divide(lost, self.weight)
         events = self.weight * self.y
         return -jnp.sum(events * (jnp.log(own) + self.least), where=events > 0)
 
@@ -211,18 +248,25 @@ class CoxRisk(SmoothRisk):
         return LocalQuadratic(slope, expected * T.rest[T.place], T)
 
 
-def _lowest(slope: Callable[[jax.Array], jax.Array], zero: jax.Array) -> jax.Array:
-    """Where each of some convex functions stops falling, by bisection on the bits of a float."""
-    precision, side = jnp.finfo(zero.dtype), -jnp.sign(slope(zero))
-    integer = np.dtype(f"int{precision.bits}")
+def last_fall(slope: Callable[[jax.Array], jax.Array], most: jax.Array) -> jax.Array:
+    """Where in [0, `most`] each of some convex functions stops falling.
+
+    It is found by bisection on the bits of a float.
+    """
+    bits = jnp.finfo(most.dtype).bits
 
     def halve(_: int, ends: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         middle = ends[0] + (ends[1] - ends[0]) // 2
-        falls = side * slope(side * middle.view(zero.dtype)) < 0
+        falls = slope(middle.view(most.dtype)) < 0
         return jnp.where(falls, middle, ends[0]), jnp.where(falls, ends[1], middle)
 
-    ends = zero.view(integer), (zero + _farthest(zero)).view(integer)
-    return side * lax.fori_loop(0, precision.bits, halve, ends)[0].view(zero.dtype)
+    last = most.view(np.dtype(f"int{bits}"))
+    return lax.fori_loop(0, bits, halve, (jnp.zeros_like(last), last))[0].view(most.dtype)
+
+
+def _lowest(slope: Callable[[jax.Array], jax.Array], zero: jax.Array) -> jax.Array:
+    side = -jnp.sign(slope(zero))
+    return side * last_fall(lambda x: side * slope(side * x), zero + _farthest(zero))
 
 
 def _farthest(like: jax.Array) -> float:
@@ -232,10 +276,12 @@ def _farthest(like: jax.Array) -> float:
 def cox_risk(risk: Risk, y: jax.Array) -> tuple[CoxRisk, Faults]:
     """From a risk in standard units and the times and events; and what is wrong with those."""
     y, weight = lax.stop_gradient((y, risk.weight))
-    sets, event = RiskSets.of(y[:, 0]), (y[:, 1:] == 1).astype(y.dtype)
+    sets, event = RiskSets.of(y[:, 0], y[:, 1] == 1), (y[:, 1:] == 1).astype(y.dtype)
     tied = jnp.zeros_like(event).at[sets.last].add(weight * event)[sets.last]
     least = event * jnp.log(jnp.where(tied > 0, tied, 1))
-    found = CoxRisk(risk.loss, event, risk.weight, False, least, sets, basis=risk.basis)
+    found = CoxRisk(
+        risk.loss, event, risk.weight, False, least, sets, event * tied > 0, basis=risk.basis
+    )
     return found, Cox._target_faults(y, weight[:, 0] > 0)
 
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from ltk_jax._base.arrays import constant, namespace, power_of_two, shares_of
 from ltk_jax._base.compiling import compiled, on_host_if_known
@@ -134,6 +135,8 @@ class Standard(NamedTuple):
     def with_features(self, unit: jax.Array) -> "Standard":
         """For features that are divided by `unit`, or kernels by its square."""
         gamma = self.gamma / unit if self.units.priced else self.gamma / unit / unit
+        # XLA would turn a quotient by this gamma into one by a product of units, which underflows.
+        gamma = lax.optimization_barrier(gamma)
         return self._replace(gamma=gamma, units=dataclasses.replace(self.units, features=unit))
 
 

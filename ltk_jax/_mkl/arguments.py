@@ -8,6 +8,7 @@ import numpy as np
 from ltk_jax._base.inputs import Faults, as_float, cast, cast_scalar, is_traced, screened
 from ltk_jax._base.pytrees import pytree, static
 from ltk_jax._duality.units import EarlierIntercept, Standard, Units, standard_form
+from ltk_jax._mkl.compensated import CompensatedKernels, CompensatedProblem
 from ltk_jax._mkl.constrained import UNBOUNDED, constrained, set_faults
 from ltk_jax._mkl.problem import MKLProblem
 from ltk_jax._mkl.weight_set import Ball, WeightSet
@@ -77,7 +78,8 @@ class KernelArguments:
         balanced = self.standard.gamma ** (1 if self.standard.units.priced else 0.5)
         kernels = StandardKernels.of(members, risk.weight, balanced)
         _, gamma, units, faults = self.standard.with_features(kernels.unit)
-        problem = MKLProblem(kernels, risk, gamma, self.weight_set)
+        kind = CompensatedProblem if isinstance(members, CompensatedKernels) else MKLProblem
+        problem = kind(kernels, risk, gamma, self.weight_set)
         if self.constraint is None:
             return problem, units, Faults(faults), Faults()
         problem = constrained(problem, self.constraint, units.priced, units.norm)

@@ -16,12 +16,11 @@ from jax import lax
 
 from ltk_jax._base.arrays import divide
 from ltk_jax._base.pytrees import select
-from ltk_jax._duality.bound import image_rounding
 from ltk_jax._duality.gram import DenseGram, Gram
 from ltk_jax._mkl import working_set
 from ltk_jax._mkl.interior_step import NewtonSystem, RowEquations, Target, predict_and_correct
 from ltk_jax._mkl.pairs import Pairs, PrimalDual
-from ltk_jax._mkl.problem import MKLProblem, Model, Solution
+from ltk_jax._mkl.problem import MKLProblem, Model, Primal, Solution
 from ltk_jax._mkl.weight_set import Ball
 from ltk_jax._mkl.weight_system import JITTER_GROWTH, MOST_JITTER
 
@@ -120,6 +119,10 @@ class _InteriorPoint:
         gram = self.problem.combine(x[: self.problem.weight_set.n])
         point, no = self.pairs.start(x, gram, warm), jnp.asarray(False)
         worst, count = jnp.full_like(self.tol, jnp.inf), jnp.zeros((), jnp.int32)
+        zeros = jnp.zeros_like(point.t[0])
+        best = self.problem.unsolved(x, zeros, point.intercept)
+        if refined := self.problem.refined(best.model.weights, zeros, zeros):
+            best = best._replace(linear_coef=refined.linear_coef)
         return _InteriorState(
             point=point,
             trial=point,
@@ -134,7 +137,7 @@ class _InteriorPoint:
             crossover_gap=self.crossover_gap,
             scan_gap=jnp.zeros_like(worst),
             jitter=jnp.full_like(worst, self.eps),
-            best=self.problem.unsolved(x, jnp.zeros_like(point.t[0]), point.intercept),
+            best=best,
             n_iter=count,
             is_last=self.max_iter <= 0,
             done=no,
@@ -172,15 +175,16 @@ class _InteriorPoint:
         """The trial, on the working set or on every kernel."""
         problem, risk, weight_set = self.problem, self.problem.risk, self.problem.weight_set
         trial, n, is_priced = state.trial, weight_set.n, weight_set.ball is Ball.NONE
-        t, intercept, factored = rows.corrected()
-        if self.pairs.n_rows:
+        dt, db, factored = rows.corrected()
+        t, intercept = state.point.t + dt, state.point.intercept + db
+        refined = problem.refined(x[:n], rows.dual, risk.join(dt))
+        if self.pairs.n_rows and refined is None:
             t, intercept = select(state.on_boundary, (trial.t, trial.intercept), (t, intercept))
         dual = risk.feasible(risk.join(t))
         model = Model(x[:n], dual / (2 * problem.gamma), intercept)
-        fitted = gram.apply(model.coef)
+        linear_coef, fitted, penalty, error = refined or self.measured(model, gram)
         z = fitted + risk.unpenalised(intercept)
         loss, cost = risk.value(z), weight_set.cost(x)
-        penalty = problem.gamma * jnp.vdot(model.coef, fitted)
         true_objective = loss + penalty + cost
         if risk.loss.log_link:  # Far from the optimum, exp(z) overstates the distance to it.
             loss = jnp.minimum(loss, 10 * (self.null_loss + jnp.sum(risk.weight)))
@@ -208,11 +212,12 @@ class _InteriorPoint:
         multipliers = self.pairs.region(trial.multiplier)
         bound = problem.bound(model.coef, scores, self.diagonals, multipliers, remainder)
         outside, gain = weight_set.violation(x, multipliers, trial.multiplier[-1])
-        error = image_rounding(model.coef, problem.diagonal(model.weights, self.diagonals))
         if risk.basis is not None:  # The terms of Z a can cancel.
             own = self.eps * (jnp.abs(risk.basis) @ jnp.abs(intercept))
             error, gain = error + own, gain + jnp.vdot(jnp.abs(dual), own)
         gain += risk.kink_rounding(z, error)
+        if not risk.has_kinks:
+            gain += problem.bend_rounding(rows.curvature, error)
         unread = held & ~scan
         gap = distance = jnp.where(unread, row_gap, jnp.abs(objective - bound.value) + gain)
         if is_priced:
@@ -224,10 +229,15 @@ class _InteriorPoint:
         rounding = jnp.where(outside | unread, jnp.inf, gain)
         found = Solution(
             model, active, fitted, scores, true_objective, rounding, state.on_boundary, bound
-        )
+        )._replace(linear_coef=linear_coef)
         return _Evaluation(
             found, images, error, scan, factored, gap, gap - row_gap, distance, scale, rescale
         )
+
+    def measured(self, model: Model, gram: Gram) -> Primal:
+        problem, fitted = self.problem, gram.apply(model.coef)
+        penalty = problem.gamma * jnp.vdot(model.coef, fitted)
+        return Primal(None, fitted, penalty, problem.image_rounding(model, fitted, self.diagonals))
 
     def widen(self, state: _InteriorState, seen: _Evaluation) -> _InteriorState:
         """After every kernel has been scored, bring in those that are wanted."""

@@ -43,7 +43,7 @@ class RowEquations:
         self.residual = self.sign * (gain - slope + jnp.sum(pairs.sides * multiplier, 0)) - z
         self.inverse_curvature = 1 / (curvature + jnp.sum(multiplier / slack, axis=0))
         h = risk.weight * jnp.sum(self.inverse_curvature, axis=0)
-        h = h[:, :1] if risk.is_square else h
+        self.curvature = h = h[:, :1] if risk.is_square else h
         damping: Any = 0
         if risk.basis is not None and not risk.loss.of_residual and len(slack):
             # A category with one outcome leaves the dual no interior, and its coefficient would
@@ -70,7 +70,7 @@ class RowEquations:
         return jnp.where(self.weight > 0, self.sign * dt, 0)
 
     def corrected(self) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """t and the intercept after a step with the weights still; whether the factor held.
+        """The steps in t and the intercept with the weights still; whether the factor held.
 
         Scores are quadratic in c, so they mislead unless c already suits the weights.
         """
@@ -80,7 +80,7 @@ class RowEquations:
         length = 1 / jnp.max(-pairs.sides * dt / pairs.rows(point.slack) / 0.9, initial=1)
         sound = jnp.isfinite(jnp.sum(dt))
         dt, db = (jnp.where(sound, length * change, 0) for change in (dt, db))
-        return point.t + dt, point.intercept + db, sound
+        return dt, db, sound
 
 
 class NewtonSystem:

@@ -19,6 +19,7 @@ from ltk_jax._mkl.problem import ActiveSet, MKLProblem, Model
 from ltk_jax._mkl.working_set import ENTRY, NEGLIGIBLE, RETREAT, promising
 
 _REGION_BOOST = 10  # A region's rows start further inside, since they may start violated.
+_MOST_MARGIN = 0.9  # of the price, by which a score is held below it
 _WARM_GAP = 0.1  # With a kink, a warm start's products sum to this share of its objective.
 
 
@@ -94,7 +95,7 @@ class Pairs:
         """
         weight_set, has_kinks = self.problem.weight_set, self.problem.risk.has_kinks
         rows = jnp.prod(self.rows(point.slack), axis=0) * distance if has_kinks else 0
-        margins = weight_set.padded(jnp.clip(margins, 0, weight_set.price / 2))
+        margins = weight_set.padded(jnp.clip(margins, 0, weight_set.price * _MOST_MARGIN))
         return self.join(rows, point.slack[self.x] * margins, 0, 0)
 
     def on_boundary(self, point: PrimalDual, vanishes: jax.Array) -> PrimalDual:
@@ -130,7 +131,8 @@ class Pairs:
         elif len(t) == 1:  # If predicting 0 is perfect, only t = 0 can certify it.
             inside = jnp.all(self.sides * self.bounds < 0, axis=0)
             t = jnp.where(inside & (risk.null_value() == 0), 0, t)
-        if risk.loss.log_link:  # The mean is exp(z), so z must start moderate.
+        # z must start moderate if the mean is exp(z), or if covariates would follow it unchecked.
+        if risk.loss.log_link or (upper is None and risk.basis is not None):
             t /= jnp.maximum(jnp.max(jnp.abs(gram.apply(risk.join(t) / (2 * gamma)))) / 10, 1)
         retreat: Any = 1
         if warm is not None:

@@ -6,7 +6,13 @@ import jax
 import jax.numpy as jnp
 
 from ltk_jax._base.pytrees import pytree, select
-from ltk_jax._duality.bound import factored_rounding, form_rounding, lower_bound, relative_gap
+from ltk_jax._duality.bound import (
+    factored_rounding,
+    form_rounding,
+    image_rounding,
+    lower_bound,
+    relative_gap,
+)
 from ltk_jax._duality.gram import Gram
 from ltk_jax._duality.risk import Risk
 from ltk_jax._mkl.weight_set import WeightSet
@@ -21,6 +27,15 @@ class Model(NamedTuple):
     weights: jax.Array
     coef: jax.Array
     intercept: jax.Array
+
+
+class Primal(NamedTuple):
+    """A model's coefficients of features, if it keeps any; K c, its penalty, and its rounding."""
+
+    linear_coef: jax.Array | None
+    fitted: jax.Array
+    penalty: jax.Array
+    error: jax.Array
 
 
 class Bound(NamedTuple):
@@ -65,6 +80,7 @@ class Solution(NamedTuple):
         bound: The best bound found, which may come from another c.
         decomposition: For the square loss on fixed weights, the factor of the rows' equations.
         outlook: The weights that the derivative predicts at another gamma, if that was asked.
+        linear_coef: The features' coefficients, if the problem has `refined` them beyond c.
     """
 
     model: Model
@@ -77,6 +93,7 @@ class Solution(NamedTuple):
     bound: Bound
     decomposition: jax.Array | None = None
     outlook: jax.Array | None = None
+    linear_coef: jax.Array | None = None
 
     @property
     def lower_bound(self) -> jax.Array:
@@ -116,6 +133,10 @@ class MKLProblem:
     risk: Risk
     gamma: jax.Array
     weight_set: WeightSet
+
+    @property
+    def is_factored(self) -> bool:
+        return getattr(self.kernels, "is_factored", False)
 
     def scores(self, coef: jax.Array, images: jax.Array) -> jax.Array:
         return self.gamma * jnp.sum(images * coef, axis=(1, 2))
@@ -157,9 +178,24 @@ class MKLProblem:
         return jnp.any(scores < -psd_tolerance(coef.dtype) * largest)
 
     def rounded_up(self, coef: jax.Array, scores: jax.Array, diagonals: jax.Array) -> jax.Array:
-        if getattr(self.kernels, "is_factored", False):
+        if self.is_factored:
             return scores + self.gamma * factored_rounding(coef, diagonals, scores / self.gamma)
         return scores + self.gamma * form_rounding(coef, diagonals)
+
+    def image_rounding(self, model: Model, fitted: jax.Array, diagonals: jax.Array) -> jax.Array:
+        """The rounding to allow for in each entry of `fitted`, which is K c."""
+        return image_rounding(model.coef, self.diagonal(model.weights, diagonals))
+
+    def bend_rounding(self, curvature: jax.Array, error: jax.Array) -> jax.Array:
+        """What a smooth loss may gain by that `error`, beyond what its slope foretells.
+
+        Through features, the error in K c is no error of the features' coefficients.
+        """
+        return jnp.sum(curvature * error**2) / 8 * (not self.is_factored)
+
+    def refined(self, weights: jax.Array, dual: jax.Array, step: jax.Array) -> Primal | None:
+        """The model at 2 gamma c = dual + step, if it can keep more digits than that sum."""
+        return None
 
     def bound(
         self,

@@ -16,10 +16,11 @@ from ltk_jax._duality.arguments import stopping_faults, stopping_rule
 from ltk_jax._duality.bound import refusal_of, shortfall_of, verdict
 from ltk_jax._duality.continuation import answered, asked_ratio
 from ltk_jax._duality.gram import DenseGram
-from ltk_jax._duality.result import Result, blank_if_refused, deliver
+from ltk_jax._duality.result import Result, better, blank_if_refused, deliver, lacks_digits
 from ltk_jax._duality.smooth import SmoothRisk
 from ltk_jax._mkl import column_generation, ridge, smo, smooth_derivatives, smooth_loss
 from ltk_jax._mkl.arguments import EarlierModel, KernelArguments
+from ltk_jax._mkl.compensated import CompensatedKernels
 from ltk_jax._mkl.constrained import MISSES_BALL
 from ltk_jax._mkl.derivatives import differentiable
 from ltk_jax._mkl.problem import MKLProblem, Model, Solution
@@ -51,11 +52,18 @@ def run(given: KernelArguments, tol: Any, max_iter: Any, init: Any, name: str) -
     warm = None if is_closed_form else warm
     ratio = np.asarray(asked_ratio(init), tol.dtype) if eager else None
     program = _tiled_program if isinstance(given.kernels, TiledKernels) else _program
-    program = functools.partial(program, given, tol, max_iter, faults, warm, ratio, name=name)
+    program = functools.partial(
+        program, tol=tol, max_iter=max_iter, faults=faults, earlier=warm, ratio=ratio, name=name
+    )
     in_rounds = eager and _may_use_rounds(given, warm)
-    found = program(np.int32(0), eager=eager, in_rounds=in_rounds)
+    found = program(given, n_spent=np.int32(0), eager=eager, in_rounds=in_rounds)
+    again = functools.partial(program, eager=eager, in_rounds=False)
     if in_rounds and np.asarray(found.gives_up):
-        found = program(found.result.n_iter, eager=eager, in_rounds=False)
+        found = again(given, n_spent=found.result.n_iter)
+    if eager and isinstance(given.kernels, StoredKernels) and lacks_digits(found.result):
+        given = dataclasses.replace(given, kernels=CompensatedKernels(given.kernels.matrices))
+        later = again(given, n_spent=found.result.n_iter)
+        found = later._replace(result=better(found.result, later.result))
     return answered(init, deliver(found.result, found.faults), found.outlook)
 
 
@@ -120,7 +128,7 @@ def _solved(
     bad[f"{name} contains NaN or infinity. Look for missing features."] = broken
 
     linear_coef = None
-    if solution.decomposition is not None and getattr(problem.kernels, "is_factored", False):
+    if solution.decomposition is not None and problem.is_factored:
         solution, linear_coef = ridge.in_features(problem, solution, tol, eager)
         gap = fixed.gap(lax.stop_gradient(solution))
         linear_coef = (linear_coef * units.norm).reshape(*linear_coef.shape[:2], *given.outputs)

@@ -57,11 +57,12 @@ def solve(problem: MKLProblem, tol: jax.Array, max_iter: jax.Array) -> tuple[Sol
         coef = risk.feasible(2 * gamma * coef + jnp.where(holds, da, 0)) / (2 * gamma)
         images, intercept = problem.kernels.apply(coef), intercept + jnp.where(holds, db, 0)
         fitted, scores = jnp.sum(images, axis=0), problem.scores(coef, images)
+        error = problem.image_rounding(Model(weights, coef, intercept), fitted, diagonals)
         found = problem.unsolved(weights, coef, intercept)._replace(
             fitted=fitted,
             scores=scores,
             objective=risk.value(fitted + risk.unpenalised(intercept)) + jnp.sum(scores),
-            rounding=jnp.zeros_like(tol),
+            rounding=problem.bend_rounding(2 * risk.weight, error),
             on_boundary=jnp.asarray(True),
             bound=problem.bound(coef, scores, diagonals, weights[:0]),
         )

@@ -5,25 +5,24 @@ T K T', which the other solvers take. Each answer is certified by the true loss'
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from ltk_jax._base.arrays import divide, finite
 from ltk_jax._base.pytrees import select
 from ltk_jax._duality.risk import Risk
-from ltk_jax._duality.smooth import LocalQuadratic, SmoothRisk, transposed
+from ltk_jax._duality.smooth import LocalQuadratic, SmoothRisk, last_fall, transposed
 from ltk_jax._mkl.problem import Bound, MKLProblem, Model, Solution
 from ltk_jax.losses import Loss, Pieces, Square
 from ltk_jax.operators._contrasted import contrasted
 
 _MOST_STEPS = 100  # of the solver, on one model
 _PATIENCE = 4  # models without progress that count as a stall
-_LENGTHS = 0.5 ** np.arange(24)
 _MOST_DAMPING = 0.1
 
 
@@ -139,13 +138,16 @@ def solve(
         cost = weight_set.cost(found.model.weights)
         start = jnp.where(is_first, cost, state.penalty)  # That of f = 0 under these weights.
         rise = gamma * jnp.vdot(found.model.coef, found.fitted) + cost - start
-        # The problem is convex in the functions, so a mixture's penalty is at most the mixture.
-        lengths = jnp.asarray(_LENGTHS, tol.dtype)
-        values = jax.vmap(lambda t: risk.value(state.z + t * (end - state.z)) + t * rise)(lengths)
-        before = risk.value(state.z)
+
+        def along(t: jax.Array) -> jax.Array:
+            """The problem is convex in the functions, so this bounds a mixture's objective."""
+            return risk.value(state.z + t * (end - state.z)) + t * rise
+
+        before, whole = risk.value(state.z), jnp.ones_like(tol)
         promised = jnp.minimum(jnp.vdot(local.slope, end - state.z) + rise, 0) * ~is_first
-        suffices = values[0] <= before + 0.1 * promised + (tol / 4 + 16 * eps) * (before + start)
-        t = lengths[jnp.where(suffices, 0, jnp.nanargmin(values))]
+        suffices = along(whole) <= before + 0.1 * promised + (tol / 4 + 16 * eps) * (before + start)
+        # Only an exact search reaches a bend in the loss, which the next model must see.
+        t = lax.cond(suffices, lambda t: t, functools.partial(last_fall, jax.grad(along)), whole)
         z, penalty = state.z + t * (end - state.z), start + t * rise
 
         best = select(is_first, found, state.best.improved(found, jnp.asarray(True), tol))
@@ -156,7 +158,10 @@ def solve(
         idle, n_iter = jnp.where(advanced, 0, state.idle + 1), state.n_iter + 1
         done = (problem.gap(best) <= tol) | (idle >= _PATIENCE) | (n_iter >= max_iter)
         done |= ~jnp.isfinite(jnp.sum(z))
-        return _OuterState(z, z, penalty, found.model, best, idle, n_iter, done)
+        # Rounding can hide which side of a bend a row is on. Its c tells, or else its heading.
+        side = jnp.where(found.model.coef == 0, jnp.sign(end - z), -jnp.sign(found.model.coef))
+        centre = z + side * risk.resolution(z)
+        return _OuterState(centre, z, penalty, found.model, best, idle, n_iter, done)
 
     zero, count = jnp.zeros_like(risk.y), jnp.int32(0)
     x = jnp.zeros(weight_set.size, tol.dtype)

@@ -226,6 +226,8 @@ class _WeightNewton:
         scores, (fitted, objective, left, is_solved) = problem.scores(coef, images), valued(images)
         # The combined kernel has a rounding of its own, which this difference shows.
         rounding = 2 * jnp.abs(gamma * jnp.vdot(coef, fitted) - weights @ scores)
+        error = problem.image_rounding(Model(weights, coef, intercept), fitted, self.diagonals)
+        rounding += problem.bend_rounding(2 * risk.weight, error)
         found = problem.unsolved(weights, coef, intercept)._replace(
             fitted=fitted,
             scores=scores,

@@ -66,18 +66,26 @@ class Contrasts(NamedTuple):
 
 
 class RiskSets(NamedTuple):
-    """The rows from the latest time down; each one's place there, and that of its last tie."""
+    """The rows from the latest time down, with each time's events last.
+
+    Attributes:
+        place, last: Each row's place in that `order`, and that of its last tie.
+        first: For an event, the place of the first event at its time.
+    """
 
     order: jax.Array
     place: jax.Array
     last: jax.Array
+    first: jax.Array
 
     @classmethod
-    def of(cls, time: jax.Array) -> "RiskSets":
-        order = jnp.argsort(-time)
+    def of(cls, time: jax.Array, is_event: jax.Array) -> "RiskSets":
+        order = jnp.lexsort((is_event, -time))
         last = jnp.searchsorted(-time[order], -time, side="right") - 1
         place = inverse_permutation(order)
-        return cls(*(x.astype(jnp.int32) for x in (order, place, last)))
+        first = jnp.arange(len(order), dtype=last.dtype)
+        first = first.at[last].min(jnp.where(is_event, place, last).astype(last.dtype))[last]
+        return cls(*(x.astype(jnp.int32) for x in (order, place, last, first)))
 
     def _sums(self, z: jax.Array, weight: jax.Array) -> tuple[jax.Array, ...]:
         """In order: the largest z so far; and relative to it, the decays, terms and sums."""
@@ -88,10 +96,14 @@ class RiskSets(NamedTuple):
         terms = weight * jnp.exp(jnp.minimum(z - top, _MOST_EXCESS))
         return top, decay, terms, _recurrence(decay, terms)
 
-    def log_odds(self, z: jax.Array, weight: jax.Array) -> jax.Array:
-        """log sum over t_j >= t_i of w_j exp(z_j - z_i), for vectors (m,)."""
-        top, _, _, sums = self._sums(z, weight)
-        return jnp.log(jnp.where(sums > 0, sums, 1))[self.last] + (top[self.last] - z)
+    def odds(self, z: jax.Array, weight: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """log sum over t_j >= t_i of w_j exp(z_j - z_i), for vectors (m,); and for an event, the
+        share of that sum from rows that are not events at its time.
+        """
+        top, decay, _, sums = self._sums(z, weight)
+        total = jnp.where(sums > 0, sums, 1)[self.last]
+        others = (decay * _earlier(sums))[self.first] * jnp.exp(top[self.first] - top[self.last])
+        return jnp.log(total) + (top[self.last] - z), others / total
 
     def contrasts(self, z: jax.Array, weight: jax.Array) -> Contrasts:
         """Under the weights w exp(z)."""

@@ -14,7 +14,7 @@ from ltk_jax._base.compiling import compiled, is_eager
 from ltk_jax._base.inputs import Faults, any_fault, cast_leaves, is_traced, screened
 from ltk_jax._base.pytrees import select
 from ltk_jax._duality.arguments import stopping_faults, stopping_rule
-from ltk_jax._duality.result import blank_if_refused, deliver
+from ltk_jax._duality.result import better, blank_if_refused, deliver, lacks_digits
 from ltk_jax._duality.units import EarlierIntercept, Units
 from ltk_jax._mkl.problem import Model
 from ltk_jax._sparse import interior, least_squares, newton, proximal
@@ -111,6 +111,11 @@ def solve(given: SparseArguments, tol: Any, max_iter: Any, init: Any) -> SparseR
         if not is_traced(best.settled) and np.asarray(best.settled):
             break
     result, faults = outcome or _differentiable_result(given, stopping, faults, best)
+    if eager and methods[-1] is not proximal.attempt and lacks_digits(result):
+        stopping = stopping[0], stopping[1] - np.asarray(result.n_iter)
+        method = interior.compensated_attempt
+        later: Any = _attempt(given, stopping, faults, warm, None, method=method, eager=True)[1]
+        result = _better(result, later[0])
     return deliver(result if rough is None else _better(rough, result), faults)
 
 
@@ -127,11 +132,7 @@ def _methods(given: SparseArguments) -> list[Callable[..., Attempt]]:
 def _better(earlier: SparseResult, later: SparseResult) -> SparseResult:
     """With the iterations of both."""
     n_iter = jax.device_put(np.asarray(earlier.n_iter) + np.asarray(later.n_iter))
-    if later.converged or float(later.gap) <= float(earlier.gap):
-        return dataclasses.replace(later, n_iter=n_iter)
-    return dataclasses.replace(
-        earlier, n_iter=n_iter, status=earlier.status if earlier.converged else later.status
-    )
+    return better(earlier, dataclasses.replace(later, n_iter=n_iter))
 
 
 class _Earlier(NamedTuple):

@@ -1,5 +1,6 @@
 """The method for every set, loss and gamma: the interior point of the kernel fits."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 
@@ -28,6 +29,8 @@ def attempt(
     if isinstance(problem.risk, SmoothRisk):
         solve = functools.partial(smooth_loss.solve, solve)
     found, n_iter = solve(problem.over_kernels(), tol, max_iter, warm and warm[1])
+    coef = problem.coefficients(found.model) if found.linear_coef is None else found.linear_coef
+    found = found._replace(linear_coef=None)
     if not problem.squared and problem.constraint._is_cone(problem.n_columns):
         # Just above `max_gamma`, an interior point can narrowly miss beta = 0.
         risk, (weights, c, intercept), active = problem.risk, found.model, found.active
@@ -39,8 +42,16 @@ def attempt(
             objective=risk.value(risk.unpenalised(intercept)),
             rounding=jnp.zeros_like(found.rounding),
         )
-        found = select(zero.objective <= found.objective, zero, found)
-    return Attempt(problem.coefficients(found.model), found, n_iter, problem.gap(found) <= tol)
+        coef, found = select(
+            zero.objective <= found.objective, (jnp.zeros_like(coef), zero), (coef, found)
+        )
+    return Attempt(coef, found, n_iter, problem.gap(found) <= tol)
+
+
+def compensated_attempt(
+    problem: SparseProblem, tol: jax.Array, max_iter: jax.Array, warm: Warm | None
+) -> Attempt:
+    return attempt(dataclasses.replace(problem, compensated=True), tol, max_iter, warm)
 
 
 def _by_blocks(

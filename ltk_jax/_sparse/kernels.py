@@ -12,9 +12,10 @@ import jax.numpy as jnp
 
 from ltk_jax._base.arrays import root
 from ltk_jax._base.pytrees import pytree
-from ltk_jax._duality.gram import Gram, Whitener
-from ltk_jax._mkl.problem import MKLProblem, Model
+from ltk_jax._duality.gram import Gram, MixedGram, Whitener
+from ltk_jax._mkl.problem import MKLProblem, Model, Primal
 from ltk_jax._mkl.weight_system import WeightSystem
+from ltk_jax._numerics.compensated import compensated_product, remaining_error
 from ltk_jax._sparse.parts import Parts
 from ltk_jax.constraints import Constraint
 from ltk_jax.operators._columns import ColumnKernels, FactoredGram
@@ -90,11 +91,15 @@ class ElasticNetProblem(ColumnProblem):
         loads = self.parts.loads(ColumnProblem.column_weights(self, weights))
         return 1 / (1 + loads * (self.ridge / self.gamma))
 
+    def loadings(self, coef: jax.Array) -> jax.Array:
+        """X'c, (d, k)."""
+        return self._masked((coef.T @ self.members.X).T)
+
+    def _masked(self, products: jax.Array) -> jax.Array:
+        return jnp.where(getattr(self.members, "mask", True), products, 0)
+
     def _column_scores(self, coef: jax.Array) -> jax.Array:
-        squares = (coef.T @ self.members.X) ** 2
-        if isinstance(self.members, MaskedColumnKernels):
-            squares *= self.members.mask.T
-        return self.gamma * jnp.sum(squares, axis=0)[:, None]
+        return self.gamma * jnp.sum(self.loadings(coef) ** 2, axis=1, keepdims=True)
 
     def column_weights(self, weights: jax.Array) -> jax.Array:
         return ColumnProblem.column_weights(self, weights) * self._damping(weights)
@@ -131,3 +136,50 @@ class ElasticNetProblem(ColumnProblem):
             jnp.zeros((n, parts.n_columns), bends.dtype).at[owners, parts.source].set(root(bends))
         )
         return WeightSystem(weight_set, jnp.hstack([white.reshape(n, -1), ties]), free, jitter)
+
+
+@pytree
+class CompensatedColumnProblem(ElasticNetProblem):
+    """For a float32 fit that has stalled, because c is large and X'c cancels.
+
+    That product is compensated. Even so, rounding c moves the predictions across kinks, and so
+    beta takes the last step in c before it is added.
+    """
+
+    def loadings(self, coef: jax.Array) -> jax.Array:
+        return self._masked(compensated_product(self.members.X.T, coef))
+
+    def combine(self, weights: jax.Array) -> Gram:
+        X, each = self.members.X, self.column_weights(weights)
+        return MixedGram(lambda c: X @ (each * self.loadings(c)), super().combine(weights).whitener)
+
+    def images(self, model: Model, live: jax.Array) -> jax.Array:
+        loadings = self._damping(model.weights) ** 2 * self.loadings(model.coef)
+        images = self.constraint._pool(self.members.X.T[:, :, None] * loadings[:, None])
+        return jnp.where(live[:, None, None], images, 0)
+
+    def scores(self, coef: jax.Array, images: jax.Array) -> jax.Array:
+        products = compensated_product(images.reshape(len(images), -1), coef.reshape(-1, 1))
+        return self.gamma * products[:, 0]
+
+    def rounded_up(self, coef: jax.Array, scores: jax.Array, diagonals: jax.Array) -> jax.Array:
+        """The entries of X and of the images were each rounded once, independently."""
+        rest = remaining_error(coef) * (super().rounded_up(coef, scores, diagonals) - scores)
+        lengths, terms = root(jnp.abs(scores) / self.gamma), diagonals @ jnp.sum(coef**2, axis=1)
+        rounding = jnp.finfo(coef.dtype).eps * (root(terms) + 2 * lengths)
+        return self.gamma * (lengths + rounding) ** 2 + rest
+
+    def image_rounding(self, model: Model, fitted: jax.Array, diagonals: jax.Array) -> jax.Array:
+        return self._rounding(self.column_weights(model.weights) * self.loadings(model.coef))
+
+    def _rounding(self, beta: jax.Array) -> jax.Array:
+        return 2 * jnp.finfo(beta.dtype).eps * jnp.abs(self.members.X) @ jnp.abs(beta)
+
+    def refined(self, weights: jax.Array, dual: jax.Array, step: jax.Array) -> Primal | None:
+        if not self.risk.has_kinks:
+            return None
+        loadings = self.loadings(dual / (2 * self.gamma))
+        loadings += super().loadings(step / (2 * self.gamma))
+        beta = self.column_weights(weights) * loadings
+        penalty = self.gamma * jnp.vdot(beta, loadings)
+        return Primal(beta, self.members.X @ beta, penalty, self._rounding(beta))

@@ -19,6 +19,7 @@ from ltk_jax._numerics.momentum import Point
 from ltk_jax._sparse.columns import Columns
 from ltk_jax._sparse.kernels import (
     ColumnProblem,
+    CompensatedColumnProblem,
     ElasticNetProblem,
     MaskedColumnKernels,
     rounded_up,
@@ -134,6 +135,7 @@ class SparseProblem:
     unit: jax.Array
     squared: bool = static()
     positive: bool = static()
+    compensated: bool = static(default=False)
 
     @property
     def n_columns(self) -> int:
@@ -212,14 +214,20 @@ class SparseProblem:
         simplex = WeightSet(zero + 1, zero, self.n_columns, Ball.SUM)
         given = kernels, self.risk, self.gamma, simplex, self.constraint
         stated = ColumnProblem(*given)
-        if self.ridge is not None:
+        if self.compensated:
+            ridge = zero if self.ridge is None else self.ridge
+            stated = CompensatedColumnProblem(*given, self.parts, ridge)
+        elif self.ridge is not None:
             stated = ElasticNetProblem(*given, self.parts, self.ridge)
         return constrained(stated, self.constraint, not self.squared, self.unit)
 
     def coefficients(self, model: Model) -> jax.Array:
         """beta, from a model of the kernels."""
-        weights = self.over_kernels().column_weights(model.weights)
-        return jnp.where(weights == 0, 0, weights * self.columns.correlate(model.coef))
+        weights = (kernels := self.over_kernels()).column_weights(model.weights)
+        correlate: Any = self.columns.correlate
+        if isinstance(kernels, CompensatedColumnProblem):
+            correlate = kernels.loadings
+        return jnp.where(weights == 0, 0, weights * correlate(model.coef))
 
     def ridge_term(self, coef: jax.Array) -> Any:
         return 0 if self.ridge is None else self.ridge * jnp.sum(self.columns.joined(coef) ** 2)
