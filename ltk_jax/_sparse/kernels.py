@@ -151,7 +151,10 @@ class CompensatedColumnProblem(ElasticNetProblem):
 
     def combine(self, weights: jax.Array) -> Gram:
         X, each = self.members.X, self.column_weights(weights)
-        return MixedGram(lambda c: X @ (each * self.loadings(c)), super().combine(weights).whitener)
+        return MixedGram(
+            lambda coef: compensated_product(X, each * self.loadings(coef)),
+            super().combine(weights).whitener,
+        )
 
     def images(self, model: Model, live: jax.Array) -> jax.Array:
         loadings = self._damping(model.weights) ** 2 * self.loadings(model.coef)
@@ -170,9 +173,7 @@ class CompensatedColumnProblem(ElasticNetProblem):
         return self.gamma * (lengths + rounding) ** 2 + rest
 
     def image_rounding(self, model: Model, fitted: jax.Array, diagonals: jax.Array) -> jax.Array:
-        return self._rounding(self.column_weights(model.weights) * self.loadings(model.coef))
-
-    def _rounding(self, beta: jax.Array) -> jax.Array:
+        beta = self.column_weights(model.weights) * self.loadings(model.coef)
         return 2 * jnp.finfo(beta.dtype).eps * jnp.abs(self.members.X) @ jnp.abs(beta)
 
     def refined(self, weights: jax.Array, dual: jax.Array, step: jax.Array) -> Primal | None:
@@ -181,5 +182,7 @@ class CompensatedColumnProblem(ElasticNetProblem):
         loadings = self.loadings(dual / (2 * self.gamma))
         loadings += super().loadings(step / (2 * self.gamma))
         beta = self.column_weights(weights) * loadings
-        penalty = self.gamma * jnp.vdot(beta, loadings)
-        return Primal(beta, self.members.X @ beta, penalty, self._rounding(beta))
+        fitted = compensated_product(X := self.members.X, beta)
+        # What is left is the rounding of X's own entries, and of the sum.
+        error = jnp.finfo(X.dtype).eps / 2 * (root(X**2 @ beta**2) + jnp.abs(fitted))
+        return Primal(beta, fitted, self.gamma * jnp.vdot(beta, loadings), error)
