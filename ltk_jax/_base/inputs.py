@@ -60,6 +60,8 @@ def _warn_once_of_lost_float64() -> None:
 
 def _as_real(value: Any, name: str) -> Any:
     """A JAX or NumPy array of booleans, integers or floats, copied only if it must be."""
+    if type(value) is np.ndarray and value.dtype.kind in "biuf":
+        return value
     try:
         if isinstance(value, list | tuple) and is_traced(value):
             value = jnp.asarray(value)

@@ -17,6 +17,7 @@ def static(**options: Any) -> Any:
 @dataclass_transform(frozen_default=True, field_specifiers=(static, dataclasses.field))
 def pytree(cls: type[T]) -> type[T]:
     """Make a class an immutable dataclass that JAX can trace, batch and differentiate."""
+    has_own_init = "__init__" in vars(cls) or hasattr(cls, "__post_init__")
     fields = dataclasses.fields(dataclasses.dataclass(frozen=True)(cls))  # type: ignore[arg-type]
     fixed = [field.name for field in fields if field.metadata.get("static")]
     moving = [field.name for field in fields if field.name not in fixed]
@@ -31,7 +32,11 @@ def pytree(cls: type[T]) -> type[T]:
         return list(zip(map(jax.tree_util.GetAttrKey, moving), children, strict=True)), structure
 
     def unflatten(structure: tuple[Any, ...], children: Any) -> T:
-        return cls(**dict(zip(moving + fixed, (*children, *structure[1:]), strict=True)))
+        values = zip(moving + fixed, (*children, *structure[1:]), strict=True)
+        if has_own_init:
+            return cls(**dict(values))
+        vars(self := object.__new__(cls)).update(values)  # A frozen `__init__` is far slower.
+        return self
 
     jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
     return cls
