@@ -11,7 +11,7 @@ from jax import lax
 from ltk_jax._base.arrays import divide
 from ltk_jax._base.compiling import compiled
 from ltk_jax._base.pytrees import select
-from ltk_jax._multitask.penalty import Eigenbasis, singular_axes
+from ltk_jax._multitask.penalty import Eigenbasis
 from ltk_jax._multitask.problem import TaskCandidate, TaskProblem
 from ltk_jax._multitask.smooth_loss import smooth_loss
 from ltk_jax._multitask.spectra import BoundedSpectrum
@@ -45,7 +45,7 @@ class _TaskDescent(NamedTuple):
 def _quick_axes(matrix: jax.Array) -> jax.Array:
     """`singular_axes`, resolving singular values only to the square root of precision."""
     if matrix.shape[0] < matrix.shape[1]:
-        return singular_axes(matrix)
+        return linalg.qr(matrix.T @ _quick_axes(matrix.T))[0]
     return linalg.eigh(matrix.T @ matrix, symmetrize_input=False)[1][:, ::-1]
 
 
