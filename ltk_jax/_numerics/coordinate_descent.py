@@ -1,7 +1,7 @@
 """The least of a quadratic plus gamma times a sum of norms, by cyclic coordinate descent.
 
-A coordinate that stays at zero costs only a look at its slope. A group takes one proximal gradient
-step in its turn. Every few sweeps, Anderson's extrapolation is tried.
+A group takes one proximal gradient step in its turn. Every few sweeps, Anderson's extrapolation is
+tried, and the gradient says which zeros the next sweeps can pass over.
 """
 
 from collections.abc import Callable
@@ -77,11 +77,15 @@ class Norms:
 
     def violation(self, point: Position, gamma: jax.Array) -> jax.Array:
         """How far any run is from its condition for a minimum, as a share of gamma."""
+        return jnp.max(self.violations(point, gamma))
+
+    def violations(self, point: Position, gamma: jax.Array) -> jax.Array:
+        """Each run's. It is negative only for one that may stay at zero."""
         x, pull, sizes = point.x, -point.gradient / gamma, self.each(point.x)
         if self.positive:
             pull = jnp.where(x > 0, pull, jnp.maximum(pull, 0) + (x < 0))
         excess = self.each(pull - divide(x, sizes if self.runs is None else sizes[self.runs]))
-        return jnp.max(jnp.where(sizes > 0, excess, excess - 1))
+        return jnp.where(sizes > 0, excess, excess - 1)
 
 
 class Hessian(Protocol):
@@ -195,8 +199,21 @@ class Quadratic(NamedTuple):
         image = lax.fori_loop(_FIRST, H.size, lambda j, y: H.moved(y, j, at(x, j)), H.blank())
         return H.slopes(image).astype(x.dtype)
 
-    def sweep(self, old: jax.Array, image: Any, gradient: jax.Array, gamma: jax.Array) -> Any:
-        """x and the image after a step for each run. The image's moves came after `gradient`.
+    def live_runs(self, point: Position, gamma: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """A list of those that are not at rest at zero, and its length."""
+        size, runs = self.hessian.size, self.norms.runs
+        is_live = (self.norms.violations(point, gamma) >= 0).astype("int32")
+
+        def add(run: jax.Array, state: Any) -> Any:
+            return put(state[0], run, state[1]), state[1] + at(is_live, run)
+
+        count = size if runs is None else at(runs, size - 1) + 1
+        return lax.fori_loop(_FIRST, count, add, (jnp.zeros_like(is_live), _FIRST))
+
+    def sweep(
+        self, old: jax.Array, image: Any, gradient: jax.Array, gamma: jax.Array, live: Any
+    ) -> Any:
+        """x and the image after a step for each `live` run. The image's moves follow `gradient`.
 
         The old x is only read and the new one only written, so that XLA copies neither.
         """
@@ -227,9 +244,8 @@ class Quadratic(NamedTuple):
 
             return lax.fori_loop(*ends, shrink, (x, image))
 
-        if norms.runs is None:
-            return lax.fori_loop(_FIRST, H.size, of_coordinate, (old, image))
-        return lax.fori_loop(_FIRST, at(norms.runs, H.size - 1) + 1, of_run, (old, image))
+        step = of_coordinate if norms.runs is None else of_run
+        return lax.fori_loop(_FIRST, live[1], lambda i, x: step(at(live[0], i), x), (old, image))
 
 
 class _History(NamedTuple):
@@ -277,9 +293,10 @@ def minimise(
 
     def advance(state: State) -> State:
         start, history, _, count = state
+        live = model.live_runs(start, gamma)
 
         def sweep(turn: jax.Array, state: Any) -> Any:
-            x, image = model.sweep(state[0], state[1], start.gradient, gamma)
+            x, image = model.sweep(state[0], state[1], start.gradient, gamma, live)
             return x, image, state[2].after(state[0], x, lax.rem(turn, np.int32(_MEMORY)))
 
         first = start.x, model.hessian.blank(), history
