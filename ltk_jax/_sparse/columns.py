@@ -61,8 +61,11 @@ class Columns:
 
     def correlate(self, c: jax.Array) -> jax.Array:
         """X'c."""
-        products = self.transposed(self.X.correlate(jnp.where(self.kept, c, 0)) * self.scale)
+        products = self.transposed(self._products(jnp.where(self.kept, c, 0)))
         return products if self.mask is None else jnp.where(self.mask, products, 0)
+
+    def _products(self, c: jax.Array) -> jax.Array:
+        return self.X.correlate(c) * self.scale
 
     def squares(self, row_weights: jax.Array) -> jax.Array:
         """Each column's squared norm over the rows of some weight."""

@@ -42,7 +42,8 @@ class DenseMatrix:
         """Each column's squared norm over the rows of some weight, after a factor of `scale`."""
         # XLA would store all the terms of a `where`, so a factor drops the rows of no weight.
         X = self.values * ((weight > 0) * scale)
-        return jnp.einsum("md,md->d", X, X)
+        # Without the barrier, XLA merges a later sum with this one, and stores the terms for both.
+        return jax.lax.optimization_barrier(jnp.einsum("md,md->d", X, X))
 
     def apply(self, coef: jax.Array) -> jax.Array:
         """X beta."""
@@ -94,8 +95,9 @@ class SparseMatrix:
         (m, d), data, lengths = X.shape, _as_real(X.data, "X"), np.diff(X.indptr)
         dtype = _float_dtype(data) if dtype is None else dtype
         values, origin, full = data.astype(dtype), np.zeros(d, dtype), np.flatnonzero(lengths == m)
-        places = X.indptr[full] + np.arange(m)[:, None]
-        values[places], origin[full] = as_shifted(data[places], "X", dtype)
+        if len(full):
+            places = X.indptr[full] + np.arange(m)[:, None]
+            values[places], origin[full] = as_shifted(data[places], "X", dtype)
         totals = np.cumsum(np.sort(lengths)[::-1])
         most = totals[np.minimum(2 ** np.arange(d.bit_length() + 1), d) - 1] if d else []
         indices = X.indices, np.repeat(np.arange(d, dtype=np.int32), lengths), X.indptr

@@ -6,6 +6,7 @@ turn, and one product with X then certifies them all and ranks the columns for t
 Under the square loss a path holds the Hessian exactly, so that its points need no steps.
 """
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
@@ -23,6 +24,7 @@ from ltk_jax._sparse import proximal
 from ltk_jax._sparse.arguments import SparseArguments
 from ltk_jax._sparse.matrices import SparseMatrix
 from ltk_jax._sparse.problem import Answer, SparseProblem, Stretch
+from ltk_jax._sparse.tiles import ScannedColumns
 from ltk_jax._sparse.working_set import WIDTH, FactoredTiles, Slots, SparseTiles, Tiles
 from ltk_jax.losses import Cox, Logistic, Poisson, Square
 
@@ -33,6 +35,8 @@ _SMALL = 2**14  # entries, up to which proximal gradient is as quick for one fit
 _LARGE = 2**21  # entries, beyond which it pays to take more columns than to scan again
 # The share of a capacity that the support may take; and along a path, if a larger one follows.
 _FULL, _OUTGROWN = 0.9, 0.6
+_LOOP_COST = 10  # A loop over a sparse column costs as much as scattering so many entries.
+_LARGE_GROUP = 32  # columns, beyond which a group's steps in a sweep are too short
 _MOST_STEPS = 50
 _SLOW = 0.25  # A step that leaves this share of the violation asks for a new Hessian.
 _ROUGH = 0.01  # the share of the violation that a round leaves while the support is growing
@@ -65,8 +69,9 @@ def capacities(given: SparseArguments, n_fits: int = 1) -> list[Capacity]:
     is_sparse = isinstance(X, SparseMatrix)
     most, sizes = min(d, 2 * (m + WIDTH)), [Capacity(size, True) for size in _CAPACITIES]
     if is_grouped and most < d and m < _CAPACITIES[0]:  # The columns in use may outnumber the rows.
-        is_dense_path = n_fits > 1 and not is_sparse
-        return [Capacity(min(d, 4 * most, _CAPACITIES[-1]), False)] * is_dense_path
+        is_fine = d <= _LARGE_GROUP * given.constraint._n_weights(d)
+        pays = not is_sparse and (n_fits > 1 or (is_fine and m * d > _LARGE // 4))
+        return [Capacity(min(d, 4 * most, _CAPACITIES[-1]), False)] * pays
     if is_sparse and not is_grouped and not isinstance(given.standard.risk.loss, Cox):
         sizes = [Capacity(_SPARSE_CAPACITIES[0], True), Capacity(_SPARSE_CAPACITIES[1], False)]
         sizes = sizes[X.values.size > _LARGE and d > sizes[0].size :]  # It would take more scans.
@@ -280,7 +285,10 @@ def follow(
 ) -> Stretch:
     """Answers for the first `wanted` of `legs`, `batch` at a time. Each leg is (gamma, reach)."""
     (tol, max_iter), risk, d = stopping, problem.risk, problem.n_columns
-    unformed = SparseTiles if isinstance(problem.columns.X, SparseMatrix) else FactoredTiles
+    is_sparse = isinstance(X := problem.columns.X, SparseMatrix)
+    if is_sparse and X.values.size * batch > _LOOP_COST * d:
+        problem = dataclasses.replace(problem, columns=ScannedColumns(**vars(problem.columns)))
+    unformed = SparseTiles if is_sparse else FactoredTiles
     kind = Tiles if capacity.is_formed else unformed
     is_exact = risk.is_square and batch > 1 and kind is not FactoredTiles
     view = kind(problem, capacity.size, tol.dtype if is_exact else np.dtype("float32"))

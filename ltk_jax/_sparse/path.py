@@ -5,7 +5,7 @@ lie too, and takes its working set from an earlier point's scan. Once the quick 
 settle a point, the rest get whole fits.
 """
 
-import operator
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -21,7 +21,7 @@ from ltk_jax._numerics.momentum import Point
 from ltk_jax._sparse import newton, proximal
 from ltk_jax._sparse.arguments import SparseArguments
 from ltk_jax._sparse.fit import solve
-from ltk_jax._sparse.problem import Answer, Stretch
+from ltk_jax._sparse.problem import Stretch
 from ltk_jax._sparse.results import SparseResult, report
 
 # A compiled call cannot be interrupted, so one takes so many gammas, or scans so many entries.
@@ -35,7 +35,8 @@ def fits_along(
 ) -> Iterator[SparseResult]:
     """The arguments are `given` with a gamma of 1.
 
-    A caller that may stop early says how many fits are `needed` for sure.
+    A caller that only scores the fits, and may stop early, says how many are `needed` for sure.
+    Its results may hold NumPy's arrays.
     """
     stopping, gammas = stopping_rule(tol, max_iter, given.dtype), np.array(gammas, given.dtype)
     screened(stopping_faults(*stopping) | {x: y.any() for x, y in gamma_faults(gammas).items()})
@@ -57,13 +58,14 @@ def _quick_fits(
     k, capacities = risk.y.shape[1], [*newton.capacities(given, 2), None]
     entries = (given.X.values.size + 8 * (m + d)) * k
     size, batch = int(np.clip(_MOST_ENTRIES // entries, 1, _MOST_GAMMAS)), _BATCH
+    is_scored = needed is not None
     if needed is not None:  # Fits are made ahead of need only if they cost less than a call.
         is_cheap = d <= min(m, _FEW_COLUMNS) and (risk.is_square or m * d <= _FEW_ENTRIES)
         size, batch = min(size, 2 * needed), needed if is_cheap else 2
         needed = None if is_cheap else needed
     size += -size % (batch := min(batch, size + 1))
     # Small results cost less to hand over than a call does.
-    handful = min(size, 3 * batch) if needed is None and m + d <= _FEW_ENTRIES // 16 else batch
+    handful = min(size, 3 * batch) if m + d <= _FEW_ENTRIES // 16 else batch
     values = gammas.tolist()
     legs = np.array([[x, reach(values[:i][-2:], x)] for i, x in enumerate(values)], given.dtype)
     shapes = (d, k), (k,) if risk.basis is None else (risk.basis.shape[1], k), risk.y.shape
@@ -72,9 +74,8 @@ def _quick_fits(
         wanted = np.int32(min(size, len(gammas) - done, max(needed - done, 1) if needed else size))
         block = legs[np.minimum(done + np.arange(size + 1), len(legs) - 1)]
         found = _follow(given, stopping, block, wanted, ends, capacities[0], batch)
-        for first in range(0, count := int(found.done), handful):
-            results = _results(given, stopping, found.answers, np.int32(first), handful)
-            yield from results[: count - first]
+        count = int(np.asarray(found.done))
+        yield from _apart(found.answers, count, None if is_scored else handful)
         done, ends = done + count, found.ends
         if count < wanted:
             is_full = np.asarray(found.is_full)
@@ -93,8 +94,8 @@ def _follow(
     capacity: newton.Capacity | None,
     batch: int,
 ) -> Stretch:
-    """By Newton's method with that capacity, or else by proximal gradient."""
-    problem, _, bad, empty = given.problem()
+    """By Newton's method with that capacity, or else by proximal gradient. Answers are results."""
+    problem, _, bad, empty = stated = given.problem()
     (tol, max_iter), is_refused = stopping, any_fault(bad | empty)
     legs, ends = legs.at[:, 0].multiply(problem.gamma), (ends[0], problem.start(ends[1]))
     arguments = problem, (tol, jnp.where(is_refused, 0, max_iter)), legs, wanted, ends
@@ -105,16 +106,21 @@ def _follow(
     # What a caller must be told of is left to a whole fit.
     if (separated := jax.vmap(problem.risk.is_separated)(found.answers.intercept)) is not None:
         is_refused |= jnp.any(separated)
-    return found._replace(done=found.done * ~is_refused, is_full=found.is_full & ~is_refused)
+    results = jax.vmap(lambda x: report(given, stated, x, stopping, Faults())[0])(found.answers)
+    return Stretch(results, found.done * ~is_refused, found.ends, found.is_full & ~is_refused)
+
+
+def _apart(stack: SparseResult, count: int, handful: int | None) -> Iterator[SparseResult]:
+    """The first `count`: on the device, a `handful` in each call, or else as views on the host."""
+    leaves, structure = jax.tree.flatten(stack)
+    parts: Any = [map(np.asarray, leaves)]
+    if handful is not None:
+        parts = (_members(leaves, np.int32(first), handful) for first in range(0, count, handful))
+    each = itertools.chain.from_iterable(zip(*part, strict=True) for part in parts)
+    return (jax.tree.unflatten(structure, own) for own in itertools.islice(each, count))
 
 
 @compiled("count")
-def _results(
-    given: SparseArguments, stopping: Any, answers: Answer, first: Any, count: int
-) -> list[SparseResult]:
-    stated = given.problem()
-    answers = jax.tree.map(
-        lambda x: jnp.take(x, first + np.arange(count, dtype="i"), 0, mode="clip"), answers
-    )
-    stack = jax.vmap(lambda answer: report(given, stated, answer, stopping, Faults())[0])(answers)
-    return [jax.tree.map(operator.itemgetter(i), stack) for i in range(count)]
+def _members(stacks: list[jax.Array], first: Any, count: int) -> list[tuple[jax.Array, ...]]:
+    places = first + np.arange(count, dtype="i")
+    return [jnp.unstack(jnp.take(x, places, 0, mode="clip")) for x in stacks]

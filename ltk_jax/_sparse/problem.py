@@ -69,7 +69,7 @@ class Stretch(NamedTuple):
         is_full: Whether the method stopped for lack of room.
     """
 
-    answers: Answer
+    answers: Any
     done: jax.Array
     ends: tuple[Point, Point]
     is_full: jax.Array

@@ -12,9 +12,11 @@ import numpy as np
 from jax import lax
 
 from ltk_jax._base.compiling import product
+from ltk_jax._base.pytrees import pytree
 from ltk_jax._duality.units import FILL_RATIO
 from ltk_jax._numerics.coordinate_descent import Norms
 from ltk_jax._numerics.scalar_loops import at, put, tabulated
+from ltk_jax._sparse.columns import Columns
 from ltk_jax._sparse.matrices import SparseMatrix
 
 
@@ -75,6 +77,16 @@ class SparseTile(NamedTuple):
 
     def over_columns(self, body: Callable[..., Any], state: Any) -> Any:
         return lax.fori_loop(jnp.int32(0), jnp.int32(len(self.columns)), body, state)
+
+
+@pytree
+class ScannedColumns(Columns):
+    """Those of a sparse X, whose X'c is a loop over columns. A scatter would store every term."""
+
+    def _products(self, c: jax.Array) -> jax.Array:
+        X: Any = self.X
+        every = jnp.arange(X.shape[1], dtype="int32")
+        return SparseTile(X, every, self.scale, self.kept).correlate(c)
 
 
 class SparseHessian(NamedTuple):

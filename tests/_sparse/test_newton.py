@@ -127,6 +127,21 @@ def test_a_support_that_outgrows_the_working_set_is_handed_on(monkeypatch):
 
 
 @slow
+@pytest.mark.usefixtures("alone")
+def test_one_fit_of_groups_to_a_large_wide_table_meets_its_conditions():
+    wide = np.random.default_rng(3).normal(size=(M, 6000))
+    groups = Groups(np.arange(6000) // 5)
+    gamma = float(ltk.max_gamma(wide, Y, groups)) / 10
+    coef = np.asarray(ltk.fit_sparse(wide, Y, gamma, groups).coef)
+    pull, coef = (2 * (Y - wide @ coef) @ wide / gamma).reshape(-1, 5), coef.reshape(-1, 5)
+    used = coef.any(axis=1)
+    assert 5 * used.sum() > M
+    assert np.linalg.norm(pull[~used], axis=1).max() < 1 + 1e-6
+    directions = coef[used] / np.linalg.norm(coef[used], axis=1, keepdims=True)
+    np.testing.assert_allclose(pull[used], directions, atol=1e-5)
+
+
+@slow
 def test_a_transform_gives_the_same_fit():
     eager = ltk.fit_sparse(X, Y, 50.0)
     traced = jax.jit(ltk.fit_sparse)(X, Y, 50.0)
