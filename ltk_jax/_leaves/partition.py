@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ltk_jax._base.arrays import namespace, root
+from ltk_jax._base.arrays import namespace
 from ltk_jax._base.compiling import compiled
 from ltk_jax._base.pytrees import pytree
 from ltk_jax._leaves.rows import ahead, take, tiles
@@ -15,6 +15,7 @@ from ltk_jax.kernels._measures import RowPairs, rounded
 from ltk_jax.kernels._transforms import Transform
 
 _TILE = 2048  # rows that are placed at once, and that a direction is found from
+_FEW = 64  # rows, which NumPy places sooner than a program could a tile
 _MOST_AXES, _WIDE = 32, 640
 _FILL = 0.97  # Leaves have room to spare, so that a cut can move to a gap.
 
@@ -23,17 +24,19 @@ def _seen(kernel: Kernel, pairs: RowPairs) -> list[jax.Array]:
     if isinstance(kernel, Transform):
         return _seen(kernel.kernel, kernel._pairs(pairs))
     if isinstance(kernel, Scaled):
-        return [root(kernel.variance) * x for x in _seen(kernel.kernel, pairs)]
+        return [kernel.variance**0.5 * x for x in _seen(kernel.kernel, pairs)]
     if kernel._children() or isinstance(kernel, Linear):
         return [x for child in kernel._children() for x in _seen(child, pairs)]
     rate: Any = getattr(kernel, "omega", 1)
-    return [rounded(pairs.scaled(pairs.X)) * (root(rate) if type(kernel) is Gaussian else rate)]
+    return [rounded(pairs.scaled(pairs.X)) * (rate**0.5 if type(kernel) is Gaussian else rate)]
 
 
-@compiled()
-def coordinates(kernel: Kernel, rows: jax.Array) -> jax.Array:
+def _coordinates(kernel: Kernel, rows: Any) -> Any:
     """The rows as each term that is not linear sees them, side by side: close rows are alike."""
-    return jnp.hstack(_seen(kernel, RowPairs(rows, None)) or [rounded(rows)])
+    return namespace(kernel, rows).hstack(_seen(kernel, RowPairs(rows, None)) or [rounded(rows)])
+
+
+coordinates = compiled()(_coordinates)
 
 
 def principal_axes(points: np.ndarray, count: int) -> np.ndarray:
@@ -67,6 +70,9 @@ class Chart:
         return (coordinates - self.origin) @ self.axes
 
     def of_table(self, X: Any, rows: np.ndarray) -> np.ndarray:
+        if len(rows) <= _FEW:
+            points = _coordinates(self.kernel, take(X, rows, self.axes.dtype))
+            return np.asarray(self.place(points), np.float32)
         found = np.empty((len(rows), self.axes.shape[1]), np.float32)
         placed = (
             (own, coordinates(self.kernel, take(X, rows[tile], self.axes.dtype)))

@@ -1,6 +1,7 @@
 """A fitted function and its variance, whose cost at a row is that of a leaf and the landmarks."""
 
 import dataclasses
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,6 +9,7 @@ import jax
 import numpy as np
 
 from ltk_jax._base.arrays import namespace
+from ltk_jax._base.compiling import compiled
 from ltk_jax._base.padding import row_cycle
 from ltk_jax._base.pytrees import pytree
 from ltk_jax._leaves import leaf as programs
@@ -18,6 +20,12 @@ from ltk_jax._leaves.split import TILE, Split
 from ltk_jax.kernels import _pieces
 
 _SMALL_TILE, _VARIANCE_TILE = 32, 256  # new rows
+
+
+@compiled(measures_pairs=True)
+def _values_at_once(split: Split, *given: Any) -> jax.Array:
+    """For a few rows, whose time would go to calling several programs."""
+    return split.values(*given)
 
 
 @pytree
@@ -38,21 +46,29 @@ class LeafFunction:
     expansions: np.ndarray
     linear: np.ndarray
 
+    @functools.cached_property
+    def _on_device(self) -> tuple[Split, jax.Array]:
+        return jax.device_put((self.split, self.linear.astype(self.split.row_dtype)))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: x for name, x in vars(self).items() if name != "_on_device"}
+
     def __call__(self, X: Any) -> np.ndarray:
         """f at the rows of X, (m', k)."""
         dtype, leaves = self.split.row_dtype, self.partition.sorted(X)
-        # Sums in the wider dtype leave a row's value the same in a tile of either size.
-        split, linear = jax.device_put((self.split, self.linear.astype(dtype)))
-        size = min(self.partition.slots.shape[1], TILE)  # The fit compiled this shape.
-        size = min(size, _SMALL_TILE) if X.shape[0] < 2 * _SMALL_TILE * len(leaves) else size
+        # Sums in the wider dtype leave a row's value the same in a tile of any size.
+        split, linear = self._on_device
+        size, evaluate = min(self.partition.slots.shape[1], TILE), Split.values  # as in the fit
+        if X.shape[0] < 2 * _SMALL_TILE * len(leaves):
+            size, evaluate = 1 if X.shape[0] == 1 else _SMALL_TILE, _values_at_once
 
         def results() -> Any:
             for j, rows in leaves:
                 slots = self.partition.slots[j]
-                coef = (self.coef[slots] * (slots >= 0)[:, None]).astype(dtype)
-                own = take(self.rows, filled(slots), dtype), coef, self.expansions[j].astype(dtype)
+                coef = np.vstack([self.coef[slots] * (slots >= 0)[:, None], self.expansions[j]])
+                own = take(self.rows, filled(slots), dtype), coef.astype(dtype), linear
                 for part, tile in tiles(rows, size):
-                    yield part, split.values(take(X, tile, dtype), *own, linear)
+                    yield part, evaluate(split, take(X, tile, dtype), *own)
 
         found = np.empty((X.shape[0], self.coef.shape[1]), self.coef.dtype)
         for part, values in ahead(results()):

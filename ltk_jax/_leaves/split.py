@@ -9,7 +9,7 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 
-from ltk_jax._base.arrays import root
+from ltk_jax._base.arrays import namespace, root
 from ltk_jax._base.compiling import compiled, is_eager, product
 from ltk_jax._base.pytrees import pytree
 from ltk_jax._ridge.blocks import inverse_factor
@@ -149,7 +149,10 @@ class Split:
         left = loadings[: len(self.half)].T - product(coef.T, shared)
         return product(left, self.half).T
 
-    def values(self, rows: Any, leaf: Any, coef: Any, expansion: Any, linear: Any) -> jax.Array:
-        """That f at some rows. `linear` holds the loadings of the linear terms."""
-        local = self._at(rows, leaf)[0]
-        return _combined((local, *self._at(rows, self.landmarks)), (coef, expansion, linear))
+    def values(self, rows: Any, leaf: Any, coef: Any, linear: Any) -> jax.Array:
+        """That f at some rows, from the coefficients of the leaf's rows and then the landmarks.
+
+        `linear` holds the loadings of the linear terms.
+        """
+        others = namespace(leaf, self.landmarks).concatenate([leaf, self.landmarks])
+        return _combined(self._at(rows, others), (coef, linear))
