@@ -1,17 +1,19 @@
-"""What a step lowers on one block, and its slope in the block's covariance matrix."""
+"""What a step lowers on one block, and its slopes in the block's covariance matrix."""
 
 import jax
 import jax.numpy as jnp
 
+from ltk_jax._base.arrays import divide
 from ltk_jax._ridge.blocks import inverse_factor
 
 
-def slope(
+def slopes(
     covariance: jax.Array, y: jax.Array, weight: jax.Array, groups: jax.Array | None
-) -> tuple[jax.Array, jax.Array]:
+) -> tuple[jax.Array, jax.Array, jax.Array]:
     """sum_i w_i r_i^2 and half its slope, for the residuals r of fits that lack a row or its group.
 
-    Written out, it takes half the products that differentiating the factor would.
+    Then the slope of minus the log likelihood for each value, at the variance that suits y.
+    Written out, they take half the products that differentiating the factor would.
     """
     half = inverse_factor(covariance)
     inverse, weight = half.T @ half, weight[:, None]
@@ -25,4 +27,6 @@ def slope(
         residuals = half.T @ (half @ coef)
         pulls = half.T @ (half @ (weight * residuals))
         found = inverse @ jnp.where(together, pulls @ residuals.T, 0)
-    return jnp.sum(weight * residuals**2), found @ inverse - (inverse @ pulls) @ coef.T
+    of_error = found @ inverse - (inverse @ pulls) @ coef.T
+    of_likelihood = inverse / jnp.sum(weight > 0) - divide(coef, jnp.vdot(coef, y)) @ coef.T
+    return jnp.sum(weight * residuals**2), of_error, of_likelihood / 2

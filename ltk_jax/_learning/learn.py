@@ -24,6 +24,9 @@ STEPS, _ROUNDS = 500, 10  # Each round draws a new pool, and finds its neighbour
 _CLUMPS, _TURNS = (1, 16, 64, 256), (0, 3, 1, 3, 2, 3)  # their order, after the first round
 _FIRST_RATE, _LAST_RATE, _DECAYS = 0.12, 0.007, (0.9, 0.98)
 _AVERAGED = 0.3  # The result is the mean of this share of the steps, the last.
+# On fewer rows than this, a held-out error is soon followed into its noise. So the steps are fewer,
+# the prior is tighter, and the likelihood takes up to this share of the criterion.
+_ENOUGH_ROWS, _LIKELIHOOD, _ROWS_FOR_A_STEP = 4000, 0.4, 6
 _FIRST_NOISE = -2.0  # a logarithm
 _LEAST_NOISE = 1e-4, 2e-3  # The shares of the smooth and the rough variance that rounding can take.
 
@@ -85,7 +88,7 @@ class _State(NamedTuple):
 def _step(
     state: _State, model: _Hypothesis, precision: Any, block: _Block, rates: Any, kind: Any
 ) -> _State:
-    """`rates` holds Adam's step and correction, and the step's share in the average."""
+    """`rates`: Adam's step and correction, its share in the average, and the likelihood's."""
     flat, mean, square, average, usual = state
     counted = block.weight > 0
 
@@ -96,10 +99,11 @@ def _step(
         return gram + jnp.diag(jnp.where(counted, divide(noise, block.weight), 1))
 
     matrix, pull = jax.vjp(covariance, flat)
-    error, slope = criterion.slope(matrix, block.y, block.weight, block.groups)
+    error, slope, likelihood = criterion.slopes(matrix, block.y, block.weight, block.groups)
     # Over its own error alone, a block that is already easy would pull as hard as any other.
     own = jnp.where(usual[kind] > 0, 0.9 * usual[kind] + 0.1 * finite(error), finite(error))
-    slope = finite(pull(slope / (0.8 * own + 0.2 * error))[0])
+    slope *= (1 - rates[3]) / (0.8 * own + 0.2 * error)
+    slope = finite(pull(slope + rates[3] * likelihood)[0])
     slope += precision * flat / (1 + flat**2)  # Student's prior lets a few parameters go far.
     mean += (1 - _DECAYS[0]) * (slope - mean)
     square += (1 - _DECAYS[1]) * (slope**2 - square)
@@ -109,11 +113,11 @@ def _step(
     )
 
 
-def _rates(step: int, steps: int) -> np.ndarray:
+def _rates(step: int, steps: int, likelihood: float) -> np.ndarray:
     rate = _LAST_RATE + (_FIRST_RATE - _LAST_RATE) * (1 + np.cos(np.pi * step / steps)) / 2
     first, second = (1 - decay ** (step + 1) for decay in _DECAYS)
     averaged = max(step - int(steps * (1 - _AVERAGED)), 1)
-    return np.array([rate / first, 1 / second, 1 / averaged], np.float32)
+    return np.array([rate / first, 1 / second, 1 / averaged, likelihood], np.float32)
 
 
 class _Targets:
@@ -145,6 +149,10 @@ class _Targets:
         return _Block._make([*(x.astype(np.float32) for x in parts), groups])
 
 
+def default_steps(n_rows: int) -> int:
+    return int(np.clip(n_rows // _ROWS_FOR_A_STEP, STEPS // 4, STEPS))
+
+
 def learn_kernel(
     X: Any,
     y: np.ndarray,
@@ -155,7 +163,7 @@ def learn_kernel(
     *,
     views: Sequence[Sequence[int]] | None = None,
     groups: np.ndarray | None = None,
-    steps: int = STEPS,
+    steps: int | None = None,
     seed: int = 0,
     report: Callable[[float], Any] = lambda share: None,
 ) -> LearnedKernel:
@@ -169,6 +177,7 @@ def learn_kernel(
         is_indicator, source: Which columns mark a category, and the column that each codes, (D,).
         views: The columns of each view. By default there is one, of all.
         groups: Labels (m,), of rows that are held out together.
+        steps: By default `default_steps`.
         report: It is told the share of the work that is done, after each step.
     """
     rng, rows, d = np.random.default_rng(seed), np.flatnonzero(weight > 0), X.shape[1]
@@ -184,6 +193,9 @@ def learn_kernel(
     listed = [*(x for own in starts for x in own.values()), (np.array([_FIRST_NOISE]), 0)]
     flat = np.concatenate([x.ravel() for x, _ in listed], dtype=np.float32)
     precision = np.concatenate([np.full(x.shape, p / m, "f4").ravel() for x, p in listed])
+    lack, steps = max(0, 1 - len(rows) / _ENOUGH_ROWS), steps or default_steps(len(rows))
+    precision *= 1 + lack
+    likelihood = _LIKELIHOOD * lack * (groups is None)  # It takes the rows to be independent.
 
     model = _Hypothesis(tuple(view.standardised(center, width) for view in layouts), shapes, d)
     targets = _Targets(y, weight, basis, groups, sample)
@@ -197,7 +209,7 @@ def learn_kernel(
                 pool.measure(model.at(np.asarray(state.flat))[0])
         kind = _TURNS[step % len(_TURNS)] if step >= each else 0
         block = targets.block(pool, pool.block(_CLUMPS[kind]))
-        state = _step(state, held[0], held[1], block, _rates(step, steps), kind)
+        state = _step(state, held[0], held[1], block, _rates(step, steps, likelihood), kind)
         report((step + 1) / steps)
     model = dataclasses.replace(model, views=tuple(layouts))
     kernel, noise = model.at(np.asarray(state.average, float), is_final=True)
@@ -217,4 +229,5 @@ def at_unit_variance(
             gram = _pieces.gram(term, X)
             own[j] = max(gram.diagonal().mean() - gram.mean(), 0)
     size = variances.sum() or 1.0
-    return Sum(tuple(Scaled(view, 1 / size) for view in views)), gamma / size, variances / size
+    shares = variances / size if variances.any() else variances + 1 / variances.size
+    return Sum(tuple(Scaled(view, 1 / size) for view in views)), gamma / size, shares

@@ -31,12 +31,12 @@ def _seen(kernel: Kernel, pairs: RowPairs) -> list[jax.Array]:
     return [rounded(pairs.scaled(pairs.X)) * (rate**0.5 if type(kernel) is Gaussian else rate)]
 
 
-def _coordinates(kernel: Kernel, rows: Any) -> Any:
+def coordinates(kernel: Kernel, rows: Any) -> Any:
     """The rows as each term that is not linear sees them, side by side: close rows are alike."""
     return namespace(kernel, rows).hstack(_seen(kernel, RowPairs(rows, None)) or [rounded(rows)])
 
 
-coordinates = compiled()(_coordinates)
+_on_device = compiled()(coordinates)
 
 
 def principal_axes(points: np.ndarray, count: int) -> np.ndarray:
@@ -63,7 +63,7 @@ class Chart:
     @classmethod
     def of(cls, kernel: Kernel, X: Any, rows: np.ndarray, dtype: Any) -> Self:
         """From the first of the `rows`."""
-        points = np.asarray(coordinates(kernel, take(X, np.resize(rows, _TILE), dtype)))
+        points = np.asarray(_on_device(kernel, take(X, np.resize(rows, _TILE), dtype)))
         return cls(kernel, points.mean(axis=0), principal_axes(points, _MOST_AXES).astype(dtype))
 
     def place(self, coordinates: Any) -> Any:
@@ -71,11 +71,11 @@ class Chart:
 
     def of_table(self, X: Any, rows: np.ndarray) -> np.ndarray:
         if len(rows) <= _FEW:
-            points = _coordinates(self.kernel, take(X, rows, self.axes.dtype))
+            points = coordinates(self.kernel, take(X, rows, self.axes.dtype))
             return np.asarray(self.place(points), np.float32)
         found = np.empty((len(rows), self.axes.shape[1]), np.float32)
         placed = (
-            (own, coordinates(self.kernel, take(X, rows[tile], self.axes.dtype)))
+            (own, _on_device(self.kernel, take(X, rows[tile], self.axes.dtype)))
             for own, tile in tiles(np.arange(len(rows)), _TILE)
         )
         for own, points in ahead(placed):
@@ -150,7 +150,7 @@ class Partition:
 
     def leaves_of(self, rows: jax.Array) -> jax.Array:
         """The leaf of each row, on the device."""
-        return self._leaves_at(self.chart.place(coordinates(self.chart.kernel, rows)))
+        return self._leaves_at(self.chart.place(_on_device(self.chart.kernel, rows)))
 
     def _leaves_at(self, points: Any) -> Any:
         xp = namespace(points, self)

@@ -58,9 +58,10 @@ class LeafFunction:
         dtype, leaves = self.split.row_dtype, self.partition.sorted(X)
         # Sums in the wider dtype leave a row's value the same in a tile of any size.
         split, linear = self._on_device
-        size, evaluate = min(self.partition.slots.shape[1], TILE), Split.values  # as in the fit
-        if X.shape[0] < 2 * _SMALL_TILE * len(leaves):
-            size, evaluate = 1 if X.shape[0] == 1 else _SMALL_TILE, _values_at_once
+        size = min(self.partition.slots.shape[1], TILE)  # The fit compiled this shape.
+        if are_few := X.shape[0] < 2 * _SMALL_TILE * len(leaves):
+            size = 1 if X.shape[0] == 1 else _SMALL_TILE
+        evaluate: Any = _values_at_once if are_few else Split.values
 
         def results() -> Any:
             for j, rows in leaves:

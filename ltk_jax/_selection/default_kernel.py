@@ -52,11 +52,13 @@ class DefaultKernel(NamedTuple):
     """What was chosen. The sum of the `kernels` has a variance of 1 in feature space.
 
     Attributes:
-        kernels: One for each view, on the coded columns, whose `_terms` are the first of `TERMS`.
+        kernels: One for each view, on the coded columns, whose `_terms` are the first of `terms`.
         weights: Each term's share of the variance, (views, 4).
         rates: The factor on each warped column's squared differences, (D,).
         header: That of the coded columns.
         is_constant: Whether there are several views, and even the best is not worth keeping.
+        optimism: The share by which held-out residuals fall short, since the choice saw their rows.
+        unit: The sample weight that gamma counts as 1.
     """
 
     kernels: list[Kernel]
@@ -65,6 +67,9 @@ class DefaultKernel(NamedTuple):
     rates: np.ndarray
     header: Header
     is_constant: bool
+    terms: tuple[str, ...] = TERMS
+    optimism: float = 0.0
+    unit: float = 1.0
 
 
 def search_rows(

@@ -181,7 +181,10 @@ class Estimator(TableReader):
             else:
                 posed = self._solver().posed(problem)
                 values = held_out_values(posed, holdout, training.y, result, alpha)
-            return values._replace(scores=units(values.scores))
+            scores = values.scores
+            if prepared.optimism:
+                scores = scores - prepared.optimism * (training.y[values.rows] - scores)
+            return values._replace(scores=units(scores))
 
         self._calibrate(given, look_again(repeats, training, prepared.rates), held_out)
         return self

@@ -57,7 +57,10 @@ def _kernels(
             result, weights=weights, norms=np.sqrt(weights * squares.ravel())
         )
 
-    owners, names = np.indices(chosen.weights.shape)[0].ravel(), [*TERMS] * len(chosen.kernels)
+    owners, names = (
+        np.indices(chosen.weights.shape)[0].ravel(),
+        [*chosen.terms] * len(chosen.kernels),
+    )
     return Kernels(operator, owners, lambda: names, expansion, lambda _: terms, named)
 
 
@@ -88,7 +91,7 @@ def exact(training: Training, chosen: DefaultKernel, nugget: float) -> Kernels:
         return {
             (v, j): np.sum(coef * padding.in_batches(_pieces.against(term, X, coef), X))
             for v, kernel in used.items()
-            for j, term in enumerate(_terms(kernel))
+            for j, term in enumerate(_terms(kernel) if chosen.terms == TERMS else kernel._terms())
         }
 
     return _kernels(chosen, times(stack, np.ones(1)), expansion, forms, terms)

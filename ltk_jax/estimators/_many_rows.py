@@ -3,26 +3,24 @@
 import contextlib
 import dataclasses
 import numbers
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import numpy as np
 
-from ltk_jax._base.columns import moments, reciprocal
+from ltk_jax._base.columns import reciprocal
 from ltk_jax._base.inputs import is_traced
 from ltk_jax._base.pytrees import pytree, static
 from ltk_jax._duality.bound import Status
-from ltk_jax._learning.expression import TERMS
-from ltk_jax._learning.learn import at_unit_variance, learn_kernel
 from ltk_jax._leaves import held_out
 from ltk_jax._leaves.fit import LeafFit, fit_leaves
 from ltk_jax._mkl.results import MKLResult
-from ltk_jax._selection import default_kernel
 from ltk_jax._selection.default_kernel import DefaultKernel
 from ltk_jax._selection.effects import CategoryEffects
 from ltk_jax._selection.held_out import HeldOut
 from ltk_jax._selection.holdout import Holdout
+from ltk_jax._selection.learned_kernel import outputs
 from ltk_jax._selection.training import AlphaRange, Rows, Training
 from ltk_jax._tables.coding import Coding
 from ltk_jax._tables.covariates import CovariateColumns
@@ -31,17 +29,13 @@ from ltk_jax.estimators._leaf_predictor import LeafExpansion, LeafPredictor
 from ltk_jax.estimators._memory import Needs
 from ltk_jax.estimators._problem import FittedModel, OutputUnits, PendingFit, Prepared
 from ltk_jax.estimators._solving import fit_bar
-from ltk_jax.kernels import Kernel
-from ltk_jax.kernels._rows import Header
-from ltk_jax.kernels._views import Views
+from ltk_jax.kernels import Kernel, Sum
 
 EXACT_ROWS, _MOST_EXACT_ROWS = 2048, 22_000
 CURE = (
     "With their default kernels and loss, MKLRegressor and MKLClassifier take any number of rows. "
 )
 MOST_EFFECTS = 4  # means of y for each of very many categories, beside its count
-# The kernel has seen the held-out rows. Their residuals shrink as under this many free parameters.
-_FREEDOM = 200
 _TOL = 1e-3
 _FLOAT32_CONDITION = 1e9  # the total weight over alpha, beyond which float32 is not tried
 _ALPHA_ROWS = 16_384  # on which `cv` chooses alpha
@@ -81,7 +75,7 @@ def needed_bytes(training: Training) -> int:
 
 
 @contextlib.contextmanager
-def _reporting(description: str, progress: bool) -> Iterator[Callable[[float], Any]]:
+def reporting(description: str, progress: bool) -> Iterator[Callable[[float], Any]]:
     with fit_bar(100, description, "%", progress) as bar:
         yield lambda share: bar.update(int(100 * share) - bar.n)
 
@@ -104,7 +98,7 @@ class _Solved(MKLResult):
 
 @dataclasses.dataclass(eq=False)
 class BlockedModel:
-    """An estimator's options; and from `prepare` on, its kernel and each term's share of that."""
+    """An estimator's options; and from `prepare` on, the kernel that was chosen."""
 
     covariates: CovariateColumns
     view_names: list[str]
@@ -113,8 +107,7 @@ class BlockedModel:
     seed: int
     progress: bool
     kernel: Kernel = dataclasses.field(init=False)
-    terms: tuple[str, ...] = dataclasses.field(init=False)
-    shares: np.ndarray = dataclasses.field(init=False)
+    chosen: DefaultKernel = dataclasses.field(init=False)
     effects: CategoryEffects = dataclasses.field(init=False)
     _latest: list[_Fit] = dataclasses.field(default_factory=list)  # one fit, for several groups
     _regrouped: Any = None
@@ -124,30 +117,17 @@ class BlockedModel:
         training: Training,
         holdout: Holdout,
         coding: Coding,
-        header: Header,
-        views: Views,
-        choose: Callable[[Holdout], tuple[DefaultKernel, Any, float]],
+        choose: Callable[[Training], DefaultKernel],
     ) -> Prepared:
-        """`choose` is the search for few rows, which also serves their copies or a rare class."""
+        """`choose` gives the kernel for rows whose categories have become their effects."""
         self.tol = _TOL if self.tol is None else self.tol
         if not (isinstance(self.tol, numbers.Real) and float(self.tol) >= 0):
             raise ValueError(f"tol must be None or a number of at least 0, not {self.tol!r}.")
-        X, y = training.X, training.y.reshape(len(training.y), -1)
-        if not self.classifies:
-            y = y * reciprocal(moments(y, holdout.weight)[1])
-        self.effects, X, is_late = CategoryEffects.learn(X, y, holdout, coding.numbered)
-        crossed = training._replace(X=X)
+        y = outputs(training, holdout, self.classifies)
+        self.effects, X, is_late = CategoryEffects.learn(training.X, y, holdout, coding.numbered)
+        self.chosen = chosen = choose(crossed := training._replace(X=X))
+        self.kernel, gamma = Sum(tuple(chosen.kernels)), chosen.unit * chosen.gamma
         sample = np.resize(holdout.sample(MOST_SHUFFLED), MOST_SHUFFLED)
-        searched, odds_ratio = holdout.with_fewer_controls() if self.classifies else (holdout, 1)
-        if is_learned := bool(coding.numbered) or np.count_nonzero(searched.weight) > EXACT_ROWS:
-            (kernels, gamma), self.terms = self._learn(X, y, searched, coding, views), TERMS
-        else:
-            chosen, _, unit = choose(searched)
-            kernels, gamma, self.terms = chosen.kernels, unit * chosen.gamma, default_kernel.TERMS
-        gamma *= odds_ratio
-        # As on few rows, alpha refers to a kernel of variance 1.
-        scaled, gamma, self.shares = at_unit_variance(kernels, gamma, X[sample], len(self.terms))
-        self.kernel = scaled._cast(np.float64)._resolve(header)
 
         def pose(rows: Training) -> PendingFit:
             if rows is training:
@@ -156,29 +136,13 @@ class BlockedModel:
 
         def values(own: Holdout, alpha: float) -> HeldOut:
             found = self._held_out(crossed, own, alpha)
-            if self.classifies or not is_learned:
+            if self.classifies or own.groups is not None or own.cv is not None:
                 return found
-            if own.groups is None and own.cv is None:
-                kept = is_late[found.rows]
-                found = found._replace(rows=found.rows[kept], scores=found.scores[kept])
-            optimism = _FREEDOM / max(int(np.count_nonzero(holdout.weight)), 4 * _FREEDOM)
-            residuals = training.y[found.rows] - found.scores
-            return found._replace(scores=found.scores - optimism * residuals)
+            kept = is_late[found.rows]
+            return found._replace(rows=found.rows[kept], scores=found.scores[kept])
 
         most = np.inf if coding.numbered else _ALPHA_ROWS
-        return Prepared(pose, most, alpha=gamma, held_out=values)
-
-    def _learn(
-        self, X: np.ndarray, y: np.ndarray, holdout: Holdout, coding: Coding, views: Views
-    ) -> tuple[Sequence[Kernel], float]:
-        """Each view's kernel, and gamma."""
-        is_indicator = coding.is_indicator.copy()
-        is_indicator[[j for own in coding.numbered for j in (*own.effects, own.size)]] = False
-        given = holdout.importance, self.covariates.design(X), is_indicator, coding.source
-        options: Any = {"views": [*map(np.unique, views)], "groups": holdout.groups}
-        with _reporting("Learning the kernel", self.progress) as report:
-            kernel, gamma = learn_kernel(X, y, *given, seed=self.seed, report=report, **options)
-        return kernel._children(), gamma
+        return Prepared(pose, most, alpha=gamma, held_out=values, optimism=chosen.optimism)
 
     def _fit(self, training: Training, alpha: float, weight: np.ndarray, groups: Any) -> _Fit:
         key: Any = alpha, weight, groups
@@ -214,7 +178,7 @@ class BlockedModel:
         dtypes = [np.dtype("f4")] * bool(weight.sum() < _FLOAT32_CONDITION * alpha)
         for dtype in dict.fromkeys([*dtypes, jax.dtypes.canonicalize_dtype(float)]):
             given = self.kernel, training.X, y.astype(dtype), weight, alpha, basis
-            with _reporting("Fitting", self.progress) as report:
+            with reporting("Fitting", self.progress) as report:
                 leaves = fit_leaves(*given, report=report, **options)
             if leaves.gap <= self.tol:
                 break
@@ -256,14 +220,13 @@ class BlockedModel:
         def finish(solved: _Solved, units: OutputUnits) -> FittedModel:
             fields = {name: x for name, x in vars(solved).items() if name != "fit"}
             result = units.of_result(MKLResult(**fields))
-            support = np.flatnonzero(solved.fit.key[1])
+            support, names = np.flatnonzero(solved.fit.key[1]), self.view_names
+            shares, terms = self.chosen.weights, self.chosen.terms
             attributes = {
                 "kernel_": self.kernel,
-                "weights_": self.shares.ravel(),
-                "weight_names_": [f"{view}: {x}" for view in self.view_names for x in self.terms],
-                "view_weights_": dict(
-                    zip(self.view_names, self.shares.sum(axis=1).tolist(), strict=True)
-                ),
+                "weights_": shares.ravel(),
+                "weight_names_": [f"{view}: {x}" for view in names for x in terms],
+                "view_weights_": dict(zip(names, shares.sum(axis=1).tolist(), strict=True)),
                 "support_": support,
                 "dual_coef_": result.coef[support],
             }

@@ -14,6 +14,7 @@ from ltk_jax._selection.alpha_range import CONSTANT
 from ltk_jax._selection.default_kernel import RAMPS, TERMS, TOTAL_RAMPS, DefaultKernel
 from ltk_jax._selection.held_out import SAMPLE_ROWS, HeldOut, by_folds
 from ltk_jax._selection.holdout import Fold, Holdout
+from ltk_jax._selection.learned_kernel import learn_default
 from ltk_jax._selection.training import Rows, Training
 from ltk_jax._tables.covariates import CovariateColumns
 from ltk_jax._tables.seasons import Seasons
@@ -33,6 +34,14 @@ from ltk_jax.kernels._views import Views, resolve_views
 
 # With this many columns for each row, the kernel is chosen again in each fold of a calibration.
 _WIDE = 0.9
+# One view of up to this many numbers gets warps and mixings beyond this many rows. Any table does
+# beyond those of an exact fit.
+_MIXED_COLUMNS, _MIXING_ROWS = 64, 1024
+
+
+def _among(holdout: Holdout, fitted: Any) -> Holdout:
+    weight, importance = holdout.weight * fitted, holdout.importance * fitted
+    return dataclasses.replace(holdout, weight=weight, importance=importance)
 
 
 @dataclasses.dataclass(eq=False, repr=False, kw_only=True)
@@ -67,12 +76,13 @@ class MKLModel(MKLFit):
     def _is_precomputed(self) -> bool:
         return isinstance(self.kernels, str) and self.kernels == "precomputed"
 
-    def _is_blocked(self, weight: np.ndarray) -> bool:
-        """Whether this is the default model, on too many rows for an exact fit."""
+    def _is_default_model(self) -> bool:
         is_plain = all(x is None for x in (self.kernels, self.n_components, self.constraint))
         is_plain = is_plain and self.p == 1 and self._flag("squared") and self._has_square_loss()
-        is_plain = is_plain and not getattr(self, "per_target", False)
-        return is_plain and _many_rows.has_many_rows(weight)
+        return is_plain and not getattr(self, "per_target", False)
+
+    def _is_blocked(self, weight: np.ndarray) -> bool:
+        return self._is_default_model() and _many_rows.has_many_rows(weight)
 
     def _category_effects(self, weight: np.ndarray) -> int:
         if not self._is_blocked(weight) or self._unpenalised_columns():
@@ -201,24 +211,34 @@ class MKLModel(MKLFit):
         sample = training.take(rows := holdout.sample(SAMPLE_ROWS))
         if self._loss().log_link:
             sample = sample._replace(y=np.log1p(2 * alpha_range.relative_to_mean(sample)))
-        weights = {x: getattr(holdout, x) * fitted for x in ("weight", "importance")}
-        part = dataclasses.replace(holdout, **weights).take(rows)
+        part = _among(holdout, fitted).take(rows)
         given = sample._replace(weight=part.weight), part, self._covariates_
         data, unit = default_kernel.search_rows(*given, classifies)
         return data, unit * odds_ratio
 
+    def _learns_mixing(self, holdout: Holdout, columns: Views) -> bool:
+        coding = self._coding_
+        is_narrow = len(columns) == 1 and np.sum(~coding.is_indicator) <= _MIXED_COLUMNS
+        least = _MIXING_ROWS if is_narrow else _many_rows.EXACT_ROWS
+        has_enough = bool(coding.numbered) or np.count_nonzero(holdout.weight) > least
+        return bool(has_enough and self._is_default_model())
+
     def _choose(
         self, training: Training, holdout: Holdout, columns: Views, fitted: Any = 1
-    ) -> tuple[DefaultKernel, np.ndarray, float]:
-        """With the rows that it was chosen on, and the weight that its gamma counts as 1."""
+    ) -> DefaultKernel:
+        """From the rows that are `fitted`."""
+        classifies = isinstance(self, Classifier)
+        about = self._coding_, self._header(), columns, classifies
+        fewer, unit = holdout.with_fewer_controls() if classifies else (holdout, 1)
+        if self._learns_mixing(fewer := _among(fewer, fitted), columns):
+            with _many_rows.reporting("Learning the kernel", self._flag("progress")) as report:
+                given = training, fewer, self._covariates_, *about
+                chosen = learn_default(*given, self._seed(), report)
+            return chosen._replace(unit=unit)
         data, unit = self._search_rows(training, holdout, fitted)
-        given = data, self._coding_, self._header(), columns, isinstance(self, Classifier)
         with _solving.fit_bar(None, "Choosing kernels", "step", self.progress) as bar:
-            return (
-                default_kernel.choose_default(*given, self._loss().log_link, bar.update),
-                data.X,
-                unit,
-            )
+            chosen = default_kernel.choose_default(data, *about, self._loss().log_link, bar.update)
+        return chosen._replace(unit=unit)
 
     def _prepare_terms(self, training: Training, holdout: Holdout, columns: Views) -> Prepared:
         """The default kernel's terms, whose weights the fit learns anew under its options."""
@@ -230,7 +250,7 @@ class MKLModel(MKLFit):
                 f"{error} The default kernel has {len(TERMS)} terms on each view: "
                 f"{', '.join(TERMS)}. To constrain other kernels, pass them as kernels."
             ) from None
-        chosen = self._choose(training, holdout, columns)[0]
+        chosen = self._choose(training, holdout, columns)
         pose = self._poser(training, views := with_terms(chosen, columns), TERMS)
         return Prepared(lambda rows: pose(rows, views), SAMPLE_ROWS, rates=chosen.rates)
 
@@ -241,8 +261,8 @@ class MKLModel(MKLFit):
             self.storage_, options = "blocked", (self.tol, self._seed(), self._flag("progress"))
             about = self._covariates_, self.view_names_, isinstance(self, Classifier)
             model = _many_rows.BlockedModel(*about, *options)
-            search = functools.partial(self._choose, training, columns=columns)
-            return model.prepare(training, holdout, self._coding_, self._header(), columns, search)
+            search = functools.partial(self._choose, holdout=holdout, columns=columns)
+            return model.prepare(training, holdout, self._coding_, search)
         width = sum(map(len, columns))
         linear = width + min(TOTAL_RAMPS, RAMPS * width)
         needs = self._needs(training, len(TERMS) * len(columns), width + linear)
@@ -256,15 +276,16 @@ class MKLModel(MKLFit):
         share = _chosen.NUGGET * (sets_alpha and _chosen.has_seen_rows_often(training, holdout))
 
         def choose(fitted: Any) -> Prepared:
-            chosen, sample, unit = self._choose(training, holdout, columns, fitted)
+            chosen = self._choose(training, holdout, columns, fitted)
             kernels: Any = functools.partial(_chosen.exact, nugget=share * chosen.gamma)
             noise = (1 - share) * chosen.gamma
             if approximation:
                 given = chosen, training, training.weight * fitted, approximation
                 features = _chosen.approximated(*given)
                 kernels = functools.partial(_chosen.low_rank, features=features)
+                sample = training.X[holdout.sample(SAMPLE_ROWS)]
                 noise = chosen.gamma + _chosen.lost_variance(features, sample)
-            alpha = unit * noise if has_alpha else None
+            alpha = chosen.unit * noise if has_alpha else None
             if chosen.is_constant and self.alpha is None and self.cv is None:
                 alpha = CONSTANT * training.weight.sum()
             else:
@@ -274,6 +295,7 @@ class MKLModel(MKLFit):
                 SAMPLE_ROWS,
                 alpha=alpha,
                 rates=chosen.rates,
+                optimism=chosen.optimism,
             )
 
         def held_out(holdout: Holdout, alpha: float) -> HeldOut:
@@ -288,7 +310,7 @@ class MKLModel(MKLFit):
 
         m = np.count_nonzero(holdout.weight)
         is_wide = self.n_features_in_ > _WIDE * m and holdout.folds()
-        return choose(1)._replace(held_out=held_out if is_wide else None)
+        return choose(1)._replace(held_out=held_out, optimism=0) if is_wide else choose(1)
 
     def _check_stack(self, training: Training) -> None:
         if self.n_components is not None or self._flag("tune_kernels"):

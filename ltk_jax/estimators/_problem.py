@@ -80,6 +80,7 @@ class Prepared(NamedTuple):
         tunable: The parameters besides alpha in which a fit can be differentiated.
         alpha, rates: Where a kernel was chosen, the alpha that came with it and its columns' rates.
         held_out: Where that choice has seen too much of each row: held-out values that repeat it.
+        optimism: Or the share by which to widen its held-out residuals.
     """
 
     pose: Callable[..., PendingFit]
@@ -88,6 +89,7 @@ class Prepared(NamedTuple):
     alpha: float | None = None
     rates: np.ndarray | None = None
     held_out: Callable[[Holdout, float], HeldOut] | None = None
+    optimism: float = 0.0
 
 
 class Kernels(NamedTuple):

@@ -103,8 +103,8 @@ def choose_kernel(
         groups: A label for each row, known outside any trace. The criterion is then the error of
             predicting each group from the others, in place of the likelihood.
         warp: Learn the estimators' kernel for many rows instead, with a warp of each column and a
-            mixing of them, by `max_iter` steps of Adam (500) on blocks from all the rows. It sorts
-            values, so it cannot be traced, and it takes no `kernel` or `tol`.
+            mixing of them, by `max_iter` steps of Adam (up to 500) on blocks from all the rows. It
+            sorts values, so it cannot be traced, and it takes no `kernel` or `tol`.
         tol: The search ends once its steps promise less than this gain in the log likelihood.
             By default 0.02, or with a `kernel` 0.001.
         max_iter: The most evaluations, of one factorisation each. By default 30, or 300.
@@ -159,7 +159,10 @@ def choose_kernel(
         count = holdout.count(labels)  # as if the rows of a group had one y
         data = data._replace(importance=weight * count / m, groups=labels)
     if warp:
-        columns, steps = resolve_views(views, d, header.names)[1], max_iter or learn.STEPS
+        columns, steps = (
+            resolve_views(views, d, header.names)[1],
+            max_iter or learn.default_steps(m),
+        )
         return _warped(data, sample, units, header, columns, steps)
     data, given = jax.tree.map(lambda x: x[sample], data), (rows, standard, kernel)
     if kernel:

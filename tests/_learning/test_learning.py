@@ -36,10 +36,16 @@ def test_the_slope_is_that_of_refits(groups):
             total += weight[i] * jnp.sum((y[i] - guess) ** 2)
         return total / 2
 
-    error, found = jax.jit(criterion.slope)(matrix, y, weight, groups)
+    error, found, of_likelihood = jax.jit(criterion.slopes)(matrix, y, weight, groups)
     np.testing.assert_allclose(error, 2 * value(matrix))
     expected = jax.jit(jax.grad(value))(matrix)
     np.testing.assert_allclose(found + found.T, expected + expected.T, atol=1e-9)
+
+    def minus_log_likelihood(matrix):
+        squares = jnp.vdot(y, jnp.linalg.solve(matrix, y))
+        return (jnp.log(squares) + jnp.linalg.slogdet(matrix)[1] / 8) / 2
+
+    np.testing.assert_allclose(of_likelihood, jax.grad(minus_log_likelihood)(matrix), atol=1e-9)
 
 
 def test_it_finds_a_warp_and_a_mixing():

@@ -13,6 +13,7 @@ from sklearn.model_selection import TimeSeriesSplit
 import ltk_jax as ltk
 from ltk_jax._learning.learn import learn_kernel
 from ltk_jax._leaves.fit import fit_leaves
+from ltk_jax._selection import learned_kernel
 from ltk_jax.estimators import MKLClassifier, MKLRegressor, _many_rows
 
 M = 900
@@ -27,8 +28,8 @@ X, NEW, Y, Y_NEW = ROWS[:M], ROWS[M:], NOISY[:M], NOISY[M:]
 def _small_sizes():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(_many_rows, "EXACT_ROWS", 500)
-        patch.setattr(_many_rows, "learn_kernel", functools.partial(learn_kernel, steps=80))
-        patch.setattr(_many_rows, "_FREEDOM", 30)  # Few steps on three columns fit little.
+        patch.setattr(learned_kernel, "learn_kernel", functools.partial(learn_kernel, steps=80))
+        patch.setattr(learned_kernel, "_FREEDOM", 30)  # Few steps on three columns fit little.
         small = functools.partial(fit_leaves, leaf_size=128, n_landmarks=128)
         patch.setattr(_many_rows, "fit_leaves", small)
         yield
