@@ -24,8 +24,9 @@ STEPS, _ROUNDS = 500, 10  # Each round draws a new pool, and finds its neighbour
 _CLUMPS, _TURNS = (1, 16, 64, 256), (0, 3, 1, 3, 2, 3)  # their order, after the first round
 _FIRST_RATE, _LAST_RATE, _DECAYS = 0.12, 0.007, (0.9, 0.98)
 _AVERAGED = 0.3  # The result is the mean of this share of the steps, the last.
-# On fewer rows than this, a held-out error is soon followed into its noise. So the steps are fewer,
-# the prior is tighter, and the likelihood takes up to this share of the criterion.
+# On fewer rows than this, a held-out error is soon followed into its noise. So the steps are fewer.
+# In their second half, once the structure is found, the prior is tighter and the likelihood takes
+# up to this share of the criterion.
 _ENOUGH_ROWS, _LIKELIHOOD, _ROWS_FOR_A_STEP = 4000, 0.4, 6
 _FIRST_NOISE = -2.0  # a logarithm
 _LEAST_NOISE = 1e-4, 2e-3  # The shares of the smooth and the rough variance that rounding can take.
@@ -88,7 +89,7 @@ class _State(NamedTuple):
 def _step(
     state: _State, model: _Hypothesis, precision: Any, block: _Block, rates: Any, kind: Any
 ) -> _State:
-    """`rates`: Adam's step and correction, its share in the average, and the likelihood's."""
+    """`rates`: Adam's step and correction, its share in the average, and the doubt in the error."""
     flat, mean, square, average, usual = state
     counted = block.weight > 0
 
@@ -102,9 +103,11 @@ def _step(
     error, slope, likelihood = criterion.slopes(matrix, block.y, block.weight, block.groups)
     # Over its own error alone, a block that is already easy would pull as hard as any other.
     own = jnp.where(usual[kind] > 0, 0.9 * usual[kind] + 0.1 * finite(error), finite(error))
-    slope *= (1 - rates[3]) / (0.8 * own + 0.2 * error)
-    slope = finite(pull(slope + rates[3] * likelihood)[0])
-    slope += precision * flat / (1 + flat**2)  # Student's prior lets a few parameters go far.
+    doubt = rates[3]
+    share = _LIKELIHOOD * doubt * (block.groups is None)  # It takes the rows to be independent.
+    slope = finite(pull((1 - share) * slope / (0.8 * own + 0.2 * error) + share * likelihood)[0])
+    # Student's prior lets a few parameters go far.
+    slope += (1 + doubt) * precision * flat / (1 + flat**2)
     mean += (1 - _DECAYS[0]) * (slope - mean)
     square += (1 - _DECAYS[1]) * (slope**2 - square)
     flat -= rates[0] * mean / (jnp.sqrt(rates[1] * square) + 1e-8)
@@ -113,11 +116,11 @@ def _step(
     )
 
 
-def _rates(step: int, steps: int, likelihood: float) -> np.ndarray:
+def _rates(step: int, steps: int, lack: float) -> np.ndarray:
     rate = _LAST_RATE + (_FIRST_RATE - _LAST_RATE) * (1 + np.cos(np.pi * step / steps)) / 2
     first, second = (1 - decay ** (step + 1) for decay in _DECAYS)
     averaged = max(step - int(steps * (1 - _AVERAGED)), 1)
-    return np.array([rate / first, 1 / second, 1 / averaged, likelihood], np.float32)
+    return np.array([rate / first, 1 / second, 1 / averaged, lack * (2 * step > steps)], np.float32)
 
 
 class _Targets:
@@ -193,9 +196,8 @@ def learn_kernel(
     listed = [*(x for own in starts for x in own.values()), (np.array([_FIRST_NOISE]), 0)]
     flat = np.concatenate([x.ravel() for x, _ in listed], dtype=np.float32)
     precision = np.concatenate([np.full(x.shape, p / m, "f4").ravel() for x, p in listed])
-    lack, steps = max(0, 1 - len(rows) / _ENOUGH_ROWS), steps or default_steps(len(rows))
-    precision *= 1 + lack
-    likelihood = _LIKELIHOOD * lack * (groups is None)  # It takes the rows to be independent.
+    lack = max(0, 1 - len(rows) / _ENOUGH_ROWS)
+    steps = default_steps(len(rows)) if steps is None else steps
 
     model = _Hypothesis(tuple(view.standardised(center, width) for view in layouts), shapes, d)
     targets = _Targets(y, weight, basis, groups, sample)
@@ -209,7 +211,7 @@ def learn_kernel(
                 pool.measure(model.at(np.asarray(state.flat))[0])
         kind = _TURNS[step % len(_TURNS)] if step >= each else 0
         block = targets.block(pool, pool.block(_CLUMPS[kind]))
-        state = _step(state, held[0], held[1], block, _rates(step, steps, likelihood), kind)
+        state = _step(state, held[0], held[1], block, _rates(step, steps, lack), kind)
         report((step + 1) / steps)
     model = dataclasses.replace(model, views=tuple(layouts))
     kernel, noise = model.at(np.asarray(state.average, float), is_final=True)

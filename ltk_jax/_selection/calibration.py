@@ -65,7 +65,8 @@ def _calibration(
     mean, y = (x.reshape(len(rows), -1) for x in (response(scores), training.y[rows]))
     groups = None if holdout.groups is None else holdout.groups[rows]
     given = mean, y, weight, variance[rows], groups, response.log_link
-    return Residuals.fit(training.rows.take(rows), *given)
+    residuals = Residuals.fit(training.rows.take(rows), *given)
+    return dataclasses.replace(residuals, values=residuals.values * (1 + found.optimism))
 
 
 def _as_if_new_tasks(predictor: Predictor, training: Training, rows: np.ndarray) -> HeldOut:

@@ -21,6 +21,7 @@ from scipy import linalg
 
 from ltk_jax._base import padding
 from ltk_jax._base.columns import moments, reciprocal
+from ltk_jax._base.inputs import warn
 from ltk_jax._selection import kernel_parameters
 from ltk_jax._selection.holdout import Holdout, effective_count
 from ltk_jax._selection.kernel_parameters import ColumnSet, ViewColumns
@@ -70,6 +71,11 @@ class DefaultKernel(NamedTuple):
     terms: tuple[str, ...] = TERMS
     optimism: float = 0.0
     unit: float = 1.0
+
+    def reported_weights(self) -> np.ndarray:
+        if self.is_constant:
+            warn("No view predicts y better than a constant does, so each has the weight 0.")
+        return self.weights * (not self.is_constant)
 
 
 def search_rows(

@@ -77,7 +77,7 @@ class Drift:
             later = np.flatnonzero(is_sampled & (origin < times) & (times <= end))
             if len(later):
                 fold = Fold(is_sampled & (times <= origin), later)
-                rows, scores, _ = held_out(dataclasses.replace(holdout, cv=[fold]))
+                rows, scores, *_ = held_out(dataclasses.replace(holdout, cv=[fold]))
                 mean, y = (x.reshape(len(rows), -1) for x in (response(scores), training.y[rows]))
                 found.append(((times[rows] - origin) / span, turn * holdout.weight[rows], mean, y))
         if not found:

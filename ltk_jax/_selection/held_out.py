@@ -21,12 +21,14 @@ SAMPLE_ROWS = 2048
 class HeldOut(NamedTuple):
     """Some training rows, and the values of models that did not see them.
 
-    A closed form also gives `Ridge.held_out`'s variance at every training row.
+    A closed form also gives `Ridge.held_out`'s variance at every training row. Residuals fall
+    short by the share `optimism`, where the models' kernel did see them.
     """
 
     rows: np.ndarray
     scores: np.ndarray
     variance: np.ndarray | None = None
+    optimism: float = 0.0
 
 
 def jitter(dtype: Any) -> float:

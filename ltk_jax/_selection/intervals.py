@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 from scipy import stats
 
-from ltk_jax._base.columns import reciprocal
+from ltk_jax._base.columns import moments, reciprocal
 from ltk_jax._selection.holdout import design_effect, effective_count
 from ltk_jax._selection.noise import NoiseCurve
 from ltk_jax._selection.training import Rows
@@ -15,6 +15,7 @@ from ltk_jax._selection.training import Rows
 # Beyond this many outputs, they share one curve of the noise.
 _MOST_CURVES = 8
 _FREEDOM_OF_A_COLUMN = 3
+_STANDARD_ERRORS = 2
 
 
 def _quantile(sizes: np.ndarray, weight: np.ndarray, level: float) -> float:
@@ -39,6 +40,15 @@ def _degrees_of_freedom(residuals: np.ndarray, groups: np.ndarray | None) -> flo
     pairs = np.sum(np.bincount(index, residuals) ** 2) - residuals @ residuals
     correlation = pairs / max(counts @ (counts - 1), 1) / np.mean(residuals**2)
     return max(effective_count(counts) - 1, 1) / np.clip(correlation, 1e-3, 1) ** 2
+
+
+def _predicts(mean: np.ndarray, y: np.ndarray, weight: np.ndarray) -> np.ndarray:
+    """Whether each output's held-out values clearly rise with its y, (k,).
+
+    If not, they vary mostly by the row that each lacks, and so betray the size of its residual.
+    """
+    standard = [(x - c) * reciprocal(s) for x in (mean, y) for c, s in [moments(x, weight)]]
+    return weight @ (standard[0] * standard[1]) > _STANDARD_ERRORS * weight.sum() ** 0.5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,7 +96,7 @@ class Residuals:
         if y.shape[1] > _MOST_CURVES:
             sizes = np.mean(sizes / np.maximum(sizes.mean(axis=0), 1e-30), axis=1, keepdims=True)
         weight = weight / design_effect(sizes[:, 0], weight, groups)
-        pairs = zip(mean.T, sizes.T, strict=False)
+        pairs = zip((mean * _predicts(mean, y, weight)).T, sizes.T, strict=False)
         curves, logs = zip(*(NoiseCurve.fit(rows, *pair, weight) for pair in pairs), strict=True)
         # Each column of a curve has been fitted to these very residuals.
         spent = np.array([len(curve.which) if curve else 0 for curve in curves])

@@ -19,7 +19,8 @@ from ltk_jax.kernels._rows import Header
 from ltk_jax.kernels._views import Views
 
 # The kernel has seen the held-out rows. Their residuals shrink as under this many free parameters.
-_FREEDOM = 200
+# Few rows get few steps, which limits that.
+_FREEDOM, _MOST_OPTIMISM = 200, 0.08
 _SAMPLE, _MOVED_ROWS, _MOST_MOVED_COLUMNS = 256, 8, 512
 
 
@@ -59,6 +60,6 @@ def learn_default(
     sample = X[np.resize(holdout.sample(_SAMPLE), _SAMPLE)]
     kernel, gamma, weights = at_unit_variance(kernel._children(), gamma, sample, len(TERMS))
     kernel = kernel._cast(np.float64)._resolve(header)
-    optimism = _FREEDOM / max(int(np.count_nonzero(holdout.weight)), 4 * _FREEDOM)
+    optimism = min(_FREEDOM / int(np.count_nonzero(holdout.weight)), _MOST_OPTIMISM)
     found = [*kernel._children()], weights, gamma, _rates(kernel, sample), header
     return DefaultKernel(*found, False, TERMS, 0.0 if classifies else optimism)

@@ -181,10 +181,7 @@ class Estimator(TableReader):
             else:
                 posed = self._solver().posed(problem)
                 values = held_out_values(posed, holdout, training.y, result, alpha)
-            scores = values.scores
-            if prepared.optimism:
-                scores = scores - prepared.optimism * (training.y[values.rows] - scores)
-            return values._replace(scores=units(scores))
+            return values._replace(scores=units(values.scores), optimism=prepared.optimism)
 
         self._calibrate(given, look_again(repeats, training, prepared.rates), held_out)
         return self

@@ -1,4 +1,4 @@
-"""A kernel that was chosen, weights and all, as the one kernel of a fit: exact or at a low rank."""
+"""A kernel that was chosen, weights and all, as the one kernel of a fit: exact or approximate."""
 
 import dataclasses
 from typing import Any
@@ -7,11 +7,11 @@ import jax
 import numpy as np
 
 from ltk_jax._base import padding
-from ltk_jax._base.inputs import warn
 from ltk_jax._base.pytrees import with_leaves
 from ltk_jax._selection.default_kernel import TERMS, DefaultKernel
 from ltk_jax._selection.holdout import Holdout
 from ltk_jax._selection.training import Training
+from ltk_jax.estimators import _blocked
 from ltk_jax.estimators._expansions import FeatureExpansion, Features, RowExpansion
 from ltk_jax.estimators._given import Approximation
 from ltk_jax.estimators._problem import Kernels
@@ -50,9 +50,7 @@ def _kernels(
         squares = np.zeros(chosen.weights.shape)
         for place, form in forms(result).items():
             squares[place] = max(form, 0)
-        if chosen.is_constant:
-            warn("No view predicts y better than a constant does, so each has the weight 0.")
-        weights = chosen.weights.ravel() * (not chosen.is_constant)
+        weights = chosen.reported_weights().ravel()
         return dataclasses.replace(
             result, weights=weights, norms=np.sqrt(weights * squares.ravel())
         )
@@ -95,6 +93,16 @@ def exact(training: Training, chosen: DefaultKernel, nugget: float) -> Kernels:
         }
 
     return _kernels(chosen, times(stack, np.ones(1)), expansion, forms, terms)
+
+
+def blocked(training: Training, chosen: DefaultKernel, seed: int) -> Kernels:
+    """A sample of the rows is fitted exactly."""
+    if len(training.y) <= _blocked.ROWS:
+        return exact(training, chosen, 0)
+    names = [*chosen.terms] * len(chosen.kernels)
+    return _blocked.kernels(
+        training, chosen.kernels, lambda: names, chosen.reported_weights(), seed
+    )
 
 
 def approximated(

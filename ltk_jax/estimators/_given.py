@@ -1,4 +1,4 @@
-"""The kernels that an MKL estimator was given, on each view: stored, tiled or at a low rank."""
+"""The kernels that an MKL estimator was given, on each view: stored, tiled or approximate."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -9,8 +9,10 @@ import numpy as np
 from ltk_jax._base import padding
 from ltk_jax._base.inputs import raise_first
 from ltk_jax._selection import given_kernel
+from ltk_jax._selection.held_out import SAMPLE_ROWS
 from ltk_jax._selection.kernel_search import Blocks
 from ltk_jax._selection.training import Training
+from ltk_jax.estimators import _blocked
 from ltk_jax.estimators._expansions import FeatureExpansion, Features, RowExpansion
 from ltk_jax.estimators._problem import Kernels
 from ltk_jax.estimators._solving import on_host
@@ -60,6 +62,14 @@ def tuned(views: Sequence[TableView], data: Blocks, report: Callable[[], Any]) -
         return jax.tree.unflatten(form, jax.tree.leaves(next(found))[: form.num_leaves])
 
     return [view.with_kernels([*map(learned, view.singles)]) for view in views]
+
+
+def blocked(training: Training, views: Sequence[TableView], is_scaled: bool, seed: int) -> Kernels:
+    """For the one kernel of the one view. Its variance is measured on a sample."""
+    rows = np.random.default_rng(0).permutation(np.flatnonzero(training.weight))[:SAMPLE_ROWS]
+    few = kernels(training.take(rows), views, "stored", None, is_scaled)
+    kernel = on_host(views[0].weighted(np.asarray(few.operator.factors)))  # type: ignore[attr-defined]
+    return _blocked.kernels(training, [kernel], few.labels, np.ones((1, 1)), seed)
 
 
 def kernels(

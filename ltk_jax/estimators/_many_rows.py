@@ -16,6 +16,7 @@ from ltk_jax._duality.bound import Status
 from ltk_jax._leaves import held_out
 from ltk_jax._leaves.fit import LeafFit, fit_leaves
 from ltk_jax._mkl.results import MKLResult
+from ltk_jax._selection.alpha_range import CONSTANT
 from ltk_jax._selection.default_kernel import DefaultKernel
 from ltk_jax._selection.effects import CategoryEffects
 from ltk_jax._selection.held_out import HeldOut
@@ -50,10 +51,14 @@ def has_many_rows(weight: np.ndarray) -> bool:
     return int(np.count_nonzero(weight)) > EXACT_ROWS or len(weight) > 2 * EXACT_ROWS
 
 
-def refuse_slow_fit(needs: Needs, memory_budget: Any, cure: str) -> None:
-    """An exact fit that a large machine could hold, but would take hours over."""
+def is_slow(needs: Needs, memory_budget: Any) -> bool:
+    """An exact fit that a large machine could hold, but would take hours over, unasked."""
     matrices = 1 if needs.is_square_loss else needs.k
-    if memory_budget is None and matrices * needs.m**3 > _MOST_EXACT_ROWS**3:
+    return memory_budget is None and matrices * needs.m**3 > _MOST_EXACT_ROWS**3
+
+
+def refuse_slow_fit(needs: Needs, memory_budget: Any, cure: str) -> None:
+    if is_slow(needs, memory_budget):
         raise ValueError(
             f"An exact fit on about {needs.m:,} rows takes time in their cube, which is too long "
             f"to start unasked. {cure}To run it all the same, give a memory_budget."
@@ -118,6 +123,7 @@ class BlockedModel:
         holdout: Holdout,
         coding: Coding,
         choose: Callable[[Training], DefaultKernel],
+        sets_alpha: bool,
     ) -> Prepared:
         """`choose` gives the kernel for rows whose categories have become their effects."""
         self.tol = _TOL if self.tol is None else self.tol
@@ -125,9 +131,13 @@ class BlockedModel:
             raise ValueError(f"tol must be None or a number of at least 0, not {self.tol!r}.")
         y = outputs(training, holdout, self.classifies)
         self.effects, X, is_late = CategoryEffects.learn(training.X, y, holdout, coding.numbered)
-        self.chosen = chosen = choose(crossed := training._replace(X=X))
+        chosen = choose(crossed := training._replace(X=X))
         self.kernel, gamma = Sum(tuple(chosen.kernels)), chosen.unit * chosen.gamma
         sample = np.resize(holdout.sample(MOST_SHUFFLED), MOST_SHUFFLED)
+        may_be_constant = sets_alpha and len(self.view_names) > 1
+        is_constant = may_be_constant and not self._beats_constant(crossed, holdout, gamma)
+        self.chosen = chosen._replace(is_constant=is_constant)
+        gamma = CONSTANT * training.weight.sum() if is_constant else gamma
 
         def pose(rows: Training) -> PendingFit:
             if rows is training:
@@ -144,6 +154,16 @@ class BlockedModel:
         most = np.inf if coding.numbered else _ALPHA_ROWS
         return Prepared(pose, most, alpha=gamma, held_out=values, optimism=chosen.optimism)
 
+    def _beats_constant(self, training: Training, holdout: Holdout, alpha: float) -> bool:
+        """By two standard errors, on held-out rows. The fit serves again if it does."""
+        rows, scores, *_ = self._held_out(training, holdout, alpha)
+        y, basis = training.y.reshape(len(training.y), -1), self.covariates.design(training.X)
+        rest, _, unit = _less_basis(y, basis, holdout.weight)
+        errors = y[rows] - scores.reshape(len(rows), -1)
+        gains = holdout.importance[rows] * np.sum((unit * rest[rows]) ** 2 - errors**2, axis=1)
+        gains = gains if holdout.groups is None else np.bincount(holdout.groups[rows], gains)
+        return bool(gains.sum() > 2 * np.sqrt(len(gains)) * gains.std())
+
     def _fit(self, training: Training, alpha: float, weight: np.ndarray, groups: Any) -> _Fit:
         key: Any = alpha, weight, groups
         same = [
@@ -153,7 +173,7 @@ class BlockedModel:
         ]
         if known := [fit for fit in same if np.array_equal(groups, fit.key[2])]:
             return known[0]
-        size = _ENOUGH * _group_size(groups, weight)
+        size = _ENOUGH * _group_size(groups, weight) if len(self.view_names) == 1 else np.inf
         if self.classifies:
             counts = np.bincount(training.strata(True)[weight > 0])
             size = max(size, _ENOUGH * counts.sum() / counts[counts > 0].min())
@@ -221,7 +241,7 @@ class BlockedModel:
             fields = {name: x for name, x in vars(solved).items() if name != "fit"}
             result = units.of_result(MKLResult(**fields))
             support, names = np.flatnonzero(solved.fit.key[1]), self.view_names
-            shares, terms = self.chosen.weights, self.chosen.terms
+            shares, terms = self.chosen.reported_weights(), self.chosen.terms
             attributes = {
                 "kernel_": self.kernel,
                 "weights_": shares.ravel(),

@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from ltk_jax._leaves.fit import LANDMARKS, LEAF_SIZE
 from ltk_jax.operators._low_rank import MOMENT_BLOCK
 
 # The share of the machine's or the device's memory that a fit may take by default.
@@ -106,6 +107,9 @@ class Needs:
 
     def exact(self, stored_matrices: int) -> int:
         return self._bytes(self.m, stored_matrices * self.m**2)
+
+    def blocked(self) -> int:
+        return self._bytes(math.isqrt(self.m * (LEAF_SIZE + LANDMARKS)), 0)
 
     def low_rank(self, rank: int) -> int:
         features = self.n * rank + self.exact_features

@@ -12,6 +12,7 @@ import numpy as np
 from ltk_jax._base import padding
 from ltk_jax._base.columns import moments
 from ltk_jax._base.compiling import compiled
+from ltk_jax._leaves.fit import LANDMARKS, LEAF_SIZE
 from ltk_jax._mkl.fit import fit_mkl, fit_structured_mkl
 from ltk_jax._selection import alpha_range
 from ltk_jax._selection.held_out import tied
@@ -29,7 +30,8 @@ from ltk_jax.estimators._problem import (
     level,
 )
 from ltk_jax.kernels._algebra import total
-from ltk_jax.operators import LowRankKernels
+from ltk_jax.losses import Cox
+from ltk_jax.operators import BlockedKernel, LowRankKernels
 from ltk_jax.operators._protocol import KernelOperator
 from ltk_jax.operators._scaled import kernel_and_images
 
@@ -55,8 +57,12 @@ class MKLFit(KernelEstimator):
     view_names_: list[str] = dataclasses.field(init=False)
     _default_max_iter: ClassVar[int] = 300
 
+    def _has_plain_options(self) -> bool:
+        is_plain = self.n_components is None and self.constraint is None
+        return bool(is_plain and self.p == 1 and self._flag("squared"))
+
     def _approximation(
-        self, training: Training, needs: Needs, stored: int
+        self, training: Training, needs: Needs, stored: int, may_block: bool
     ) -> _given.Approximation | None:
         """It sets `storage_`, given the matrices that storing takes. Nothing large exists yet."""
         rank = self.n_components
@@ -64,6 +70,10 @@ class MKLFit(KernelEstimator):
         fitting = needs.rank_within(budget)
         cure = f"With n_components={fitting}, approximate kernels would fit. " if fitting else ""
         cure += _many_rows.CURE * _many_rows.has_many_rows(training.weight)
+        if may_block and not isinstance(self._loss(), Cox):  # Its Hessian fills the matrix.
+            self._require(needs.blocked(), what, cure)
+            self.storage_ = "blocked"
+            return None
         if rank is None:
             self._require(needs.exact(0), what, cure)
             _many_rows.refuse_slow_fit(needs, self.memory_budget, cure)
@@ -107,7 +117,8 @@ class MKLFit(KernelEstimator):
 
         def finish(result: Any, units: OutputUnits) -> FittedModel:
             named = given.named(result := units.of_result(result))
-            names, weights = self.view_names_, named._kernel_weights
+            names = self.view_names_
+            weights = named._kernel_weights if given.shares is None else given.shares
             by_view = np.bincount(given.owners, weights, len(names)).tolist()
             attributes: dict[str, Any] = {"view_weights_": dict(zip(names, by_view, strict=True))}
             if given.labels:
@@ -115,7 +126,9 @@ class MKLFit(KernelEstimator):
                 names = distinct(f"{names[view]}: {label}" for view, label in each)
             if given.terms:
                 attributes["kernel_"] = total(given.terms(result))
-            attributes |= {"weights_": weights, "weight_names_": list(names), "norms_": named.norms}
+            if given.shares is None:
+                attributes["norms_"] = named.norms
+            attributes |= {"weights_": weights, "weight_names_": list(names)}
             return self._fitted(
                 training, named, functools.partial(given.expansion, result), attributes
             )
@@ -124,12 +137,13 @@ class MKLFit(KernelEstimator):
         if isinstance(kernels, LowRankKernels):
             read = kernels.features.shape[1]
             side = min(m, n * read)
+        if is_blocked := isinstance(kernels, BlockedKernel):
+            side = read = LEAF_SIZE + LANDMARKS
         factoring = side**3 / 3 if self._has_square_loss() else y[0].size * m * side**2
         work = factoring + n * m * read * (400 if self.storage_ == "tiled" else 20)
         alphas = functools.partial(self._alphas, training, given.size)
-        return PendingFit(
-            fit, scores, alphas, finish, work, as_ridge if self._has_square_loss() else None
-        )
+        is_ridge = self._has_square_loss() and not is_blocked
+        return PendingFit(fit, scores, alphas, finish, work, as_ridge if is_ridge else None)
 
     def _alphas(self, training: Training, size: float) -> AlphaRange:
         given = training, self._loss(), self._covariates_

@@ -19,7 +19,7 @@ from ltk_jax._selection.training import Rows, Training
 from ltk_jax._tables.covariates import CovariateColumns
 from ltk_jax._tables.seasons import Seasons
 from ltk_jax.constraints._base import as_constraint
-from ltk_jax.estimators import _chosen, _given, _many_rows, _precomputed, _solving, _views
+from ltk_jax.estimators import _blocked, _chosen, _given, _many_rows, _precomputed, _solving, _views
 from ltk_jax.estimators._base import distinct, widest_precision
 from ltk_jax.estimators._mkl_fit import MKLFit
 from ltk_jax.estimators._problem import (
@@ -76,13 +76,15 @@ class MKLModel(MKLFit):
     def _is_precomputed(self) -> bool:
         return isinstance(self.kernels, str) and self.kernels == "precomputed"
 
-    def _is_default_model(self) -> bool:
-        is_plain = all(x is None for x in (self.kernels, self.n_components, self.constraint))
-        is_plain = is_plain and self.p == 1 and self._flag("squared") and self._has_square_loss()
-        return is_plain and not getattr(self, "per_target", False)
+    def _has_default_kernel(self) -> bool:
+        """As one kernel, whose terms the fit does not weigh again."""
+        is_per_target = getattr(self, "per_target", False)
+        return self.kernels is None and self._has_plain_options() and not is_per_target
 
     def _is_blocked(self, weight: np.ndarray) -> bool:
-        return self._is_default_model() and _many_rows.has_many_rows(weight)
+        """Whether this is the default model, on too many rows for an exact fit."""
+        is_default = self._has_default_kernel() and self._has_square_loss()
+        return is_default and _many_rows.has_many_rows(weight)
 
     def _category_effects(self, weight: np.ndarray) -> int:
         if not self._is_blocked(weight) or self._unpenalised_columns():
@@ -142,16 +144,18 @@ class MKLModel(MKLFit):
     def _dates(self) -> list[int]:
         return np.flatnonzero(self._header().is_time or ()).tolist() if self.kernels is None else []
 
+    def _for_least_squares(self, training: Training) -> Training:
+        """With a y on which the square loss can choose a kernel for this estimator's loss."""
+        if not self._loss().log_link:
+            return training
+        return training._replace(y=np.log1p(2 * alpha_range.relative_to_mean(training)))
+
     def _add_seasons(self, training: Training, holdout: Holdout) -> None:
         """Any cycles join the covariates, so the kernel is left with the trend and the rest."""
         if not (dates := self._dates()):
             return
         sample = training.take(dataclasses.replace(holdout, groups=None).sample(4 * SAMPLE_ROWS))
-        y = (
-            np.log1p(2 * alpha_range.relative_to_mean(sample))
-            if self._loss().log_link
-            else sample.y
-        )
+        y = self._for_least_squares(sample).y
         if seasons := Seasons.find(sample.X, y, dates, self._coding_.names):
             columns = dataclasses.replace(self._covariates_, seasons=seasons)
             self._covariates_ = columns.standardised(training.X, training.weight)
@@ -162,9 +166,18 @@ class MKLModel(MKLFit):
         """What poses a fit that weighs the kernels of views like these. It sets `storage_`."""
         n = sum(kernel._count for view in views for kernel in view.kernels)
         needs = self._needs(training, n, sum(len(view.columns) for view in views))
-        approximation = self._approximation(training, needs, 2 * n)
-        options = self.storage_, approximation, self._scales_kernels(), labels
-        return lambda rows, views: self._pose(rows, _given.kernels(rows, views, *options))
+        is_single = n == 1 and self._has_plain_options()
+        may_block = is_single and _many_rows.is_slow(needs, self.memory_budget)
+        approximation = self._approximation(training, needs, 2 * n, may_block)
+        is_scaled, is_blocked = self._scales_kernels(), self.storage_ == "blocked"
+        options = "stored" if is_blocked else self.storage_, approximation, is_scaled, labels
+
+        def pose(rows: Training, views: list[TableView]) -> PendingFit:
+            if is_blocked and len(rows.y) > _blocked.ROWS:
+                return self._pose(rows, _given.blocked(rows, views, is_scaled, self._seed()))
+            return self._pose(rows, _given.kernels(rows, views, *options))
+
+        return pose
 
     def _coded_views(self) -> Views:
         """Each view's coded columns. It also names the views."""
@@ -208,20 +221,22 @@ class MKLModel(MKLFit):
         """A sample for choosing a kernel, less the rows that are not `fitted`."""
         classifies = isinstance(self, Classifier)
         holdout, odds_ratio = holdout.with_fewer_controls() if classifies else (holdout, 1)
-        sample = training.take(rows := holdout.sample(SAMPLE_ROWS))
-        if self._loss().log_link:
-            sample = sample._replace(y=np.log1p(2 * alpha_range.relative_to_mean(sample)))
+        sample = self._for_least_squares(training).take(rows := holdout.sample(SAMPLE_ROWS))
         part = _among(holdout, fitted).take(rows)
         given = sample._replace(weight=part.weight), part, self._covariates_
         data, unit = default_kernel.search_rows(*given, classifies)
         return data, unit * odds_ratio
 
     def _learns_mixing(self, holdout: Holdout, columns: Views) -> bool:
-        coding = self._coding_
-        is_narrow = len(columns) == 1 and np.sum(~coding.is_indicator) <= _MIXED_COLUMNS
-        least = _MIXING_ROWS if is_narrow else _many_rows.EXACT_ROWS
-        has_enough = bool(coding.numbered) or np.count_nonzero(holdout.weight) > least
-        return bool(has_enough and self._is_default_model())
+        """The other search is better on few rows, and tests the views as only a blocked fit can."""
+        coding, m = self._coding_, np.count_nonzero(holdout.weight)
+        is_square, is_single = self._has_square_loss(), len(columns) == 1
+        if not self._has_default_kernel():
+            return False
+        if coding.numbered or m > _many_rows.EXACT_ROWS:
+            return is_square or is_single
+        is_narrow = np.sum(~coding.is_indicator) <= _MIXED_COLUMNS
+        return bool(m > _MIXING_ROWS and is_square and is_single and is_narrow)
 
     def _choose(
         self, training: Training, holdout: Holdout, columns: Views, fitted: Any = 1
@@ -232,7 +247,7 @@ class MKLModel(MKLFit):
         fewer, unit = holdout.with_fewer_controls() if classifies else (holdout, 1)
         if self._learns_mixing(fewer := _among(fewer, fitted), columns):
             with _many_rows.reporting("Learning the kernel", self._flag("progress")) as report:
-                given = training, fewer, self._covariates_, *about
+                given = self._for_least_squares(training), fewer, self._covariates_, *about
                 chosen = learn_default(*given, self._seed(), report)
             return chosen._replace(unit=unit)
         data, unit = self._search_rows(training, holdout, fitted)
@@ -262,12 +277,14 @@ class MKLModel(MKLFit):
             about = self._covariates_, self.view_names_, isinstance(self, Classifier)
             model = _many_rows.BlockedModel(*about, *options)
             search = functools.partial(self._choose, holdout=holdout, columns=columns)
-            return model.prepare(training, holdout, self._coding_, search)
+            sets_alpha = self.alpha is None and self.cv is None
+            return model.prepare(training, holdout, self._coding_, search, sets_alpha)
         width = sum(map(len, columns))
         linear = width + min(TOTAL_RAMPS, RAMPS * width)
         needs = self._needs(training, len(TERMS) * len(columns), width + linear)
         needs = dataclasses.replace(needs, exact_features=linear)
-        approximation = self._approximation(training, needs, 0)
+        may_block = self._has_default_kernel() and len(training.y) > _blocked.ROWS
+        approximation = self._approximation(training, needs, 0, may_block)
         if self.p != 1 or self.constraint is not None or not self._flag("squared"):
             return self._prepare_terms(training, holdout, columns)
         is_fourier = approximation is not None and approximation.method == "fourier"
@@ -278,6 +295,8 @@ class MKLModel(MKLFit):
         def choose(fitted: Any) -> Prepared:
             chosen = self._choose(training, holdout, columns, fitted)
             kernels: Any = functools.partial(_chosen.exact, nugget=share * chosen.gamma)
+            if self.storage_ == "blocked":
+                kernels = functools.partial(_chosen.blocked, seed=self._seed())
             noise = (1 - share) * chosen.gamma
             if approximation:
                 given = chosen, training, training.weight * fitted, approximation
@@ -306,7 +325,8 @@ class MKLModel(MKLFit):
 
             # On few rows, a fit that lacks a fifth of them is much worse than the whole.
             folds = dataclasses.replace(holdout, cv=holdout.cv or (10 if m <= 128 else 5)).folds()
-            return HeldOut(*map(np.concatenate, ([x.rows for x in folds], [*map(values, folds)])))
+            rows = np.concatenate([x.rows for x in folds])
+            return HeldOut(rows, np.concatenate([*map(values, folds)]))
 
         m = np.count_nonzero(holdout.weight)
         is_wide = self.n_features_in_ > _WIDE * m and holdout.folds()

@@ -101,6 +101,7 @@ class Kernels(NamedTuple):
         terms: From a result to the terms of the expression that it learned.
         named: From a result to one with a weight and a norm for each of `owners`.
         size: The typical variance of a kernel in feature space.
+        shares: What `owners` have of the variance, where the fit sees only their sum.
     """
 
     operator: KernelOperator
@@ -110,6 +111,7 @@ class Kernels(NamedTuple):
     terms: Callable[[Any], list[Kernel]] | None = None
     named: Callable[[Any], Any] = lambda result: result
     size: float = 1.0
+    shares: np.ndarray | None = None
 
 
 def level(result: Any, Z: np.ndarray | None) -> Any:

@@ -219,6 +219,5 @@ class MKLSurvival(Survival, MKLModel):
         )
         return super()._select(training, holdout, prepared, by_fold)
 
-    def _search_rows(self, training: Training, *more: Any) -> tuple[Any, float]:
-        family, training = self._as_regression(training)
-        return family._search_rows(training, *more)
+    def _for_least_squares(self, training: Training) -> Training:
+        return self._as_regression(training)[1]

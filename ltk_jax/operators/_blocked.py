@@ -143,6 +143,10 @@ class BlockedKernel:
         """
         return _cross(self, self._new_rows(X))
 
+    def _function(self, coef: Any) -> LeafFunction:
+        held = self._split, self.partition, self._rows, coef, *_expansions(self, coef)
+        return LeafFunction(*jax.tree.map(np.asarray, held))
+
     def predict(self, result: Any, X: Any, *, covariates: Any = None) -> jax.Array:
         """`result.predict(self.cross(X))`, at a cost for each row that does not grow with m."""
         if is_traced(self, result, X):
@@ -153,9 +157,8 @@ class BlockedKernel:
                 f"{self.shape[1]} rows. Pass one fit that was made with it."
             )
         coef = result.coef.reshape(self.shape[1], -1)
-        held = self._split, self.partition, self._rows, coef, *_expansions(self, coef)
         with jax.ensure_compile_time_eval():
-            values = LeafFunction(*jax.tree.map(np.asarray, held))(np.asarray(self._new_rows(X)))
+            values = self._function(coef)(np.asarray(self._new_rows(X)))
         values = values.reshape(len(values), *result.coef.shape[1:]) + result._level
         return result._with_covariates(values, covariates)
 

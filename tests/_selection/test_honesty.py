@@ -234,3 +234,11 @@ def test_the_covariance_has_the_deviations_on_its_diagonal_and_samples_follow_it
     draws = model.sample_y(rows, 20_000, random_state=1)
     assert_allclose((draws.mean(axis=1) - mean) / std, 0, atol=0.03)
     assert_allclose(np.corrcoef(draws), covariance / np.outer(std, std), atol=0.03)
+
+
+def test_intervals_hold_where_nothing_predicts_y():
+    """A held-out mean then betrays the row that it lacks, and must not be read as its noise."""
+    rng = np.random.default_rng(3)
+    X, y = rng.normal(size=(3250, 4)), rng.normal(size=3250)
+    lower, upper = MKLRegressor().fit(X[:250], y[:250]).predict_interval(X[250:])
+    assert 0.86 < np.mean((lower < y[250:]) & (y[250:] < upper)) < 0.95

@@ -14,7 +14,7 @@ import ltk_jax as ltk
 from ltk_jax._learning.learn import learn_kernel
 from ltk_jax._leaves.fit import fit_leaves
 from ltk_jax._selection import learned_kernel
-from ltk_jax.estimators import MKLClassifier, MKLRegressor, _many_rows
+from ltk_jax.estimators import MKLClassifier, MKLRegressor, _blocked, _many_rows, _mkl_model
 
 M = 900
 rng = np.random.default_rng(0)
@@ -106,6 +106,15 @@ def test_an_interrupt_leaves_the_model_as_it_was(model, monkeypatch):
     assert np.array_equal(model.predict(NEW), before)
 
 
+def test_views_that_predict_nothing_have_no_weight():
+    views = {"a": [0], "b": [1, 2]}
+    with pytest.warns(UserWarning, match="No view predicts"):
+        model = MKLRegressor(views=views).fit(X, Y_NEW[:M])
+    assert model.view_weights_ == {"a": 0, "b": 0}
+    np.testing.assert_allclose(model.predict(NEW), Y_NEW[:M].mean(), rtol=1e-6)
+    assert 0.87 < coverage(model, X, Y) < 0.94
+
+
 def test_a_constant_target_is_reproduced():
     model = MKLRegressor().fit(X, np.full(M, 7.0))
     np.testing.assert_allclose(model.predict_interval(NEW[:5]), 7)
@@ -114,7 +123,55 @@ def test_a_constant_target_is_reproduced():
 def test_an_exact_fit_of_hours_is_refused(monkeypatch):
     monkeypatch.setattr(_many_rows, "_MOST_EXACT_ROWS", 600)
     with pytest.raises(ValueError, match=r"cube.*n_components=.*any number of rows.*memory_budget"):
-        MKLClassifier(loss="hinge").fit(X, Y > 50)
+        MKLClassifier(kernels=ltk.kernels.Gaussian([0.5, 2])).fit(X, Y > 50)
+
+
+@pytest.fixture
+def _small_blocks(monkeypatch):
+    monkeypatch.setattr(_many_rows, "_MOST_EXACT_ROWS", 600)
+    monkeypatch.setattr(_blocked, "ROWS", 600)
+    monkeypatch.setattr(_mkl_model, "SAMPLE_ROWS", 256)
+    small = functools.partial(_blocked.make_partition, leaf_size=128, n_landmarks=128)
+    monkeypatch.setattr(_blocked, "make_partition", small)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("_small_blocks")
+def test_another_loss_is_fitted_on_the_blocked_kernel(tmp_path):
+    counts = np.random.default_rng(1).poisson(np.exp(TRUTH))
+    model = MKLRegressor(loss="poisson", views={"a": [0], "b": [1, 2]}).fit(X, counts[:M])
+    assert (model.storage_, model.status_.name) == ("blocked", "CONVERGED")
+    # At the optimum, the loss's slope is -2 alpha c.
+    slopes = counts[:M] - model.predict(X)
+    np.testing.assert_allclose(slopes, 2 * model.alpha_ * model.dual_coef_, atol=0.02)
+    assert np.std(np.log(model.predict(NEW)) - TRUTH[M:]) < 0.3
+    assert 0.85 < coverage(model, NEW, counts[M:]) < 0.97
+    assert sum(model.view_weights_.values()) == pytest.approx(1)
+    ltk.save(model, tmp_path / "model")
+    assert np.array_equal(ltk.load(tmp_path / "model").predict(NEW), model.predict(NEW))
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("_small_blocks")
+def test_one_given_kernel_is_blocked_unless_there_is_a_budget():
+    model = MKLRegressor(0.1, kernels=ltk.kernels.Gaussian(1.0)).fit(X, Y)
+    exact = MKLRegressor(0.1, kernels=ltk.kernels.Gaussian(1.0), memory_budget="1GB").fit(X, Y)
+    assert (model.storage_, exact.storage_) == ("blocked", "stored")
+    assert np.median(np.abs(model.predict(NEW) - exact.predict(NEW))) < 0.02
+    assert model.weight_names_ == exact.weight_names_
+    assert 0.85 < coverage(model, NEW, Y_NEW) < 0.95
+
+
+def test_the_kernel_is_the_same_on_both_sides_of_the_exact_fit(model, monkeypatch):
+    monkeypatch.setattr(_many_rows, "EXACT_ROWS", M)
+    monkeypatch.setattr(_mkl_model, "_MIXING_ROWS", M // 2)
+    exact = MKLRegressor().fit(X, Y)
+    assert (exact.storage_, exact.alpha_) == ("stored", pytest.approx(model.alpha_))
+    np.testing.assert_allclose(exact.learned_kernel(NEW[:9]), model.learned_kernel(NEW[:9]))
+    assert np.std(exact.predict(NEW) - model.predict(NEW)) < 0.05
+    whole = exact.dual_coef_ @ exact.learned_kernel(X) @ exact.dual_coef_
+    used = exact.weights_ > 0
+    assert np.sum(exact.norms_[used] ** 2 / exact.weights_[used]) == pytest.approx(whole)
 
 
 @pytest.mark.slow
