@@ -54,6 +54,10 @@ class Risk:
         """For a bound from the slope near z. Only a loss with no conjugate needs to know z."""
         return self
 
+    def compensated(self) -> "Risk":
+        """The same function of z, evaluated with more care. It has no derivative in the weights."""
+        return self
+
     def unpenalised(self, intercept: jax.Array) -> jax.Array:
         """What the intercept adds to the predictions."""
         return intercept if self.basis is None else self.basis @ intercept

@@ -24,7 +24,6 @@ from ltk_jax.losses import Cox, Square
 _MOST_BALANCING_STEPS = 60
 _ROUNDINGS = 8  # A prediction is known to so many roundings of the largest.
 _COX_REACH = 0.1
-_MOST_EXPONENT = 80  # Only a row of no weight comes near it.
 
 
 def transposed(linear: Callable[[jax.Array], jax.Array], rows: jax.Array) -> jax.Array:
@@ -191,32 +190,24 @@ class SmoothRisk(Risk):
 
 @pytree
 class CoxRisk(SmoothRisk):
-    """Cox's partial likelihood. `y` holds the events, (m, 1), and `sets` the times.
-
-    `counts` marks the events at a time when some event has weight.
-    """
+    """Cox's partial likelihood. `y` holds the events, (m, 1), and `sets` the times."""
 
     sets: RiskSets
-    counts: jax.Array
 
     @property
     def ignores_origins(self) -> bool:
         return True
 
+    def compensated(self) -> Risk:
+        return _CompensatedCox(**vars(self))
+
     def _valued(self, z: jax.Array) -> _Valued:
-        """Near the least value, the logarithms keep no digits of what is left.
+        terms = self._odds(z)[0]
+        return _Valued(z, jnp.sum(self.weight * (terms - self.least)), terms)
 
-        A risk set's shares add up to 1. Adding that zero cancels their rounding, in the slope too.
-        """
+    def _odds(self, z: jax.Array) -> list[jax.Array]:
         both = self.sets.odds(jnp.broadcast_to(z, self.y.shape)[:, 0], self.weight[:, 0])
-        terms, others = (self.y * x[:, None] for x in both)
-        excess, weight, fixed = terms - self.least, self.weight, lax.stop_gradient(self.weight)
-        own = weight * jnp.expm1(jnp.minimum(-excess, _MOST_EXPONENT)) + (weight - fixed)
-        parts = jnp.where(self.counts, (weight * excess + own) + fixed * others, weight * excess)
-        return _Valued(z, jnp.sum(parts), terms)
-
-    def _sizes(self, terms: jax.Array) -> jax.Array:
-        return jnp.abs(terms - self.least) * (1 + jnp.abs(self.least))
+        return [self.y * x[:, None] for x in both]
 
     def _towards(self, z: jax.Array, own: jax.Array, wanted: jax.Array) -> tuple[jax.Array, Any]:
         """Scaling each risk set's shares by 1 + x less its mean adds H x to the slope.
@@ -246,6 +237,22 @@ class CoxRisk(SmoothRisk):
         slope, T = jax.grad(self.value)(z), self.sets.contrasts(z[:, 0], self.weight[:, 0])
         expected = jnp.maximum(slope + self.weight * self.y, 0)
         return LocalQuadratic(slope, expected * T.rest[T.place], T)
+
+
+@pytree
+class _CompensatedCox(CoxRisk):
+    """Near the least value, the logarithms keep no digits of what is left.
+
+    A risk set's shares add up to 1. Adding that zero cancels their rounding, in the slope too.
+    """
+
+    def _valued(self, z: jax.Array) -> _Valued:
+        terms, others = self._odds(z)
+        excess = jnp.where(self.weight > 0, terms - self.least, 0)
+        return _Valued(z, jnp.sum(self.weight * ((excess + jnp.expm1(-excess)) + others)), terms)
+
+    def _sizes(self, terms: jax.Array) -> jax.Array:
+        return jnp.abs(terms - self.least) * (1 + jnp.abs(self.least))
 
 
 def last_fall(slope: Callable[[jax.Array], jax.Array], most: jax.Array) -> jax.Array:
@@ -279,9 +286,7 @@ def cox_risk(risk: Risk, y: jax.Array) -> tuple[CoxRisk, Faults]:
     sets, event = RiskSets.of(y[:, 0], y[:, 1] == 1), (y[:, 1:] == 1).astype(y.dtype)
     tied = jnp.zeros_like(event).at[sets.last].add(weight * event)[sets.last]
     least = event * jnp.log(jnp.where(tied > 0, tied, 1))
-    found = CoxRisk(
-        risk.loss, event, risk.weight, False, least, sets, event * tied > 0, basis=risk.basis
-    )
+    found = CoxRisk(risk.loss, event, risk.weight, False, least, sets, basis=risk.basis)
     return found, Cox._target_faults(y, weight[:, 0] > 0)
 
 

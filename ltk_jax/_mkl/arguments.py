@@ -78,8 +78,9 @@ class KernelArguments:
         balanced = self.standard.gamma ** (1 if self.standard.units.priced else 0.5)
         kernels = StandardKernels.of(members, risk.weight, balanced)
         _, gamma, units, faults = self.standard.with_features(kernels.unit)
-        kind = CompensatedProblem if isinstance(members, CompensatedKernels) else MKLProblem
-        problem = kind(kernels, risk, gamma, self.weight_set)
+        problem = MKLProblem(kernels, risk, gamma, self.weight_set)
+        if isinstance(members, CompensatedKernels):
+            problem = CompensatedProblem(kernels, risk.compensated(), gamma, self.weight_set)
         if self.constraint is None:
             return problem, units, Faults(faults), Faults()
         problem = constrained(problem, self.constraint, units.priced, units.norm)

@@ -51,7 +51,8 @@ def attempt(
 def compensated_attempt(
     problem: SparseProblem, tol: jax.Array, max_iter: jax.Array, warm: Warm | None
 ) -> Attempt:
-    return attempt(dataclasses.replace(problem, compensated=True), tol, max_iter, warm)
+    problem = dataclasses.replace(problem, risk=problem.risk.compensated(), compensated=True)
+    return attempt(problem, tol, max_iter, warm)
 
 
 def _by_blocks(
