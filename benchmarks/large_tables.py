@@ -13,6 +13,7 @@ import argparse
 import resource
 import time
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import jax
@@ -20,6 +21,7 @@ import numpy as np
 import pandas as pd
 from sklearn.metrics import log_loss
 
+from benchmarks.tables import preparation
 from ltk_jax import datasets
 from ltk_jax.estimators import MKLClassifier, MKLRegressor
 
@@ -59,7 +61,22 @@ def catboost(X: Any, y: np.ndarray, new: Any, n_classes: int) -> Fitted:
     return model.fit(X, y), new
 
 
-MODELS = {"ltk": ltk, "lightgbm": lightgbm, "catboost": catboost}
+def xrfm(X: Any, y: np.ndarray, new: Any, n_classes: int) -> Fitted:
+    """On coded and standardised columns, with a tenth of the rows to validate."""
+    import xrfm as peer
+
+    coding, n = preparation(X).fit(X), len(X) // 10
+    X, new = (coding.transform(x).astype(np.float32) for x in (X, new))
+    model = peer.xRFM(device="cpu", max_leaf_size=10_000, verbose=False, random_state=0)
+    if n_classes:
+        return model.fit(X[n:], y[n:], X[:n], y[:n]), new
+    mean, deviation = y.mean(), y.std()
+    y = ((y - mean) / deviation).astype(np.float32)[:, None]
+    model.fit(X[n:], y[n:], X[:n], y[:n])
+    return SimpleNamespace(predict=lambda rows: mean + deviation * model.predict(rows)), new
+
+
+MODELS = {"ltk": ltk, "lightgbm": lightgbm, "catboost": catboost, "xrfm": xrfm}
 
 
 def measure(name: str, file: Path) -> str:
@@ -104,7 +121,7 @@ def mnist() -> str:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", nargs="*", type=Path)
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=["ltk", *MODELS])
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=["ltk", *MODELS][:-1])
     parser.add_argument("--growth", type=int)
     parser.add_argument("--mnist", action="store_true")
     options = parser.parse_args()

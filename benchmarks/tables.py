@@ -29,7 +29,7 @@ from benchmarks import harness
 from ltk_jax.estimators import MKLClassifier, MKLRegressor
 
 
-def _preparation(table: pd.DataFrame):
+def preparation(table: pd.DataFrame):
     words = OneHotEncoder(drop="if_binary", handle_unknown="ignore", sparse_output=False)
     numbers = (SimpleImputer(strategy="median"), list(table.select_dtypes("number")))
     return make_pipeline(make_column_transformer(numbers, remainder=words), StandardScaler())
@@ -59,7 +59,7 @@ def _peers(width: int, classifies: bool) -> dict:
 def _fold(X: pd.DataFrame, y: np.ndarray, train: np.ndarray, test: np.ndarray) -> dict:
     """Each model's error and time; and log losses, or the share that our 90% intervals cover."""
     classifies, raw = y.dtype == object, (X.iloc[train], X.iloc[test])
-    prepared = list(map(_preparation(X).fit(raw[0]).transform, raw))
+    prepared = list(map(preparation(X).fit(raw[0]).transform, raw))
     ours = (MKLClassifier if classifies else MKLRegressor)().fit(raw[0], y[train])  # It compiles.
     found, models = {}, {"ours": ours} | _peers(prepared[0].shape[1], classifies)
     for name, model in models.items():

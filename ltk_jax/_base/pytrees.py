@@ -42,6 +42,13 @@ def pytree(cls: type[T]) -> type[T]:
     return cls
 
 
+class FieldsOnly:
+    """A dataclass that is pickled and copied without what its cached properties hold."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {x.name: getattr(self, x.name) for x in dataclasses.fields(self)}  # type: ignore[arg-type]
+
+
 def with_leaves(tree: T, replacements: dict[int, Any]) -> T:
     """`tree` with some leaves replaced, by their places in `jax.tree.leaves`."""
     leaves, structure = jax.tree.flatten(tree)

@@ -385,7 +385,7 @@ SCHEMAS: dict[str, Schema] = {
         "least_variance",
     ),
     "NoiseCurve": Schema("_selection.noise.NoiseCurve", "which knots coef level task_sizes"),
-    "Drift": Schema("_selection.drift.Drift", "column last span coef is_relative"),
+    "Drift": Schema("_selection.drift.Drift", "column last span coef is_relative n_fits"),
     "Imputations": Schema("_selection.missing.Imputations", "columns draws"),
     "Clusters": Schema("_selection.repeats.Clusters", "columns origin factors points radius"),
     "LinearVariance": Schema("_selection.variance.LinearVariance", "columns mean factors"),

@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator
+import inspect
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -11,7 +12,7 @@ import numpy as np
 from ltk_jax._base.arrays import namespace
 from ltk_jax._base.compiling import compiled
 from ltk_jax._base.padding import row_cycle
-from ltk_jax._base.pytrees import pytree
+from ltk_jax._base.pytrees import FieldsOnly, pytree
 from ltk_jax._leaves import leaf as programs
 from ltk_jax._leaves.leaf import Leaf
 from ltk_jax._leaves.partition import Partition
@@ -20,6 +21,7 @@ from ltk_jax._leaves.split import TILE, Split
 from ltk_jax.kernels import _pieces
 
 _SMALL_TILE, _VARIANCE_TILE = 32, 256  # new rows
+_KEPT_LEAVES = 16
 
 
 @compiled(measures_pairs=True)
@@ -29,7 +31,7 @@ def _values_at_once(split: Split, *given: Any) -> jax.Array:
 
 
 @pytree
-class LeafFunction:
+class LeafFunction(FieldsOnly):
     """f(x) = k(x, leaf) coef + k(x, landmarks) expansion + the linear terms, in x's own leaf.
 
     Attributes:
@@ -49,9 +51,6 @@ class LeafFunction:
     @functools.cached_property
     def _on_device(self) -> tuple[Split, jax.Array]:
         return jax.device_put((self.split, self.linear.astype(self.split.row_dtype)))
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: x for name, x in vars(self).items() if name != "_on_device"}
 
     def __call__(self, X: Any) -> np.ndarray:
         """f at the rows of X, (m', k)."""
@@ -106,23 +105,35 @@ class LeafSystem:
 
 
 @dataclasses.dataclass(frozen=True)
-class LeafVariance:
+class LeafVariance(FieldsOnly):
     """The variance of f + B a at new rows, over s^2. Each leaf that they fall in is factored."""
 
     system: LeafSystem
     core: np.ndarray
     gamma: float
 
+    @functools.cached_property
+    def _on_device(self) -> tuple[Split, jax.Array, Callable[[int], tuple[jax.Array, Leaf]]]:
+        """With what factors a leaf, and keeps the latest for calls on a row at a time."""
+        system, (split, core) = self.system, jax.device_put((self.system.split, self.core))
+
+        @functools.lru_cache(_KEPT_LEAVES)
+        def factored(j: int) -> tuple[jax.Array, Leaf]:
+            return jax.device_put(system.own(j)), system.factored(split, j)
+
+        return split, core, factored
+
     def _parts(self, X: Any, basis: np.ndarray) -> Iterator[tuple[int, np.ndarray, list[Any]]]:
         """A leaf, some rows of X that fall in it, and their `posterior_parts`."""
-        system, dtype = self.system, self.core.dtype
-        split, core = jax.device_put((system.split, self.core))
+        (split, core, factored), size = self._on_device, 1
+        if X.shape[0] > 1:
+            factored, size = inspect.unwrap(factored), _VARIANCE_TILE
 
         def results() -> Any:
-            for j, rows in system.partition.sorted(X):
-                held = jax.device_put(system.own(j)), system.factored(split, j), core
-                for part, tile in tiles(rows, _VARIANCE_TILE):
-                    new = take(X, tile, split.row_dtype), basis[tile].astype(dtype)
+            for j, rows in self.system.partition.sorted(X):
+                held: Any = *factored(j), core
+                for part, tile in tiles(rows, size):
+                    new = take(X, tile, split.row_dtype), basis[tile].astype(core.dtype)
                     yield j, part, programs.posterior_parts(split, *new, *held)
 
         for j, part, found in ahead(results()):

@@ -44,7 +44,7 @@ class Drift:
     """The variance a h + b h^2 that a forecast gains at the horizon h, in `span`s beyond `last`.
 
     `coef` holds a and b for each output, (2, k). Where an output `is_relative`, they are shares of
-    its forecast's square. Dates are in the coded `column`.
+    its forecast's square. Dates are in the coded `column`. Each fit gives a degree of freedom.
     """
 
     column: int
@@ -52,6 +52,7 @@ class Drift:
     span: float
     coef: np.ndarray
     is_relative: np.ndarray
+    n_fits: int
 
     @classmethod
     def fit(
@@ -84,11 +85,12 @@ class Drift:
             return None
         horizons, weight, mean, y = map(np.concatenate, zip(*found, strict=True))
         each = [_growth(horizons, weight, *own) for own in zip(mean.T, y.T, strict=True)]
-        return cls(column, float(last), float(span), *map(np.transpose, zip(*each, strict=True)))
+        coef, is_relative = map(np.transpose, zip(*each, strict=True))
+        return cls(column, float(last), float(span), coef, is_relative, len(found))
 
     def squares(self, rows: Rows, mean: np.ndarray, level: float | None) -> np.ndarray:
         """That variance, (m, k); or the square of half the interval at `level` that it asks for."""
         horizons = np.maximum(rows.X[:, self.column] - self.last, 0) / self.span
-        deviations = 1 if level is None else stats.t.ppf((1 + level) / 2, len(_ORIGINS))
+        deviations = 1 if level is None else stats.t.ppf((1 + level) / 2, self.n_fits)
         units = np.where(self.is_relative, mean, 1)
         return (deviations * units) ** 2 * (_powers(horizons) @ self.coef)

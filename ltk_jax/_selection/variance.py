@@ -9,6 +9,7 @@ import numpy as np
 from ltk_jax._base import padding
 from ltk_jax._base.columns import dense, moments, reciprocal
 from ltk_jax._base.compiling import compiled
+from ltk_jax._base.pytrees import FieldsOnly
 from ltk_jax._ridge.forms import Cholesky
 from ltk_jax._ridge.system import Ridge
 from ltk_jax._selection.held_out import by_leverages, jitter
@@ -51,7 +52,7 @@ _covariance: Any = compiled()(Ridge.covariance)
 
 
 @dataclasses.dataclass(frozen=True)
-class ProcessVariance:
+class ProcessVariance(FieldsOnly):
     """That of a Gaussian process with a learned `kernel`, given a sample of the training rows.
 
     `kernel.to(Z)` gives a function from a batch of rows to their kernel with Z, and
@@ -107,10 +108,6 @@ class ProcessVariance:
         grams = (padding.in_batches(x, rows) for x in (cross, kernel.to(rows)))
         found = np.asarray(_covariance(ridge, *grams, design(rows)))[: len(X), : len(X)]
         return (found + found.T) / 2 * self.weight.mean()
-
-    def __getstate__(self) -> dict[str, Any]:
-        """Without the factor, which is kept only between calls."""
-        return {name: x for name, x in vars(self).items() if name != "_ridge"}
 
 
 @compiled()

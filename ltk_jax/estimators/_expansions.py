@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 
 from ltk_jax._base import padding
+from ltk_jax._base.pytrees import FieldsOnly
 from ltk_jax.estimators._kernel_predictor import RowFunction
 from ltk_jax.kernels import Kernel, Scaled, Sum, _pieces
 from ltk_jax.operators import FeatureMap
 
 
 @dataclasses.dataclass(frozen=True)
-class RowExpansion:
+class RowExpansion(FieldsOnly):
     """The expansion in the sum of `kernels`, which read the coded columns.
 
     Attributes:
@@ -61,9 +62,6 @@ class RowExpansion:
         # Coefficients for each kernel and each of many targets would outweigh the model.
         each = self._kept if self.weights is None else self._each()
         return ((view, padding.in_batches(x, X)) for view, x in zip(self.views, each, strict=True))
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: x for name, x in vars(self).items() if name != "_kept"}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -15,7 +15,7 @@ from ltk_jax.kernels._algebra import singles, total
 from ltk_jax.kernels._kinds import Kind
 from ltk_jax.kernels._rows import Header
 from ltk_jax.kernels._transforms import Transform
-from ltk_jax.kernels._views import Views, resolve_columns
+from ltk_jax.kernels._views import Views, for_each_view, resolve_columns
 
 
 def _holds(kernel: Kernel, kinds: Any) -> bool:
@@ -159,13 +159,7 @@ def with_kernels(
     views: list[TableView], names: list[str], kernels: Any, sources: Any
 ) -> list[TableView]:
     """`sources` names the user's column that each coded one comes from."""
-    if isinstance(kernels, list):
-        by_name = dict.fromkeys(names, tuple(kernels))
-    elif set(by_name := {str(name): tuple(own) for name, own in kernels.items()}) != set(names):
-        raise ValueError(
-            f"kernels must have an entry for each of the views {names}, but has {list(by_name)}. "
-            "Name the views with views={name: columns}."
-        )
+    lists = [kernels] * len(views) if isinstance(kernels, list) else for_each_view(kernels, names)
 
     def own(view: TableView, listed: tuple[Kernel, ...]) -> TableView:
         listed = tuple(
@@ -176,7 +170,7 @@ def with_kernels(
             listed = tuple(on_coded(kernel, *given) for kernel in listed)
         return view.with_kernels(listed)
 
-    return [own(view, by_name[name]) for view, name in zip(views, names, strict=True)]
+    return [own(view, tuple(listed)) for view, listed in zip(views, lists, strict=True)]
 
 
 def with_terms(chosen: DefaultKernel, columns: Views) -> list[TableView]:

@@ -37,7 +37,7 @@ from ltk_jax.kernels._rows import (
     without_rounding_noise,
 )
 from ltk_jax.kernels._transforms import Transform
-from ltk_jax.kernels._views import Views, padded_views, resolve_views, sum_by_view
+from ltk_jax.kernels._views import Views, for_each_view, padded_views, resolve_views, sum_by_view
 
 BankKernels = Kernel | Sequence[Kernel] | Mapping[str, Kernel | Sequence[Kernel]]
 # On no more columns than this, exact distances are as quick as rough ones.
@@ -212,13 +212,7 @@ def _parts(
     if isinstance(kernels, Mapping):
         # Views that are given the very same list share a loop.
         shared = {id(own): _listed(own, dtype) for own in kernels.values()}
-        by_name = {str(name): shared[id(own)] for name, own in kernels.items()}
-        if set(by_name) != set(names):
-            raise ValueError(
-                f"kernels must have an entry for each of the views {list(names)}, but has "
-                f"{list(by_name)}. Name the views with views={{name: columns}}."
-            )
-        lists = [by_name[name] for name in names]
+        lists = [shared[id(own)] for own in for_each_view(kernels, names)]
     else:
         lists = [_listed(kernels, dtype)] * len(views)
 

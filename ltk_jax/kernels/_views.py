@@ -2,7 +2,7 @@
 
 import functools
 import numbers
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -108,3 +108,13 @@ def _position(column: Any, width: int, places: dict[str, list[int]] | None, what
             f"{what} has the position {column}, but X has {width} columns: use 0 to {width - 1}."
         )
     return int(column) % width
+
+
+def for_each_view(kernels: Mapping[Any, Any], names: Sequence[str]) -> list[Any]:
+    """The entries of `kernels={view: ...}`, in the views' order."""
+    if set(by_name := {str(name): own for name, own in kernels.items()}) != set(names):
+        raise ValueError(
+            f"kernels must have an entry for each of the views {list(names)}, but has "
+            f"{list(by_name)}. Name the views with views={{name: columns}}."
+        )
+    return [by_name[name] for name in names]
