@@ -130,3 +130,17 @@ def test_draws_of_the_stress_script(fit, setting, seed):
     result, error = stress_fit(getattr(stress, fit), setting, *seed)
     assert result.converged
     assert error() <= 1e-3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("setting", "seed"),
+    [
+        pytest.param((49, "epsilon", True, np.float64), (41, 38, 15), id="slow weights at p = 8"),
+        pytest.param((52, "poisson", True, np.float64, False, "smooth"), (41, 54, 1), id="no loss"),
+    ],
+)
+def test_draws_that_are_hard_in_float64_too(setting, seed):
+    result, error = stress_fit(stress.stored, stress.Setting(*setting), *seed)
+    assert result.converged
+    assert abs(error()) <= 1e-6

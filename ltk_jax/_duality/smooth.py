@@ -108,7 +108,8 @@ class SmoothRisk(Risk):
         sizes = self.weight * self._sizes(at.terms) + jnp.abs(slope * at.z)
         error += 4 * jnp.finfo(z.dtype).eps * jnp.sum(sizes)
         value = at.loss - jnp.vdot(slope, at.z) - error
-        holds = jnp.isfinite(value)  # Zero proves that no loss is below the least.
+        # Zero proves that no loss is below the least. With no `dual`, a solver steers by the slope.
+        holds = jnp.isfinite(value) & ((value > 0) | (dual is None))
         tangent = _Tangent(at, *(jnp.where(holds, x, 0) for x in (-slope, value)))
         return dataclasses.replace(self, tangent=tangent)
 

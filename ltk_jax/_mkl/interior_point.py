@@ -43,6 +43,8 @@ class _Progress(NamedTuple):
 
     def after(self, gap: jax.Array, bound: jax.Array, counts: jax.Array) -> "_Progress":
         recovering = (gap < self.last_gap) & (self.last_gap > _CROSSOVER * self.least_gap)
+        # Under a large p, weights that the barrier has pushed away come back only slowly.
+        recovering |= (gap < 0.97 * self.last_gap) & (gap > 1.5 * self.least_gap)
         # While the bound is a small part of the objective, the gap hides its growth.
         recovering |= bound > 1.2 * jnp.abs(self.last_bound)
         idle = jnp.where(gap < 0.9 * self.least_gap, 0, self.idle + ~recovering)
