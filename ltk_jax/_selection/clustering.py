@@ -4,6 +4,8 @@ Rows come standardised and in a random order. Both searches look at a few rows f
 without clusters costs time in proportion to its size.
 """
 
+from typing import Any
+
 import numpy as np
 import scipy.sparse
 from scipy.sparse.csgraph import connected_components
@@ -14,9 +16,9 @@ ROUNDING = 1e-6
 # A column with at most this many values is discrete. A cluster has at most this share of the rows.
 _FEW_VALUES, _LARGEST_SHARE = 20, 1 / 12
 _PROBES, _MOST_NEIGHBOURS, _TIED_ROWS = 160, 64, 4096
-# Gaps are looked for up to this many rows, and entries.
-_MOST_ROWS, MOST_ENTRIES = 2**17, 2**23
-_TREES, _LEAF = 3, 2048
+# A table of more entries is searched in a few columns. All rows together list this many neighbours.
+MOST_ENTRIES, _ALL_NEIGHBOURS = 2**23, 2**25
+_TREES, _LEAF, _TILE = 3, 2048, 2**14
 # The size of a gap, and the share of the rows that must have one. At random it is Exp(1).
 _GAPS = {7.0: 0.25, 20.0: 0.04}
 
@@ -40,13 +42,23 @@ def _agreement(y: np.ndarray, rows: np.ndarray, twins: np.ndarray, others: np.nd
     return float(gains.sum() / np.linalg.norm(gains)) * (1 if near.any() else 2)
 
 
+def _least(values: np.ndarray, places: np.ndarray, count: int) -> list[np.ndarray]:
+    """Each row's `count` least values in order, and their places."""
+    near = np.argpartition(values, count - 1, axis=1)[:, :count]
+    near = np.take_along_axis(near, np.take_along_axis(values, near, 1).argsort(axis=1), 1)
+    return [np.take_along_axis(x, near, 1) for x in np.broadcast_arrays(values, places)]
+
+
 def _nearest_to_probes(points: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
     """For the first rows, the distances and positions of their neighbours, nearest first."""
-    squares = np.sum(points**2, axis=1) - 2 * (probes := points[:_PROBES]) @ points.T
-    np.fill_diagonal(squares, np.inf)
-    near = np.argpartition(squares, count - 1, axis=1)[:, :count]
-    near = np.take_along_axis(near, np.take_along_axis(squares, near, 1).argsort(axis=1), 1)
-    squares = np.take_along_axis(squares, near, 1) + np.sum(probes**2, axis=1, keepdims=True)
+    probes, found = points[:_PROBES], list[Any]()
+    for rows in np.array_split(np.arange(len(points)), len(points) // _TILE + 1):
+        squares = np.sum((tile := points[rows]) ** 2, axis=1) - 2 * probes @ tile.T
+        if not found:
+            np.fill_diagonal(squares, np.inf)
+        found.append(_least(squares, rows, count))
+    squares, near = _least(*map(np.hstack, zip(*found, strict=True)), count)
+    squares += np.sum(probes**2, axis=1, keepdims=True)
     return np.sqrt(np.maximum(squares, ROUNDING**2)), near
 
 
@@ -67,21 +79,14 @@ def neighbours(points: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
     """
     if (m := len(points)) <= 2 * _TREES * _LEAF:
         return NearestNeighbors(n_neighbors=count).fit(points).kneighbors()
-    rng, distances = np.random.default_rng(0), np.empty((m, _TREES, count))
-    near = np.empty(distances.shape, int)
-    for tree in range(_TREES):
-        for rows in _leaves(points, np.arange(m), rng):
-            distances[rows, tree], own = neighbours(points[rows], count)
-            near[rows, tree] = rows[own]
-
-    def ordered(keys: np.ndarray) -> list[np.ndarray]:
-        order = keys.reshape(m, -1).argsort(axis=1)
-        return [np.take_along_axis(x.reshape(m, -1), order, 1) for x in (distances, near)]
-
-    distances, near = ordered(near)
-    distances[np.diff(near, prepend=-1) == 0] = np.inf
-    distances, near = ordered(distances)
-    return distances[:, :count], near[:, :count]
+    rng, distances = np.random.default_rng(0), np.full((m, count), np.inf)
+    near = np.full(distances.shape, -1)
+    for rows in (leaf for _ in range(_TREES) for leaf in _leaves(points, np.arange(m), rng)):
+        more, own = neighbours(points[rows], count)
+        more[(rows[own][..., None] == near[rows, None]).any(axis=2)] = np.inf
+        both = np.hstack([distances[rows], more]), np.hstack([near[rows], rows[own]])
+        distances[rows], near[rows] = _least(*both, count)
+    return distances, near
 
 
 def _gaps(distances: np.ndarray, dimension: float) -> tuple[np.ndarray, np.ndarray]:
@@ -97,7 +102,7 @@ def _gaps(distances: np.ndarray, dimension: float) -> tuple[np.ndarray, np.ndarr
 def by_gaps(points: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, float] | None:
     """A label for each row, and the distance within which a row usually has another of its own."""
     m, k = len(points), int(min(_MOST_NEIGHBOURS, _LARGEST_SHARE * len(points)))
-    if k < 2 or m > _MOST_ROWS or points.size > MOST_ENTRIES:
+    if k < 2:
         return None
     distances, near = _nearest_to_probes(points, 2 * k)
     growth = np.mean(np.log(distances[:, -1] / distances[:, k - 1]))
@@ -106,7 +111,7 @@ def by_gaps(points: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, float] | Non
     rows = np.flatnonzero(gaps > min(passed, default=np.inf))
     if not passed or _agreement(y, rows, near[rows, 0], near[rows, counts[rows]]) < 3:
         return None
-    k = int(np.quantile(counts[rows], 0.95, method="higher"))
+    k = min(int(np.quantile(counts[rows], 0.95, method="higher")), _ALL_NEIGHBOURS // m + 1)
     distances, near = neighbours(points, k + 1)
     gaps, counts = _gaps(distances := np.maximum(distances, ROUNDING), dimension)
     # Once clusters are known to be common, a smaller gap will do.
