@@ -206,15 +206,16 @@ def cast_scalar(value: Any, name: str, dtype: Any) -> Any:
 
 def as_count(value: Any, name: str, least: int = 1, most: int | None = None) -> int:
     """A size that fixes a program's shapes."""
+    kind = "a positive integer" if (least, most) == (1, None) else "an integer"
     try:
         number = operator.index(value)
     except TypeError:
         raise ValueError(
-            f"{name} must be an integer, and static under jit since it fixes shapes, not {value!r}."
+            f"{name} must be {kind}, and static under jit since it fixes shapes, not {value!r}."
         ) from None
     if number < least or (most is not None and number > most):
         wanted = f"at least {least}" if most is None else f"between {least} and {most}"
-        raise ValueError(f"{name} must be {wanted}, not {number}.")
+        raise ValueError(f"{name} must be {wanted}: give {kind}, not {number}.")
     return number
 
 

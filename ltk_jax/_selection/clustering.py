@@ -57,7 +57,8 @@ def _nearest_to_probes(points: np.ndarray, count: int) -> tuple[np.ndarray, np.n
         if not found:
             np.fill_diagonal(squares, np.inf)
         found.append(_least(squares, rows, count))
-    squares, near = _least(*map(np.hstack, zip(*found, strict=True)), count)
+    squares, near = map(np.hstack, zip(*found, strict=True))
+    squares, near = _least(squares, near, count)
     squares += np.sum(probes**2, axis=1, keepdims=True)
     return np.sqrt(np.maximum(squares, ROUNDING**2)), near
 

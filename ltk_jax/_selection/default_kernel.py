@@ -72,6 +72,10 @@ class DefaultKernel(NamedTuple):
     optimism: float = 0.0
     unit: float = 1.0
 
+    @property
+    def has_tested_views(self) -> bool:
+        return self.terms == TERMS
+
     def reported_weights(self) -> np.ndarray:
         if self.is_constant:
             warn("No view predicts y better than a constant does, so each has the weight 0.")

@@ -38,6 +38,7 @@ CURE = (
 )
 MOST_EFFECTS = 4  # means of y for each of very many categories, beside its count
 _TOL = 1e-3
+_STANDARD_ERRORS = 3  # by which the views must beat a constant
 _FLOAT32_CONDITION = 1e9  # the total weight over alpha, beyond which float32 is not tried
 _ALPHA_ROWS = 16_384  # on which `cv` chooses alpha
 # The held-out sample aims at this many groups and rows of the rarest class, within a limit.
@@ -134,8 +135,9 @@ class BlockedModel:
         chosen = choose(crossed := training._replace(X=X))
         self.kernel, gamma = Sum(tuple(chosen.kernels)), chosen.unit * chosen.gamma
         sample = np.resize(holdout.sample(MOST_SHUFFLED), MOST_SHUFFLED)
-        may_be_constant = sets_alpha and len(self.view_names) > 1
-        is_constant = may_be_constant and not self._beats_constant(crossed, holdout, gamma)
+        is_constant = sets_alpha and chosen.is_constant
+        if sets_alpha and len(self.view_names) > 1 and not chosen.has_tested_views:
+            is_constant = not self._beats_constant(crossed, holdout, gamma)
         self.chosen = chosen._replace(is_constant=is_constant)
         gamma = CONSTANT * training.weight.sum() if is_constant else gamma
 
@@ -155,14 +157,15 @@ class BlockedModel:
         return Prepared(pose, most, alpha=gamma, held_out=values, optimism=chosen.optimism)
 
     def _beats_constant(self, training: Training, holdout: Holdout, alpha: float) -> bool:
-        """By two standard errors, on held-out rows. The fit serves again if it does."""
+        """Whether held-out values clearly rise with y. The fit serves again if they do."""
         rows, scores, *_ = self._held_out(training, holdout, alpha)
         y, basis = training.y.reshape(len(training.y), -1), self.covariates.design(training.X)
         rest, _, unit = _less_basis(y, basis, holdout.weight)
-        errors = y[rows] - scores.reshape(len(rows), -1)
-        gains = holdout.importance[rows] * np.sum((unit * rest[rows]) ** 2 - errors**2, axis=1)
-        gains = gains if holdout.groups is None else np.bincount(holdout.groups[rows], gains)
-        return bool(gains.sum() > 2 * np.sqrt(len(gains)) * gains.std())
+        values = rest[rows] - (y[rows] - scores.reshape(len(rows), -1)) / unit
+        products = holdout.importance[rows] * np.sum(rest[rows] * values, axis=1)
+        if holdout.groups is not None:
+            products = np.bincount(holdout.groups[rows], products)
+        return bool(products.sum() > _STANDARD_ERRORS * products.std() * len(products) ** 0.5)
 
     def _fit(self, training: Training, alpha: float, weight: np.ndarray, groups: Any) -> _Fit:
         key: Any = alpha, weight, groups

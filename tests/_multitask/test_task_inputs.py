@@ -35,7 +35,7 @@ def first(array, value):
         ({"task": np.array(list("abcdef"))[TASK]}, "return_inverse"),
         ({"task": TASK[1:]}, "an index for each row"),
         ({"n_tasks": 3}, "holds 5, but the tasks are 0 to 2"),
-        ({"n_tasks": 6.5}, "n_tasks must be an integer"),
+        ({"n_tasks": 6.5}, "n_tasks must be a positive integer"),
         ({"y": np.c_[Y, Y]}, "from_outputs"),
         ({"X": X[:, 0]}, r"X\[:, None\]"),
         ({"X": X[:0], "y": Y[:0], "task": TASK[:0]}, "at least one entry"),
@@ -81,7 +81,7 @@ def test_bad_task_kernels_are_refused(kernels, message):
     ("options", "message"),
     [
         ({"n_clusters": 7}, "only 6 tasks"),
-        ({"n_clusters": 0}, "at least 1"),
+        ({"n_clusters": 0}, "positive integer"),
         ({"n_clusters": 2, "within": 2}, "No task kernel meets"),
         ({"n_clusters": 2, "mean": 0.5}, "No task kernel meets"),
     ],

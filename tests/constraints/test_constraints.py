@@ -47,7 +47,7 @@ V = np.array([1.0, -2.0, 3.0])
         (lambda: omega(V, sets.Polyhedron([[np.nan, 0, 0], [1, 0, 0]], [1, 0])), "NaN"),
         (lambda: omega(V, sets.Polyhedron([[-1, 0, 0], [1, 0, 0]], [0, 0])), "infinite"),
         (lambda: omega(V, sets.KWedge(3)), "k < n"),
-        (lambda: sets.KWedge(0), "at least 1"),
+        (lambda: sets.KWedge(0), "positive integer"),
         (lambda: sets.KWedge(2, sign=0), "1 or -1"),
         (lambda: omega(V, sets.Contiguous([(0, 1)], -1)), "budget is negative"),
         (lambda: omega(V, sets.Contiguous([(0, 1)], [1, 2])), "one number"),
