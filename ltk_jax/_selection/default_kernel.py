@@ -55,7 +55,7 @@ class DefaultKernel(NamedTuple):
     Attributes:
         kernels: One for each view, on the coded columns, whose `_terms` are the first of `terms`.
         weights: Each term's share of the variance, (views, 4).
-        rates: The factor on each warped column's squared differences, (D,).
+        rates: The factor on each warped column's squared differences, (D,), if it is known.
         header: That of the coded columns.
         is_constant: Whether there are several views, and even the best is not worth keeping.
         optimism: The share by which held-out residuals fall short, since the choice saw their rows.
@@ -65,7 +65,7 @@ class DefaultKernel(NamedTuple):
     kernels: list[Kernel]
     weights: np.ndarray
     gamma: float
-    rates: np.ndarray
+    rates: np.ndarray | None
     header: Header
     is_constant: bool
     terms: tuple[str, ...] = TERMS

@@ -21,7 +21,9 @@ from ltk_jax.kernels._views import Views
 # The kernel has seen the held-out rows. Their residuals shrink as under this many free parameters.
 # Few rows get few steps, which limits that.
 _FREEDOM, _MOST_OPTIMISM = 200, 0.08
-_SAMPLE, _MOVED_ROWS, _MOST_MOVED_COLUMNS = 256, 8, 512
+_SAMPLE = 256
+# A column's rate is measured at this many rows, in a table of at most this many columns.
+_MOVED_ROWS, _MOST_MOVED_COLUMNS = 8, 128
 
 
 def outputs(training: Training, holdout: Holdout, classifies: bool) -> np.ndarray:
@@ -32,8 +34,6 @@ def outputs(training: Training, holdout: Holdout, classifies: bool) -> np.ndarra
 
 def _rates(kernel: Kernel, X: np.ndarray) -> np.ndarray:
     """The squared distance by which a row moves when each column rises by its deviation."""
-    if X.shape[1] > _MOST_MOVED_COLUMNS:
-        return np.ones(X.shape[1])
     moves, rows = np.diag(X.std(axis=0)), X[:_MOVED_ROWS]
     changes = (coordinates(kernel, row + moves) - coordinates(kernel, row[None]) for row in rows)
     return np.mean([np.sum(change**2, axis=1) for change in changes], axis=0)
@@ -61,5 +61,6 @@ def learn_default(
     kernel, gamma, weights = at_unit_variance(kernel._children(), gamma, sample, len(TERMS))
     kernel = kernel._cast(np.float64)._resolve(header)
     optimism = min(_FREEDOM / int(np.count_nonzero(holdout.weight)), _MOST_OPTIMISM)
-    found = [*kernel._children()], weights, gamma, _rates(kernel, sample), header
+    rates = _rates(kernel, sample) if X.shape[1] <= _MOST_MOVED_COLUMNS else None
+    found = [*kernel._children()], weights, gamma, rates, header
     return DefaultKernel(*found, False, TERMS, 0.0 if classifies else optimism)

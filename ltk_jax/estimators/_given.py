@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from ltk_jax._base import padding
-from ltk_jax._base.inputs import raise_first
+from ltk_jax._base.inputs import is_traced, raise_first
 from ltk_jax._selection import given_kernel
 from ltk_jax._selection.held_out import SAMPLE_ROWS
 from ltk_jax._selection.kernel_search import Blocks
@@ -66,6 +66,11 @@ def tuned(views: Sequence[TableView], data: Blocks, report: Callable[[], Any]) -
 
 def blocked(training: Training, views: Sequence[TableView], is_scaled: bool, seed: int) -> Kernels:
     """For the one kernel of the one view. Its variance is measured on a sample."""
+    if is_traced(views[0].kernels):
+        raise ValueError(
+            f"On {len(training.y):,} rows a kernel is blocked, and has no derivative in its "
+            "numbers here. Tune it on a sample of the rows, or set tune_kernels=True."
+        )
     rows = np.random.default_rng(0).permutation(np.flatnonzero(training.weight))[:SAMPLE_ROWS]
     few = kernels(training.take(rows), views, "stored", None, is_scaled)
     kernel = on_host(views[0].weighted(np.asarray(few.operator.factors)))  # type: ignore[attr-defined]

@@ -160,6 +160,8 @@ def test_one_given_kernel_is_blocked_unless_there_is_a_budget():
     assert np.median(np.abs(model.predict(NEW) - exact.predict(NEW))) < 0.02
     assert model.weight_names_ == exact.weight_names_
     assert 0.85 < coverage(model, NEW, Y_NEW) < 0.95
+    with pytest.raises(ValueError, match="Tune it on a sample"):
+        ltk.tuning.tune_estimator(model, X, Y)
 
 
 def test_the_kernel_is_the_same_on_both_sides_of_the_exact_fit(model, monkeypatch):
