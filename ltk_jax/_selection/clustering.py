@@ -4,8 +4,6 @@ Rows come standardised and in a random order. Both searches look at a few rows f
 without clusters costs time in proportion to its size.
 """
 
-from typing import Any
-
 import numpy as np
 import scipy.sparse
 from scipy.sparse.csgraph import connected_components
@@ -18,7 +16,7 @@ _FEW_VALUES, _LARGEST_SHARE = 20, 1 / 12
 _PROBES, _MOST_NEIGHBOURS, _TIED_ROWS = 160, 64, 4096
 # A table of more entries is searched in a few columns. All rows together list this many neighbours.
 MOST_ENTRIES, _ALL_NEIGHBOURS = 2**23, 2**25
-_TREES, _LEAF, _TILE = 3, 2048, 2**14
+_TREES, _LEAF, _TILE = 3, 2048, 4096
 # The size of a gap, and the share of the rows that must have one. At random it is Exp(1).
 _GAPS = {7.0: 0.25, 20.0: 0.04}
 
@@ -51,14 +49,14 @@ def _least(values: np.ndarray, places: np.ndarray, count: int) -> list[np.ndarra
 
 def _nearest_to_probes(points: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
     """For the first rows, the distances and positions of their neighbours, nearest first."""
-    probes, found = points[:_PROBES], list[Any]()
+    probes = points[:_PROBES]
+    squares, near = np.zeros((len(probes), 0)), np.zeros((len(probes), 0), int)
     for rows in np.array_split(np.arange(len(points)), len(points) // _TILE + 1):
-        squares = np.sum((tile := points[rows]) ** 2, axis=1) - 2 * probes @ tile.T
-        if not found:
-            np.fill_diagonal(squares, np.inf)
-        found.append(_least(squares, rows, count))
-    squares, near = map(np.hstack, zip(*found, strict=True))
-    squares, near = _least(squares, near, count)
+        more = np.sum((tile := points[rows]) ** 2, axis=1) - 2 * probes @ tile.T
+        if rows[0] == 0:
+            np.fill_diagonal(more, np.inf)
+        more, places = _least(more, rows, count)
+        squares, near = _least(np.hstack([squares, more]), np.hstack([near, places]), count)
     squares += np.sum(probes**2, axis=1, keepdims=True)
     return np.sqrt(np.maximum(squares, ROUNDING**2)), near
 

@@ -103,7 +103,7 @@ from ltk_jax.estimators import MKLRegressor, _memory
 cap = int(_memory._host_limit()) - 10**8
 resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
 assert _memory.budget_in_bytes(None) == 0.8 * cap
-MKLRegressor(loss="poisson").fit(np.ones((200_000, 2)), np.ones(200_000))
+MKLRegressor(p=2).fit(np.ones((200_000, 2)), np.ones(200_000))
 """
     run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert "MemoryError: This fit on 200,000 rows needs" in run.stderr
