@@ -121,7 +121,8 @@ def mnist() -> str:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", nargs="*", type=Path)
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=["ltk", *MODELS][:-1])
+    usual = ["ltk", "ltk", "lightgbm", "catboost"]
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=usual)
     parser.add_argument("--growth", type=int)
     parser.add_argument("--mnist", action="store_true")
     options = parser.parse_args()

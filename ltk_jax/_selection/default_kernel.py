@@ -73,8 +73,13 @@ class DefaultKernel(NamedTuple):
     unit: float = 1.0
 
     @property
-    def has_tested_views(self) -> bool:
+    def is_from_search(self) -> bool:
+        """Whether `choose_default` made it, which tests the views, and joins the two Materns."""
         return self.terms == TERMS
+
+    def labels(self) -> list[str]:
+        """The term that each of the flattened `weights` belongs to."""
+        return [*self.terms] * len(self.kernels)
 
     def reported_weights(self) -> np.ndarray:
         if self.is_constant:

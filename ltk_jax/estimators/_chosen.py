@@ -8,7 +8,7 @@ import numpy as np
 
 from ltk_jax._base import padding
 from ltk_jax._base.pytrees import with_leaves
-from ltk_jax._selection.default_kernel import TERMS, DefaultKernel
+from ltk_jax._selection.default_kernel import DefaultKernel
 from ltk_jax._selection.holdout import Holdout
 from ltk_jax._selection.training import Training
 from ltk_jax.estimators import _blocked
@@ -55,11 +55,8 @@ def _kernels(
             result, weights=weights, norms=np.sqrt(weights * squares.ravel())
         )
 
-    owners, names = (
-        np.indices(chosen.weights.shape)[0].ravel(),
-        [*chosen.terms] * len(chosen.kernels),
-    )
-    return Kernels(operator, owners, lambda: names, expansion, lambda _: terms, named)
+    owners = np.indices(chosen.weights.shape)[0].ravel()
+    return Kernels(operator, owners, chosen.labels, expansion, lambda _: terms, named)
 
 
 def _terms(kernel: Kernel) -> list[Kernel]:
@@ -89,7 +86,7 @@ def exact(training: Training, chosen: DefaultKernel, nugget: float) -> Kernels:
         return {
             (v, j): np.sum(coef * padding.in_batches(_pieces.against(term, X, coef), X))
             for v, kernel in used.items()
-            for j, term in enumerate(_terms(kernel) if chosen.terms == TERMS else kernel._terms())
+            for j, term in enumerate(_terms(kernel) if chosen.is_from_search else kernel._terms())
         }
 
     return _kernels(chosen, times(stack, np.ones(1)), expansion, forms, terms)
@@ -99,10 +96,8 @@ def blocked(training: Training, chosen: DefaultKernel, seed: int) -> Kernels:
     """A sample of the rows is fitted exactly."""
     if len(training.y) <= _blocked.ROWS:
         return exact(training, chosen, 0)
-    names = [*chosen.terms] * len(chosen.kernels)
-    return _blocked.kernels(
-        training, chosen.kernels, lambda: names, chosen.reported_weights(), seed
-    )
+    shares = chosen.reported_weights()
+    return _blocked.kernels(training, chosen.kernels, chosen.labels, shares, seed)
 
 
 def approximated(

@@ -136,7 +136,7 @@ class BlockedModel:
         self.kernel, gamma = Sum(tuple(chosen.kernels)), chosen.unit * chosen.gamma
         sample = np.resize(holdout.sample(MOST_SHUFFLED), MOST_SHUFFLED)
         is_constant = sets_alpha and chosen.is_constant
-        if sets_alpha and len(self.view_names) > 1 and not chosen.has_tested_views:
+        if sets_alpha and len(self.view_names) > 1 and not chosen.is_from_search:
             is_constant = not self._beats_constant(crossed, holdout, gamma)
         self.chosen = chosen._replace(is_constant=is_constant)
         gamma = CONSTANT * training.weight.sum() if is_constant else gamma

@@ -271,14 +271,14 @@ class MKLModel(MKLFit):
 
     def _prepare_default(self, training: Training, holdout: Holdout, columns: Views) -> Prepared:
         """With the square loss, alpha is the noise that was chosen and what landmarks miss."""
+        is_alpha_free = self.alpha is None and self.cv is None
         if self._is_blocked(training.weight):
             self._require(_many_rows.needed_bytes(training), f"{len(training.y):,} rows")
             self.storage_, options = "blocked", (self.tol, self._seed(), self._flag("progress"))
             about = self._covariates_, self.view_names_, isinstance(self, Classifier)
             model = _many_rows.BlockedModel(*about, *options)
             search = functools.partial(self._choose, holdout=holdout, columns=columns)
-            sets_alpha = self.alpha is None and self.cv is None
-            return model.prepare(training, holdout, self._coding_, search, sets_alpha)
+            return model.prepare(training, holdout, self._coding_, search, is_alpha_free)
         width = sum(map(len, columns))
         linear = width + min(TOTAL_RAMPS, RAMPS * width)
         needs = self._needs(training, len(TERMS) * len(columns), width + linear)
@@ -289,7 +289,7 @@ class MKLModel(MKLFit):
             return self._prepare_terms(training, holdout, columns)
         is_fourier = approximation is not None and approximation.method == "fourier"
         has_alpha = self._has_square_loss() and not is_fourier
-        sets_alpha = has_alpha and self.alpha is None and self.cv is None
+        sets_alpha = has_alpha and is_alpha_free
         share = _chosen.NUGGET * (sets_alpha and _chosen.has_seen_rows_often(training, holdout))
 
         def choose(fitted: Any) -> Prepared:
@@ -305,7 +305,7 @@ class MKLModel(MKLFit):
                 sample = training.X[holdout.sample(SAMPLE_ROWS)]
                 noise = chosen.gamma + _chosen.lost_variance(features, sample)
             alpha = chosen.unit * noise if has_alpha else None
-            if chosen.is_constant and self.alpha is None and self.cv is None:
+            if chosen.is_constant and is_alpha_free:
                 alpha = CONSTANT * training.weight.sum()
             else:
                 chosen = chosen._replace(is_constant=False)
@@ -330,7 +330,8 @@ class MKLModel(MKLFit):
 
         m = np.count_nonzero(holdout.weight)
         is_wide = self.n_features_in_ > _WIDE * m and holdout.folds()
-        return choose(1)._replace(held_out=held_out, optimism=0) if is_wide else choose(1)
+        prepared = choose(1)
+        return prepared._replace(held_out=held_out, optimism=0) if is_wide else prepared
 
     def _check_stack(self, training: Training) -> None:
         if self.n_components is not None or self._flag("tune_kernels"):
