@@ -125,11 +125,17 @@ def optimum(
     return minimise(summed_loss(loss, y, z, sample_weight) + gamma * penalty)
 
 
+def balanced(p, grams, gamma):
+    """The same optimum, with gamma in the kernels. Clarabel misses it if t dwarfs the weights."""
+    unit = 1 if p == "structured" else gamma
+    return np.asarray(grams, float) / unit, gamma / unit
+
+
 def constrained_optimum(
     case, p, grams, y, gamma, loss, sample_weight, fit_intercept, covariates=None
 ):
     """Both fits as cone programmes, in which lambda_j t_j >= ||f_j||^2."""
-    y = np.reshape(y, (len(y), -1))
+    y, (grams, gamma) = np.reshape(y, (len(y), -1)), balanced(p, grams, gamma)
     parts, z = functions(grams, y, fit_intercept, covariates)
     member = np.eye(len(grams)) if case.groups is None else case.groups
     w, t = cp.Variable(len(member), nonneg=True), cp.Variable(len(member))

@@ -80,7 +80,8 @@ def kernel_optimum(
     case, p, grams, y, gamma, loss, sample_weight=None, fit_intercept=False, covariates=None
 ):
     """That of `fit_mkl`, or for p = "structured" of `fit_structured_mkl`. `case` may be None."""
-    parts, z = mkl_reference.functions(np.asarray(grams, float), y[:, :1], False)
+    grams, gamma = mkl_reference.balanced(p, grams, gamma)
+    parts, z = mkl_reference.functions(grams, y[:, :1], False)
     member = np.eye(len(grams)) if case is None or case.groups is None else case.groups
     w, t = cp.Variable(len(member), nonneg=True), cp.Variable(len(member))
     rules = [] if case is None else list(case.rules(w))
