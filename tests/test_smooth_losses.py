@@ -179,6 +179,29 @@ def test_second_derivatives_under_vmap_and_shard_map():
     assert np.isnan(slopes[3])
 
 
+@pytest.mark.parametrize("name", ["mkl", pytest.param("sparse", marks=slow)])
+def test_covariates_that_order_the_events_are_named(name):
+    y = np.column_stack([1 + np.argsort(np.argsort(-Z[:, 0] - X[:, 0] / 64)), Y[:, 1]])
+    options = COX | {"covariates": Z + X[:, :2] / 64}
+    with pytest.warns(ltk.ConvergenceWarning, match="order the events"):
+        result = FITS[name](X, y, 3.0, **options)
+    assert result.status == ltk.Status.SEPARATED
+    assert result.objective == pytest.approx(least_value(y, WEIGHT), abs=1e-12)
+    assert np.isfinite(result.gap)
+
+
+def test_a_slope_that_cannot_be_balanced_proves_zero():
+    risk = standard_form(Y, M, np.float64, 1.0, Cox(), WEIGHT, False, covariates=Z)[0].risk
+    assert jax.jit(lambda z: risk.about(z, 0 * z).dual_value(0 * z))(1e6 * X[:, :1]) == 0
+
+
+def test_a_smooth_loss_with_no_minimum_is_brought_below_rounding():
+    loss = Smooth(Logistic().__call__)
+    result = ltk.fit_kernel(GRAMS[0], np.ones(M), 1.0, loss=loss, fit_intercept=True)
+    assert result.converged
+    assert 0 <= result.objective <= 1.001 * M * np.exp(-result.intercept) < 1e-22
+
+
 def test_a_smooth_loss_may_be_negative():
     grams, y = mkl_reference.problem(Poisson())
     y *= 5

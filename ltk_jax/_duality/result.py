@@ -88,8 +88,8 @@ def _linear(Z: jax.Array, coef: Any, values: jax.Array) -> tuple[jax.Array, jax.
 R = TypeVar("R", bound=Result)
 
 SEPARATED = (
-    "The covariates alone separate the classes, so nothing is left to learn and their coefficients "
-    "have no best size. Drop the covariate that gives the class away, or penalise it."
+    "The covariates alone separate the classes, or order the events, so nothing is left to learn "
+    "and their coefficients have no best size. Drop the one that gives y away, or penalise it."
 )
 _ADVICE = {
     Status.SEPARATED: SEPARATED,

@@ -98,10 +98,13 @@ class SmoothRisk(Risk):
         return LocalQuadratic(slope, jnp.maximum(curvature, 0), _Identity())
 
     def best_constant(self) -> jax.Array:
+        """A loss with no minimum is followed to below rounding, but not until it underflows."""
         zero = jnp.zeros_like(self.y[0])
         if not self.fit_intercept:
             return zero
-        return _lowest(jax.grad(lambda b: self.value(jnp.broadcast_to(b, self.y.shape))), zero)
+        slope = jax.grad(lambda b: self.value(jnp.broadcast_to(b, self.y.shape)))
+        negligible = jnp.finfo(zero.dtype).eps ** 2 * slope(zero)
+        return _lowest(lambda b: slope(b) - negligible, zero)
 
     def about(self, z: jax.Array, dual: jax.Array | None = None) -> Self:
         at, slope, error = (self._balanced if self.has_unpenalised else self._slope)(z, dual)
@@ -174,7 +177,9 @@ class SmoothRisk(Risk):
         kept = jnp.where(whole > 0, divide(size, whole), 1)
         lost = lax.stop_gradient(jnp.maximum(1 - kept, 0))
         regained = self._above_chord(self.tangent, lost)
-        return kept * self.tangent.value + lost * jnp.where(regained > 0, regained, 0)
+        return kept * self.tangent.value + lost * jnp.where(
+            (regained > 0) & (lost > 0), regained, 0
+        )
 
     def _above_chord(self, tangent: _Tangent, lost: jax.Array) -> jax.Array:
         """At most what -Q* has above its chord once the slope has lost this share, per share.
@@ -201,6 +206,15 @@ class CoxRisk(SmoothRisk):
 
     def compensated(self) -> Risk:
         return _CompensatedCox(**vars(self))
+
+    def is_separated(self, intercept: jax.Array) -> jax.Array | None:
+        """Whether the covariates alone bring Q to its least, which no finite z quite reaches."""
+        if self.basis is None:
+            return None
+        sizes = jnp.sum(self.weight * (self.y + jnp.abs(self.least)))
+        rounding = _ROUNDINGS * jnp.finfo(sizes.dtype).eps * sizes
+        is_least = self.value(self.unpenalised(intercept)) <= rounding
+        return is_least & (self.null_value() > 2 * rounding)
 
     def _valued(self, z: jax.Array) -> _Valued:
         terms = self._odds(z)[0]

@@ -151,7 +151,7 @@ def solve(
         z, penalty = state.z + t * (end - state.z), start + t * rise
 
         best = select(is_first, found, state.best.improved(found, jnp.asarray(True), tol))
-        best = select(jnp.isnan(best.objective), found, best)
+        best = select(jnp.isnan(best.objective + best.bound.value), found, best)
         old, new = (each.objective - each.lower_bound for each in (state.best, best))
         advanced = is_first | (new < 0.9 * old)
         advanced |= risk.value(z) + penalty < (before + start) * (1 - tol / 10 - 16 * eps)
