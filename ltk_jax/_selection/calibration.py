@@ -97,7 +97,7 @@ def calibrate(
         *given, holdout, values := held_out(holdout), variance, bool(repeats.clusters)
     )
     if response and is_square_loss and training.y[0].size <= _MOST_WATCHED_OUTPUTS:
-        _warn_of_wild_targets(training, predictor, values)
+        _warn_of_wild_targets(training, predictor, values, variance)
     if within := repeats.within:
         found["within"] = _calibration(*given, within, held_out(within), np.zeros(len(variance)))
     rows = dataclasses.replace(holdout, groups=None).sample(_LINK_ROWS)
@@ -116,13 +116,15 @@ def calibrate(
     return Uncertainty(usual, clusters=repeats.clusters, **found)
 
 
-def _warn_of_wild_targets(training: Training, predictor: Predictor, found: HeldOut) -> None:
+def _warn_of_wild_targets(
+    training: Training, predictor: Predictor, found: HeldOut, variance: np.ndarray
+) -> None:
     """If a few rows, far from all others, hold much of the square loss."""
     if len(counted := np.flatnonzero(training.weight)) < 30:
         return
     y, scores = (x.reshape(len(x), -1) for x in (training.y, found.scores))
     for j, values in enumerate(y.T):
-        distances = np.abs(values - np.median(values[counted]))
+        distances = np.abs(values - (median := np.median(values[counted])))
         order = counted[np.argsort(-distances[counted])]
         wild, rest = np.split(order, [max(3, len(counted) // 100)])
         wild = wild[distances[wild] > 2 * distances[rest[0]]]
@@ -133,7 +135,13 @@ def _warn_of_wild_targets(training: Training, predictor: Predictor, found: HeldO
         fitted[found.rows] = scores[:, j]
         errors = np.abs(values - fitted)
         usual = np.nanmean(errors[rest] ** 2)
-        wild = wild[errors[wild] ** 2 > 64 * usual]
+        is_missed = errors[wild] > np.maximum(8 * usual**0.5, distances[wild] / 4)
+        # The end of a trend is not wild: the model ranks it among the furthest without seeing it,
+        # or has no row near it.
+        low, high = np.nanquantile(fitted[rest], [0.03, 0.97])
+        is_end = variance > np.fmax.reduce(variance[rest])
+        is_end[found.rows] |= np.where(values > median, fitted > high, fitted < low)[found.rows]
+        wild = wild[is_missed & ~is_end[wild]]
         if training.weight[wild] @ errors[wild] ** 2 > usual * training.weight.sum() / 2:
             others = f" and {len(wild) - 1} more" if len(wild) > 1 else ""
             return warn(

@@ -224,6 +224,14 @@ def test_a_wild_target_is_named_with_its_cure(family, rng):
         assert robust.score(new_X, new_y) > clean - 0.03
 
 
+@pytest.mark.parametrize("family", ["MKL", "StructuredSparse"])
+def test_the_far_end_of_a_trend_is_not_wild(family, rng):
+    X = honesty.independent(rng, M)[0]
+    X[41, 0] = 6
+    with warnings.catch_warnings(action="error"):
+        regressor(family).fit(X, X[:, 0] ** 3)
+
+
 @each_family
 def test_the_covariance_has_the_deviations_on_its_diagonal_and_samples_follow_it(family, rng):
     X, y, *_ = honesty.independent(rng, M)
