@@ -122,6 +122,8 @@ def test_the_gap_covers_the_square_of_the_rounding_in_predictions():
         pytest.param("sparse", (16, "square", 0, 1, "smooth"), (11, 13, 16), id="tiny units"),
         pytest.param("sparse", (30, "square", 0, 1, "smooth"), (11, 51, 11), id="small factors"),
         pytest.param("sparse", (31, "squared_hinge", 1, 1, "smooth"), (12, 51, 58), id="a bend"),
+        pytest.param("sparse", (46, "squared_hinge", 0, 1, "smooth"), (41, 13, 15), id="flat rows"),
+        pytest.param("sparse", (106, "logistic", 0, 1, "smooth"), (101, 13, 35), id="a ridge"),
     ],
 )
 def test_draws_of_the_stress_script(fit, setting, seed):

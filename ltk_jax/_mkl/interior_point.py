@@ -123,6 +123,7 @@ class _InteriorPoint:
         worst, count = jnp.full_like(self.tol, jnp.inf), jnp.zeros((), jnp.int32)
         zeros = jnp.zeros_like(point.t[0])
         best = self.problem.unsolved(x, zeros, point.intercept)
+        best = best._replace(bound=self.problem.anchored(best.bound, best.model.weights))
         if refined := self.problem.refined(best.model.weights, zeros, zeros):
             best = best._replace(linear_coef=refined.linear_coef)
         return _InteriorState(
@@ -213,6 +214,7 @@ class _InteriorPoint:
 
         multipliers = self.pairs.region(trial.multiplier)
         bound = problem.bound(model.coef, scores, self.diagonals, multipliers, remainder)
+        bound = problem.anchored(bound, model.weights)
         outside, gain = weight_set.violation(x, multipliers, trial.multiplier[-1])
         if risk.basis is not None:  # The terms of Z a can cancel.
             own = self.eps * (jnp.abs(risk.basis) @ jnp.abs(intercept))

@@ -44,6 +44,7 @@ class Bound(NamedTuple):
     value: jax.Array
     coef: jax.Array
     multipliers: jax.Array
+    weights: jax.Array | None = None  # if the problem has `anchored` it
 
 
 class ActiveSet(NamedTuple):
@@ -159,6 +160,10 @@ class MKLProblem:
         """What the penalty has beyond weights times scores."""
         return 0
 
+    def anchored(self, bound: Bound, weights: jax.Array) -> Bound:
+        """With the weights of its scores and `remainder`, if those depend on any."""
+        return bound
+
     def diagonal(self, weights: jax.Array, diagonals: jax.Array) -> jax.Array:
         """That of K, from those of the kernels."""
         return weights @ diagonals
@@ -210,6 +215,7 @@ class MKLProblem:
         support, share = self.weight_set.support(scores, multipliers, self.risk.null_value())
         if share is not None:
             coef, remainder = jnp.sqrt(share) * coef, share * remainder
+            multipliers = share * multipliers
         support += remainder
         value = lower_bound(self.risk, 2 * self.gamma * coef, support)
         return Bound(value, self.risk.or_zero(coef, value), multipliers)

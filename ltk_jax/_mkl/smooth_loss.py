@@ -48,6 +48,8 @@ def newton_model(
     risk, T, eps = problem.risk, local.T, jnp.finfo(z.dtype).eps
     slope = transposed(T.solve, local.slope)
     h = jnp.maximum(local.curvature, damping * jnp.abs(slope))
+    if risk.basis is not None:  # Flat rows would leave a category's coefficient free.
+        h = jnp.maximum(h, eps * jnp.max(h) * (risk.weight > 0))
     row = jnp.max(h, axis=1, keepdims=True)
     h = jnp.maximum(h, eps * row)
     loss = Square() if h.shape[1] == 1 else _ScaledSquare(jnp.where(row > 0, divide(h, row), 1))
@@ -119,7 +121,8 @@ def solve(
         u -= divide(dual + slope, h + eps * jnp.max(h))
         about = dataclasses.replace(problem, risk=risk.about(T.solve(u), transposed(T.apply, dual)))
         c = about.risk.feasible(coef) / (2 * gamma)
-        bound = bound_at(about, weights, c, found.bound.multipliers)
+        anchor = weights if found.bound.weights is None else found.bound.weights
+        bound = bound_at(about, anchor, c, found.bound.multipliers)
         # A set that misses its ball shows as a bound on the model which grows without limit.
         is_empty = weight_set.misses_ball(found.bound.value, inner.risk.null_value())
         return found._replace(

@@ -30,7 +30,7 @@ def attempt(
         solve = functools.partial(smooth_loss.solve, solve)
     found, n_iter = solve(problem.over_kernels(), tol, max_iter, warm and warm[1])
     coef = problem.coefficients(found.model) if found.linear_coef is None else found.linear_coef
-    found = found._replace(linear_coef=None)
+    found = found._replace(linear_coef=None, bound=found.bound._replace(weights=None))
     if not problem.squared and problem.constraint._is_cone(problem.n_columns):
         # Just above `max_gamma`, an interior point can narrowly miss beta = 0.
         risk, (weights, c, intercept), active = problem.risk, found.model, found.active

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from ltk_jax._base.arrays import root
 from ltk_jax._base.pytrees import pytree
 from ltk_jax._duality.gram import Gram, MixedGram, Whitener
-from ltk_jax._mkl.problem import MKLProblem, Model, Primal
+from ltk_jax._mkl.problem import Bound, MKLProblem, Model, Primal
 from ltk_jax._mkl.weight_system import WeightSystem
 from ltk_jax._numerics.compensated import compensated_product, remaining_error
 from ltk_jax._sparse.parts import Parts
@@ -118,6 +118,9 @@ class ElasticNetProblem(ColumnProblem):
     def remainder(self, model: Model) -> jax.Array:
         rest = self.column_weights(model.weights) * (1 - self._damping(model.weights))
         return jnp.vdot(rest, self._column_scores(model.coef))
+
+    def anchored(self, bound: Bound, weights: jax.Array) -> Bound:
+        return bound._replace(weights=weights)
 
     def diagonal(self, weights: jax.Array, diagonals: jax.Array) -> jax.Array:
         return self.column_weights(weights)[:, 0] @ self.members.diagonals()
