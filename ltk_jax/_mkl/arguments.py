@@ -18,6 +18,7 @@ from ltk_jax.operators import BlockedKernel, LowRankKernels
 from ltk_jax.operators._protocol import KernelOperator
 from ltk_jax.operators._standard import StandardKernels
 from ltk_jax.operators._stored import StoredKernels
+from ltk_jax.operators._tiled import TiledKernels
 
 EarlierModel = tuple[Any, Any, EarlierIntercept]  # a result's weights, c and intercept
 _BAD_P = "p must be at least 1, since below that the problem is not convex. p=1 is the sparsest."
@@ -69,18 +70,21 @@ class KernelArguments:
     weight_set: WeightSet
     constraint: Constraint | None
     outputs: tuple[int, ...] = static()
+    compensated: bool = static(default=False)
 
     def problem(self) -> tuple[MKLProblem, Units, Faults, Faults]:
         """Inside `jit`: the problem in standard units, its bad values, and if its set is empty."""
         members, risk = self.kernels, self.standard.risk
         if isinstance(members, LowRankKernels) and risk.is_square:
             members = members._for_row_weights(risk.weight[:, 0])
+        members = CompensatedKernels(members) if self.compensated else members
         balanced = self.standard.gamma ** (1 if self.standard.units.priced else 0.5)
         kernels = StandardKernels.of(members, risk.weight, balanced)
         _, gamma, units, faults = self.standard.with_features(kernels.unit)
         problem = MKLProblem(kernels, risk, gamma, self.weight_set)
-        if isinstance(members, CompensatedKernels):
-            problem = CompensatedProblem(kernels, risk.compensated(), gamma, self.weight_set)
+        if self.compensated:
+            risk, computed = risk.compensated(), isinstance(self.kernels, TiledKernels)
+            problem = CompensatedProblem(kernels, risk, gamma, self.weight_set, computed)
         if self.constraint is None:
             return problem, units, Faults(faults), Faults()
         problem = constrained(problem, self.constraint, units.priced, units.norm)

@@ -18,9 +18,8 @@ from ltk_jax._duality.continuation import answered, asked_ratio
 from ltk_jax._duality.gram import DenseGram
 from ltk_jax._duality.result import Result, better, blank_if_refused, deliver, lacks_digits
 from ltk_jax._duality.smooth import SmoothRisk
-from ltk_jax._mkl import column_generation, ridge, smo, smooth_derivatives, smooth_loss
+from ltk_jax._mkl import column_generation, compensated, ridge, smo, smooth_derivatives, smooth_loss
 from ltk_jax._mkl.arguments import EarlierModel, KernelArguments
-from ltk_jax._mkl.compensated import CompensatedKernels
 from ltk_jax._mkl.constrained import MISSES_BALL
 from ltk_jax._mkl.derivatives import differentiable
 from ltk_jax._mkl.problem import MKLProblem, Model, Solution
@@ -60,9 +59,12 @@ def run(given: KernelArguments, tol: Any, max_iter: Any, init: Any, name: str) -
     again = functools.partial(program, eager=eager, in_rounds=False)
     if in_rounds and np.asarray(found.gives_up):
         found = again(given, n_spent=found.result.n_iter)
-    if eager and isinstance(given.kernels, StoredKernels) and lacks_digits(found.result):
-        given = dataclasses.replace(given, kernels=CompensatedKernels(given.kernels.matrices))
-        later = again(given, n_spent=found.result.n_iter)
+    if (
+        eager
+        and compensated.suits(given.kernels, given.standard.risk)
+        and lacks_digits(found.result)
+    ):
+        later = again(dataclasses.replace(given, compensated=True), n_spent=found.result.n_iter)
         found = later._replace(result=better(found.result, later.result))
     return answered(init, deliver(found.result, found.faults), found.outlook)
 
