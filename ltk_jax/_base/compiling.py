@@ -63,6 +63,18 @@ def product(left: jax.Array, right: jax.Array) -> jax.Array:
     return jax.lax.platform_dependent(left, right, cpu=unasked, default=jnp.matmul)
 
 
+def summed_product(left: jax.Array, right: jax.Array) -> jax.Array:
+    """`product` of two matrices, for a program that runs too seldom to repay a slow compile.
+
+    A CPU takes 40 ms to compile a product with one row or column, and 6 ms for the same as a sum.
+    """
+    if right.shape[1] == 1:
+        return jnp.sum(left * right.T, axis=1, keepdims=True)
+    if len(left) == 1:
+        return jnp.sum(left.T * right, axis=0, keepdims=True)
+    return product(left, right)
+
+
 def _sharded_automatically(function: Callable[P, T]) -> Callable[P, T]:
     """For use under `jit`: on a mesh with explicit axes, leave the partitioning to the compiler."""
 

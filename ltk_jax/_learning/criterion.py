@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from ltk_jax._base.arrays import divide
+from ltk_jax._base.compiling import summed_product
 from ltk_jax._ridge.blocks import inverse_factor
 
 
@@ -17,7 +18,7 @@ def slopes(
     """
     half = inverse_factor(covariance)
     inverse, weight = half.T @ half, weight[:, None]
-    coef = inverse @ y
+    coef = summed_product(inverse, y)
     if groups is None:
         residuals = coef / (diagonal := jnp.diagonal(inverse)[:, None])
         pulls = weight * residuals / diagonal
@@ -27,6 +28,6 @@ def slopes(
         residuals = half.T @ (half @ coef)
         pulls = half.T @ (half @ (weight * residuals))
         found = inverse @ jnp.where(together, pulls @ residuals.T, 0)
-    of_error = found @ inverse - (inverse @ pulls) @ coef.T
+    of_error = found @ inverse - summed_product(inverse, pulls) @ coef.T
     of_likelihood = inverse / jnp.sum(weight > 0) - divide(coef, jnp.vdot(coef, y)) @ coef.T
     return jnp.sum(weight * residuals**2), of_error, of_likelihood / 2

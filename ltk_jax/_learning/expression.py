@@ -77,15 +77,18 @@ def _end_rises(knots: np.ndarray, rises: np.ndarray) -> list[np.ndarray]:
 
 
 def expression(view: ViewLayout, moves: dict[str, Any], share: float, is_final: bool) -> Kernel:
-    """`share` is the view's first share of the variance. A final kernel's warps go on."""
+    """`moves` holds the parameters, and not their logarithms.
+
+    `share` is the view's first share of the variance. A final kernel's warps go on.
+    """
     xp, d = namespace(moves), len(view.numbers)
     owners = np.r_[:d, d + np.array(view.owners, int)]
     # Two categories are equally far apart, whether one indicator codes them or two.
     is_alone = (np.bincount(owners)[owners] == 1) & (owners >= d)
     sizes = np.sqrt((1 + is_alone) / view.n_sources).astype(moves["rates"].dtype)
-    variances, rates = share * xp.exp(moves["variances"]), xp.exp(moves["rates"])
-    smooth, rough = xp.exp(moves["scales"])[:, owners] * sizes
-    effects = variances[3] ** 0.5 * xp.exp(moves["effects"])[owners] * sizes
+    variances, rates = share * moves["variances"], moves["rates"]
+    smooth, rough = moves["scales"][:, owners] * sizes
+    effects = variances[3] ** 0.5 * moves["effects"][owners] * sizes
     mixing, every = 0.3 * sizes[:, None] * moves["mixing"], range(len(owners))
     terms = (
         Scaled(_mixed(Matern(rates[:1], 2.5), mixing, smooth, d), variances[0]),
@@ -94,7 +97,7 @@ def expression(view: ViewLayout, moves: dict[str, Any], share: float, is_final: 
     )
     if not d:
         return Sum(terms).on(view.indicators)
-    rises, heights = view.rises * xp.exp(moves["warp"]), 0.3 * effects[:d, None]
+    rises, heights = view.rises * moves["warp"], 0.3 * effects[:d, None]
     warp, curve = (view.knots, rises, view.means), (view.knots, heights, view.means)
     ramps: Any = view.ramps
     if is_final:

@@ -53,16 +53,18 @@ class _Hypothesis:
     def at(self, flat: Any, is_final: bool = False) -> tuple[Kernel, Any]:
         xp, share = namespace(flat), 1 / len(self.views)
         sizes = [int(np.prod(shape)) for view in self.shapes for _, shape in view]
-        parts = iter(xp.split(flat, np.cumsum(sizes)))
+        is_logarithm = [name != "mixing" for view in self.shapes for name, _ in view]
+        values = xp.where(np.repeat([*is_logarithm, True], [*sizes, 1]), xp.exp(flat), flat)
+        parts = iter(xp.split(values, np.cumsum(sizes)))
         moves = [{name: next(parts).reshape(shape) for name, shape in x} for x in self.shapes]
         terms = tuple(
             expression(view, own, share, is_final) if view.n_sources else 0.0 * Linear().on(0, 0.0)
             for view, own in zip(self.views, moves, strict=True)
         )
-        variances: Any = share * sum(xp.exp(own["variances"][:2]) for own in moves)
+        variances: Any = share * sum(own["variances"][:2] for own in moves)
         floor = _LEAST_NOISE[0] * (1 + variances[0]) + _LEAST_NOISE[1] * variances[1]
         kernel = Sum(terms)._cast(flat.dtype)._resolve(Header(self.width))
-        return kernel, xp.exp(next(parts)[0]) + floor
+        return kernel, next(parts)[0] + floor
 
 
 class _Block(NamedTuple):

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from ltk_jax._base.compiling import compiled, product
+from ltk_jax._base.compiling import compiled, summed_product
 from ltk_jax._leaves.split import Split
 from ltk_jax._numerics import linalg
 from ltk_jax._ridge.blocks import inverse_factor
@@ -54,7 +54,7 @@ def factored(split: Split, rows: Any, scale: Any, basis: Any) -> Leaf:
 @compiled()
 def accumulated(totals: Any, leaf: Leaf, y: jax.Array) -> tuple[jax.Array, ...]:
     """The normal equations' matrix and right-hand side, and log det (I + S R S), with this leaf."""
-    side = product(product(leaf.half, leaf.scale * y).T, leaf.white).T
+    side = summed_product(summed_product(leaf.half, leaf.scale * y).T, leaf.white).T
     own = leaf.white.T @ leaf.white, side, -2 * jnp.sum(jnp.log(jnp.diagonal(leaf.half)))
     return tuple(map(jnp.add, totals, own))
 
@@ -71,10 +71,10 @@ def solved(normal: Any, side: Any, penalised: Any, jitter: Any) -> tuple[jax.Arr
 
 @compiled()
 def finished(split: Split, leaf: Leaf, y: jax.Array, loadings: jax.Array) -> LeafSolution:
-    left = product(leaf.half, leaf.scale * y) - product(leaf.white, loadings)
-    pulls = product(left.T, leaf.half).T
+    left = summed_product(leaf.half, leaf.scale * y) - summed_product(leaf.white, loadings)
+    pulls = summed_product(left.T, leaf.half).T
     expansion = split.expansion(leaf.shared, leaf.scale * pulls, loadings)
-    return LeafSolution(pulls, expansion, product(left.T, leaf.white).T, jnp.sum(left**2))
+    return LeafSolution(pulls, expansion, summed_product(left.T, leaf.white).T, jnp.sum(left**2))
 
 
 @compiled()
@@ -84,13 +84,17 @@ def influences(leaf: Leaf, core: jax.Array, places: jax.Array) -> tuple[jax.Arra
     return own, (own @ leaf.white) @ core.T
 
 
-@compiled(measures_pairs=True)
+@compiled()
+def _known(cross: Any, features: Any, basis: Any, leaf: Leaf, core: Any) -> Any:
+    known = (cross * leaf.scale.T) @ leaf.half.T
+    return known, (jnp.hstack([features, basis]) - known @ leaf.white) @ core.T
+
+
 def posterior_parts(split: Split, rows: Any, basis: Any, own: Any, leaf: Leaf, core: Any) -> Any:
     """For new `rows` of the leaf whose rows are `own`: R's diagonal, the features, U and V.
 
     The covariance of f + B a, times gamma / s^2, is R - U U' within a leaf, plus V V'.
     """
     shared, features = split.features(rows)
-    known = (split.cross(rows, shared, own, leaf.shared) * leaf.scale.T) @ leaf.half.T
-    unknown = (jnp.hstack([features, basis]) - known @ leaf.white) @ core.T
-    return split.diagonal(rows, shared), features, known, unknown
+    known = _known(split.cross(rows, shared, own, leaf.shared), features, basis, leaf, core)
+    return split.diagonal(rows, shared), features, *known

@@ -20,14 +20,13 @@ from ltk_jax._leaves.rows import ahead, take, tiles
 from ltk_jax._leaves.split import TILE, Split
 from ltk_jax.kernels import _pieces
 
-_SMALL_TILE, _VARIANCE_TILE = 32, 256  # new rows
+_SMALL_TILE = 32  # new rows
 _KEPT_LEAVES = 16
 
 
-@compiled(measures_pairs=True)
-def _values_at_once(split: Split, *given: Any) -> jax.Array:
-    """For a few rows, whose time would go to calling several programs."""
-    return split.values(*given)
+# For a few rows, whose time would go to calling several programs.
+_values_at_once = compiled(measures_pairs=True)(Split.values)
+_parts_at_once = compiled(measures_pairs=True)(programs.posterior_parts)
 
 
 @pytree
@@ -125,16 +124,17 @@ class LeafVariance(FieldsOnly):
 
     def _parts(self, X: Any, basis: np.ndarray) -> Iterator[tuple[int, np.ndarray, list[Any]]]:
         """A leaf, some rows of X that fall in it, and their `posterior_parts`."""
-        (split, core, factored), size = self._on_device, 1
+        (split, core, factored), size, evaluate = self._on_device, 1, _parts_at_once
         if X.shape[0] > 1:
-            factored, size = inspect.unwrap(factored), _VARIANCE_TILE
+            factored, evaluate = inspect.unwrap(factored), programs.posterior_parts
+            size = min(self.system.partition.slots.shape[1], TILE)
 
         def results() -> Any:
             for j, rows in self.system.partition.sorted(X):
                 held: Any = *factored(j), core
                 for part, tile in tiles(rows, size):
                     new = take(X, tile, split.row_dtype), basis[tile].astype(core.dtype)
-                    yield j, part, programs.posterior_parts(split, *new, *held)
+                    yield j, part, evaluate(split, *new, *held)
 
         for j, part, found in ahead(results()):
             yield j, part, [x[: len(part)] for x in found]

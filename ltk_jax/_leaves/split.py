@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from ltk_jax._base.arrays import namespace, root
-from ltk_jax._base.compiling import compiled, is_eager, product
+from ltk_jax._base.compiling import compiled, is_eager, summed_product
 from ltk_jax._base.pytrees import pytree
 from ltk_jax._ridge.blocks import inverse_factor
 from ltk_jax.kernels import Kernel, Scaled, Sum
@@ -95,8 +95,18 @@ def _block(gram: jax.Array, shared: jax.Array, nugget: Any) -> jax.Array:
 
 
 @compiled()
+def _cross(gram: jax.Array, shared: jax.Array, theirs: jax.Array) -> jax.Array:
+    return gram - shared @ theirs.T
+
+
+@compiled()
+def _diagonal(gram: jax.Array, shared: jax.Array) -> jax.Array:
+    return jnp.diagonal(gram) - jnp.sum(shared**2, axis=1)
+
+
+@compiled()
 def _combined(matrices: Any, coefs: Any) -> Any:
-    return sum(map(product, matrices, coefs))
+    return sum(map(summed_product, matrices, coefs))
 
 
 @pytree
@@ -138,16 +148,16 @@ class Split:
 
     def cross(self, rows: Any, shared: jax.Array, others: Any, theirs: jax.Array) -> jax.Array:
         """The remainder between two sets of rows."""
-        return self._at(rows, others)[0] - shared @ theirs.T
+        return _cross(self._at(rows, others)[0], shared, theirs)
 
     def diagonal(self, rows: Any, shared: jax.Array) -> jax.Array:
-        """The remainder of each row with itself."""
-        return self._at(rows, None)[0] - jnp.sum(shared**2, axis=1)
+        """The remainder of each row with itself. A program for pairs is at hand already."""
+        return _diagonal(self._at(rows, rows)[0], shared)
 
     def expansion(self, shared: jax.Array, coef: jax.Array, loadings: jax.Array) -> jax.Array:
         """What f = phi'loadings + r(., leaf) coef puts on each landmark, within that leaf."""
-        left = loadings[: len(self.half)].T - product(coef.T, shared)
-        return product(left, self.half).T
+        left = loadings[: len(self.half)].T - summed_product(coef.T, shared)
+        return summed_product(left, self.half).T
 
     def values(self, rows: Any, leaf: Any, coef: Any, linear: Any) -> jax.Array:
         """That f at some rows, from the coefficients of the leaf's rows and then the landmarks.

@@ -68,7 +68,7 @@ class Sum(_Combination):
     _needs_brackets = True
 
     def _measured(self, pairs: RowPairs) -> jax.Array:
-        grams, factors = [], []
+        grams, linear = [], []
         for terms in _by_form(self.kernels):
             if len(terms) >= _LOOPED_TERMS:
                 grams.append(_looped_sum(terms, pairs))
@@ -76,11 +76,13 @@ class Sum(_Combination):
             for term in terms:
                 # One product serves all the linear terms, though not with exact symmetry.
                 if pairs.roughly and pairs.Z is not None and (found := term._factors(pairs)):
-                    factors.append(found)
+                    linear.append((term, found))
                 else:
                     grams.append(term._gram(pairs))
-        if factors:
-            left, right = map(jnp.hstack, zip(*factors, strict=True))
+        if len(linear) == 1:
+            grams.append(linear[0][0]._gram(pairs))
+        elif linear:
+            left, right = map(jnp.hstack, zip(*(found for _, found in linear), strict=True))
             grams.append(left @ right.T)
         return functools.reduce(operator.add, grams)
 

@@ -1,6 +1,7 @@
 """The standard kernels, each over a list of rates or degrees. Every formula is here, once."""
 
 import datetime
+import functools
 import numbers
 from collections.abc import Sequence
 from typing import Any, ClassVar, Self
@@ -9,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ltk_jax._base.arrays import namespace, root
+from ltk_jax._base.arrays import divide, namespace, root
 from ltk_jax._base.pytrees import pytree, static
 from ltk_jax.kernels._kernel import Kernel, Waves, entries, label, shown
 from ltk_jax.kernels._measures import (
@@ -190,6 +191,29 @@ class Laplacian(_Stationary):
 _MATERN = {0.5: (0, 0, 0), 1.5: (1, 0, -1 / 2), 2.5: (1, 1 / 3, -1 / 6)}
 
 
+def _distance(squares: jax.Array) -> jax.Array:
+    return jnp.minimum(root(squares), 1000)  # exp(-t) is 0 long before, and inf times that is NaN.
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _matern(nu: float, up_to_constant: bool, squares: jax.Array) -> jax.Array:
+    """As a function of t^2. The root has no derivative at 0, yet the smoother kernels do."""
+    (first, second, curvature), t = _MATERN[nu], _distance(squares)
+    values = jnp.expm1(-t) if up_to_constant else jnp.exp(-t)
+    if nu == 0.5:
+        return values
+    values += t * jnp.exp(-t) * (first + second * t)
+    is_close = squares < jnp.finfo(t.dtype).eps
+    return jnp.where(is_close, curvature * squares, values) if up_to_constant else values
+
+
+@_matern.defjvp
+def _matern_jvp(nu: float, up_to_constant: bool, primals: Any, tangents: Any) -> Any:
+    (_, second, curvature), t = _MATERN[nu], _distance(*primals)
+    slope = divide(-0.5, t) if nu == 0.5 else curvature - second * t / 2
+    return _matern(nu, up_to_constant, *primals), slope * jnp.exp(-t) * tangents[0]
+
+
 @pytree
 class Matern(_Stationary):
     """`matern`, with omega = 1 / length scale. A list of rates stands for several kernels.
@@ -222,19 +246,8 @@ class Matern(_Stationary):
         return label("matern", omega=omega, nu=self.nu)
 
     def _values(self, measured: jax.Array, up_to_constant: bool) -> jax.Array:
-        first, second, curvature = _MATERN[self.nu]
-        t = _outer((2 * float(self.nu)) ** 0.5 * self.omega, root(measured))
-        t = jnp.minimum(t, 1000)  # exp(-t) is 0 long before, and infinity times that is NaN.
-        leading = jnp.expm1(-t) if up_to_constant else jnp.exp(-t)
-        if self.nu == 0.5:
-            return leading
-        # The root has no derivative at 0, yet these kernels have two; the series supplies them.
-        t_squared = _outer(2 * float(self.nu) * self.omega**2, measured)
-        return jnp.where(
-            t_squared < jnp.finfo(t.dtype).eps,
-            (0 if up_to_constant else 1) + curvature * t_squared,
-            leading + t * jnp.exp(-t) * (first + second * t),
-        )
+        squares = _outer(2 * float(self.nu) * self.omega**2, measured)
+        return _matern(self.nu, up_to_constant, squares)
 
 
 @pytree

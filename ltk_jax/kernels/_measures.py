@@ -15,7 +15,7 @@ from jax import lax
 
 from ltk_jax._base.arrays import namespace
 from ltk_jax._base.compiling import on_host_if_known
-from ltk_jax._base.inputs import Faults, not_finite
+from ltk_jax._base.inputs import Faults, is_traced, not_finite
 from ltk_jax.kernels._views import Views, sum_by_view
 
 # The fewest in a pass. With fewer, XLA fuses their slice into the pass, which takes thrice as long.
@@ -69,7 +69,9 @@ class RowPairs:
             if self.Z is None:
                 values = measure.diagonal(self.scaled(self.X))
             elif self.roughly and measure.rough_pairs:
-                values = measure.rough_pairs(self.scaled(self.X), self.scaled(self.Z))
+                X, rough = self.scaled(self.X), measure.rough_pairs
+                is_symmetric = self.Z is self.X and is_traced(X)
+                values = _symmetric(rough, X) if is_symmetric else rough(X, self.scaled(self.Z))
             else:
                 values = measure.pairs(self.X, self.Z, self.scale)
             self._taken[measure] = values * self.units[measure] if measure in self.units else values
@@ -84,6 +86,18 @@ class RowPairs:
     def afresh(self) -> Self:
         """For the body of a loop or a branch, whose measures must not be kept outside it."""
         return dataclasses.replace(self)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _symmetric(pairs: Callable[..., jax.Array], X: jax.Array) -> jax.Array:
+    """`pairs(X, X)`, whose derivative takes one product where it would take two."""
+    return pairs(X, X)
+
+
+@_symmetric.defjvp
+def _symmetric_jvp(pairs: Callable[..., jax.Array], primals: Any, tangents: Any) -> Any:
+    values, half = jax.jvp(lambda rows: pairs(rows, *primals), primals, tangents)
+    return values, half + half.T
 
 
 def rounded(rows: Any, origin: Any = None) -> Any:

@@ -92,11 +92,11 @@ def _numbered(width: int) -> tuple[str, ...]:
 
 def _selected(pairs: RowPairs, positions: Any, scale: jax.Array) -> RowPairs:
     """The scale waits in `pairs`, so that a period and the digits of a time are untouched by it."""
+    ones = np.ones(positions.shape, bool)
+    if isinstance(positions, np.ndarray) and len(positions) and np.all(np.diff(positions) == 1):
+        positions = slice(int(positions[0]), int(positions[-1]) + 1)  # Quicker than a gather.
     outer = 1 if pairs.scale is None else pairs.scale[positions]
-    every = range(pairs.X.shape[-1])
-    is_whole = isinstance(positions, np.ndarray) and np.array_equal(positions, every)
-    select = (lambda rows: rows) if is_whole else (lambda rows: rows[..., positions])
-    return pairs.map(select, outer * scale * np.ones(positions.shape, bool))
+    return pairs.map(lambda rows: rows[..., positions], outer * scale * ones)
 
 
 @pytree
