@@ -23,6 +23,7 @@ T = TypeVar("T")
 
 # A fit is many small kernels around a few calls to BLAS, so LLVM's later passes gain nothing.
 _CPU_OPTIONS: dict[str, Any] = {"xla_backend_optimization_level": 1}
+_CPU_OPTIONS["xla_cpu_prefer_vector_width"] = 512  # Where it is at hand, exp takes half as long.
 if _HAS_OLD_EMITTERS := jaxlib.__version__.startswith("0.10."):  # They compile twice as quickly.
     _CPU_OPTIONS["xla_cpu_use_fusion_emitters"] = False
 # By default XLA compiles and times many GPU kernels for each product, of which a fit has hundreds.

@@ -16,7 +16,7 @@ from ltk_jax.kernels._transforms import Transform
 
 _TILE = 2048  # rows that are placed at once, and that a direction is found from
 _FEW = 64  # rows, which NumPy places sooner than a program could a tile
-_MOST_AXES, _WIDE = 32, 640
+_MOST_AXES, _WIDE = 32, 256
 _FILL = 0.97  # Leaves have room to spare, so that a cut can move to a gap.
 
 

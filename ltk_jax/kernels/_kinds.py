@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ltk_jax._base.arrays import divide, namespace, root
+from ltk_jax._base.arrays import namespace, root
 from ltk_jax._base.pytrees import pytree, static
 from ltk_jax.kernels._kernel import Kernel, Waves, entries, label, shown
 from ltk_jax.kernels._measures import (
@@ -197,11 +197,9 @@ def _distance(squares: jax.Array) -> jax.Array:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def _matern(nu: float, up_to_constant: bool, squares: jax.Array) -> jax.Array:
-    """As a function of t^2. The root has no derivative at 0, yet the smoother kernels do."""
+    """As a function of t^2. The root has no derivative at 0, yet these kernels do."""
     (first, second, curvature), t = _MATERN[nu], _distance(squares)
     values = jnp.expm1(-t) if up_to_constant else jnp.exp(-t)
-    if nu == 0.5:
-        return values
     values += t * jnp.exp(-t) * (first + second * t)
     is_close = squares < jnp.finfo(t.dtype).eps
     return jnp.where(is_close, curvature * squares, values) if up_to_constant else values
@@ -210,8 +208,8 @@ def _matern(nu: float, up_to_constant: bool, squares: jax.Array) -> jax.Array:
 @_matern.defjvp
 def _matern_jvp(nu: float, up_to_constant: bool, primals: Any, tangents: Any) -> Any:
     (_, second, curvature), t = _MATERN[nu], _distance(*primals)
-    slope = divide(-0.5, t) if nu == 0.5 else curvature - second * t / 2
-    return _matern(nu, up_to_constant, *primals), slope * jnp.exp(-t) * tangents[0]
+    slope = (curvature - second * t / 2) * jnp.exp(-t)
+    return _matern(nu, up_to_constant, *primals), slope * tangents[0]
 
 
 @pytree
@@ -246,6 +244,8 @@ class Matern(_Stationary):
         return label("matern", omega=omega, nu=self.nu)
 
     def _values(self, measured: jax.Array, up_to_constant: bool) -> jax.Array:
+        if self.nu == 0.5:
+            return super()._values(root(measured), up_to_constant)
         squares = _outer(2 * float(self.nu) * self.omega**2, measured)
         return _matern(self.nu, up_to_constant, squares)
 

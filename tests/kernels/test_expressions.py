@@ -11,6 +11,7 @@ import polars as pl
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from jax.test_util import check_grads
 from sklearn.gaussian_process import kernels as gp
 from sklearn.metrics import pairwise
 
@@ -33,6 +34,8 @@ from ltk_jax.kernels import (
     Standardized,
     make_bank,
 )
+from ltk_jax.kernels._measures import RowPairs
+from ltk_jax.kernels._rows import Header
 from ltk_jax.operators import make_feature_map, tiled
 
 pytestmark = pytest.mark.filterwarnings("ignore:float64 input is being computed in float32")
@@ -400,3 +403,16 @@ DATES = pd.DataFrame({"day": pd.date_range("2024-01-01", periods=3)})
 def test_bad_input_is_explained(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.parametrize("nu", [0.5, 1.5, 2.5])
+def test_a_rough_gram_of_rows_with_themselves_has_the_derivatives_of_finite_differences(nu):
+    rng = np.random.default_rng(0)
+    rows, pulls = rng.normal(size=(5, 3))[[0, 1, 2, 3, 4, 0]], rng.normal(size=(6, 6))
+
+    def total(scale):
+        kernel = (Matern(0.7, nu) + Linear().on([1, 2])).on(range(3), scale)
+        kernel = kernel._cast(float)._resolve(Header(3))
+        return (pulls * kernel._gram(RowPairs(rows, rows, roughly=True))).sum()
+
+    check_grads(jax.jit(total), (np.array([0.5, 1.0, 2.0]),), order=2)
