@@ -1,7 +1,6 @@
 """One kernel as a low-rank part plus blocks, at a cost that is linear in the rows."""
 
 import dataclasses
-import numbers
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from ltk_jax._base.compiling import compiled
-from ltk_jax._base.inputs import is_traced, private_copy, raise_first
+from ltk_jax._base.inputs import as_count, is_traced, private_copy, raise_first
 from ltk_jax._base.pytrees import pytree
 from ltk_jax._duality.gram import Gram, Whitener
 from ltk_jax._leaves.fit import LANDMARKS, LEAF_SIZE
@@ -47,9 +46,7 @@ def make_partition(
     >>> sorted(np.sort(partition.slots).tolist())
     [[0, 2], [1, 3]]
     """
-    for name, value in ("leaf_size", leaf_size), ("n_landmarks", n_landmarks):
-        if not isinstance(value, numbers.Integral) or int(value) < 1:
-            raise ValueError(f"{name} must be a whole number of at least 1, not {value!r}.")
+    leaf_size, n_landmarks = as_count(leaf_size, "leaf_size"), as_count(n_landmarks, "n_landmarks")
     if is_traced(kernel, X):
         raise ValueError(
             "Rows cannot be sorted into leaves under jit, grad or vmap. Call make_partition "

@@ -1,7 +1,6 @@
 """Low-rank approximations to a bank of kernels: Nyström's, and random Fourier features."""
 
 import dataclasses
-import numbers
 from typing import Any
 
 import jax
@@ -10,7 +9,7 @@ from jax import lax
 
 from ltk_jax._base.arrays import divide, map_rows, nan_if, root
 from ltk_jax._base.compiling import compiled
-from ltk_jax._base.inputs import Faults, any_fault, cast, raise_first
+from ltk_jax._base.inputs import Faults, any_fault, as_count, cast, raise_first
 from ltk_jax._base.pytrees import pytree, static
 from ltk_jax._numerics import linalg
 from ltk_jax.kernels import Bank, _bank, make_bank
@@ -167,16 +166,13 @@ def make_feature_map(
     >>> round(float(parts.sum()), 2)
     1.0
     """
-    if isinstance(n_components, bool) or not isinstance(n_components, numbers.Integral):
-        raise ValueError(f"n_components must be a whole number, not {n_components!r}.")
-    if int(n_components) < 1:
-        raise ValueError(f"n_components must be at least 1, not {n_components}.")
+    rank = as_count(n_components, "n_components")
     if method not in ("nystroem", "fourier"):
         raise ValueError(f'method must be "nystroem" or "fourier", not {method!r}.')
     _bank._check_normalize(normalize)
     bank = make_bank(X, kernels, views=views, relative=relative)
     key = jax.random.key(0) if key is None else key
-    return _learn(bank, key, int(n_components), method, bool(center), normalize)
+    return _learn(bank, key, rank, method, bool(center), normalize)
 
 
 @compiled("rank", "method", "center", "normalize")

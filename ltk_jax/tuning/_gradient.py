@@ -1,7 +1,6 @@
 """Descent on a validation error, through the fits that it is made of."""
 
 import dataclasses
-import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +10,7 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 
 from ltk_jax._base.compiling import compiled
-from ltk_jax._base.inputs import as_float
+from ltk_jax._base.inputs import as_count, as_float
 from ltk_jax._base.progress import progress_bar
 from ltk_jax.tuning._jobs import Error, is_estimator, make_job
 
@@ -67,8 +66,7 @@ def tune(
     >>> round(float(ltk.tuning.tune(error, 1.0).params), 2)
     3.0
     """
-    if operator.index(max_evaluations) < 1:
-        raise ValueError(f"max_evaluations must be at least 1, not {max_evaluations}.")
+    max_evaluations = as_count(max_evaluations, "max_evaluations")
     start, unravel = ravel_pytree(jax.tree.map(lambda leaf: as_float(leaf, "params"), params))
     if not start.size or not np.all((start >= 0) & np.isfinite(start)):
         raise ValueError(

@@ -156,7 +156,7 @@ def test_bad_input_is_named():
         (lambda: ltk.fit_mkl(tiled(bank, NEW), Y, 1), "for predicting"),
         (lambda: ltk.fit_mkl(LowRankKernels(X), Y, 1), r"\(n, r, m\)"),
         (lambda: make_feature_map(X, Linear(), 0), "at least 1"),
-        (lambda: make_feature_map(X, Linear(), 2.5), "whole number"),
+        (lambda: make_feature_map(X, Linear(), 2.5), "a positive integer"),
         (lambda: make_feature_map(X, Linear(), 5, method="svd"), "method must be"),
         (lambda: make_feature_map(X, Linear(), 5, method="fourier"), "no random Fourier"),
     ]:
