@@ -140,6 +140,10 @@ class Categories:
         values, index = column.distinct
         return np.array([self.read(value, name) for value in values], float)[index]
 
+    def code_rows(self, read: np.ndarray) -> np.ndarray:
+        """From what was read to rows of `codes`, with the last for NaN."""
+        return np.fmax(read, UNKNOWN).astype(int)
+
 
 def _levels(values: Sequence[Any], what: str) -> list[Any]:
     """One plain value for each category, sorted as text. Another type joins the text it means."""

@@ -145,31 +145,38 @@ class Coding:
         `counted` rows differ only by rounding becomes constant.
         """
         X: Any = table.data if table.is_sparse else self._read(table, names)
+        code_rows = [kind.code_rows(X[:, place]) for place, _, kind in self._looked_up]
         missing = None
         if not np.isfinite(entries := X.data if table.is_sparse else X).all():
             if (infinite := columns_with(np.isinf, X)).any():
                 name = names[self._columns[infinite.argmax()]]
                 raise ValueError(f"Column {name!r} holds infinity. Drop or cap those values.")
             missing, fills = X != X, self.fills[self._starts]
-            for place, _, _ in self._categories:
-                fills[place], j = UNKNOWN, int(self._columns[place])
-                if counted is None and missing[:, place].any():
+            for place, _, kind in self._looked_up if counted is None else ():
+                if isinstance(kind, Categories) and missing[:, place].any():
+                    j = int(self._columns[place])
                     warn_if_unknown(table.column(j), missing[:, place], names[j])
             fills = fills[entry_columns(X)] if table.is_sparse else fills
             np.copyto(entries, fills, where=np.isnan(entries))
         if counted is not None:
             flatten_constant_columns(X, counted)
-        if self._categories or len(self._columns) < len(self.source):
-            return self._expand(X, missing)
+        if code_rows or len(self._columns) < len(self.source):
+            return self._expand(X, missing, code_rows)
         return X if table.is_sparse else np.ascontiguousarray(X), missing
 
     @functools.cached_property
     def is_indicator(self) -> np.ndarray:
         """Which coded columns mark a category or a missing number, (D,)."""
         found = np.diff(self.source, prepend=-1) == 0
-        for _, own, _ in self._categories:
+        for _, own, _ in self._looked_up:
             found[own] = True
         return found
+
+    @property
+    def is_time(self) -> np.ndarray:
+        """Which coded columns hold dates or durations, (D,)."""
+        times = [j for j, kind in self.kinds.items() if isinstance(kind, Measures) and kind.is_time]
+        return np.isin(self.source, times) & ~self.is_indicator
 
     @property
     def numbered(self) -> list[Numbered]:
@@ -201,11 +208,9 @@ class Coding:
 
     def rescaling_times(self, X: np.ndarray, weight: np.ndarray) -> Any:
         """Factors that give dates the others' typical deviation, as seconds are no one's choice."""
-        times = [j for j, kind in self.kinds.items() if isinstance(kind, Measures) and kind.is_time]
-        if not times:
+        if not (is_time := self.is_time).any():
             return 1.0
         deviations = moments(X, weight)[1]
-        is_time = np.isin(self.source, times) & ~self.is_indicator
         others = deviations[~is_time & (deviations > 0)]
         return np.where(
             is_time, (np.median(others) if len(others) else 1) * reciprocal(deviations), 1
@@ -222,28 +227,26 @@ class Coding:
         return self.source.searchsorted(self._columns)
 
     @functools.cached_property
-    def _categories(self) -> list[tuple[int, slice, np.ndarray]]:
-        """Each one's place in `_columns`, its coded columns, and its codes."""
-        return [
-            (place, slice(start, start + kind.codes.shape[1]), kind.codes)
-            for place, start in enumerate(self._starts.tolist())
-            if isinstance(kind := self.kinds.get(self._columns[place]), Categories)
-        ]
+    def _looked_up(self) -> list[tuple[int, slice, Categories | Identifiers]]:
+        """The columns with `codes`: each one's place in `_columns`, and where its codes go."""
+        found, ends = [], self.source.searchsorted(self._columns, "right").tolist()
+        for place, (j, end) in enumerate(zip(self._columns.tolist(), ends, strict=True)):
+            if isinstance(kind := self.kinds.get(j), Categories | Identifiers):
+                found.append((place, slice(end - kind.codes.shape[1], end), kind))
+        return found
 
     @functools.cached_property
-    def _identifiers(self) -> list[tuple[int, slice, Identifiers]]:
-        """The same for those, with the coded columns that number them."""
-        ends = self.source.searchsorted(self._columns, "right").tolist()
-        return [
-            (place, slice(end - kind.n_numbers, end), kind)
-            for place, end in enumerate(ends)
-            if isinstance(kind := self.kinds.get(self._columns[place]), Identifiers)
-        ]
+    def _is_marked(self) -> np.ndarray:
+        """Whether each of `_columns` has a second coded one that marks its missing numbers."""
+        widths = np.diff(self._starts, append=len(self.source))
+        for place, own, _ in self._looked_up:
+            widths[place] = own.start - self._starts[place]
+        return widths > 1
 
     def _read(self, table: Table, names: Sequence[str]) -> np.ndarray:
         """For each of `_columns`, its numbers or its rows of `codes`. NaN is to be filled in."""
         is_few = len(table) <= _FEW_ROWS and table.labels is not None and len(names) < 200
-        is_plain = len(self.kinds) == len(self._identifiers)
+        is_plain = all(isinstance(kind, Identifiers) for kind in self.kinds.values())
         if is_plain and not is_few and (numbers := table.numbers()) is not None:
             return np.take(numbers, self._columns, axis=1).astype(float, copy=False)
         kinds = [(j, self.kinds.get(j, _NUMBERS)) for j in self._columns.tolist()]
@@ -257,27 +260,22 @@ class Coding:
                 X[:, place] = kind.read_column(table.column(j), names[j])
         return X
 
-    def _expand(self, X: np.ndarray, missing: np.ndarray | None) -> tuple[np.ndarray, Any]:
+    def _expand(self, X: np.ndarray, missing: Any, code_rows: list[Any]) -> tuple[np.ndarray, Any]:
         coded, step = np.zeros((len(X), len(self.source))), _BLOCK // len(self.source) + 1
-        for start in range(0, len(X), step):
-            block, rows = coded[start : start + step], X[start : start + step]
-            block[:, self._starts] = rows
-            for place, own, codes in self._categories:
-                block[:, own] = codes.take(rows[:, place].astype(int), axis=0)
-        for place, own, kind in self._identifiers:
-            coded[:, own] = kind.places(X[:, place])[:, None]
-        if missing is None and not self._identifiers:
+        each = [
+            (own, x.codes, at) for (_, own, x), at in zip(self._looked_up, code_rows, strict=True)
+        ]
+        for some in (slice(start, start + step) for start in range(0, len(X), step)):
+            coded[some, self._starts] = X[some]
+            for own, codes, at in each:
+                coded[some, own] = codes.take(at[some], axis=0)
+        if missing is None and not any(UNKNOWN in at for at in code_rows):
             return coded, None
-        missing = np.zeros(X.shape, bool) if missing is None else missing
-        filled, (places, rows) = np.zeros(coded.shape, bool), missing.T.nonzero()
-        filled[rows, (first := self._starts[places])] = True
-        widths = np.diff(self._starts, append=len(self.source))
-        for place, own, kind in self._identifiers:
-            widths[place] -= kind.n_numbers
-            coded[missing[:, place], own] = UNKNOWN
-            filled[:, own] = coded[:, own] == UNKNOWN
-        is_marked = (widths > 1)[places] & ~self.is_indicator[first]
-        coded[rows[is_marked], first[is_marked] + 1] = 1
-        for place, own, _ in self._categories:
-            filled[missing[:, place], own] = True
+        filled = np.zeros(coded.shape, bool)
+        for own, _, at in each:
+            filled[at == UNKNOWN, own] = True
+        if missing is not None:
+            places, rows = missing.T.nonzero()
+            filled[rows, (first := self._starts[places])] = True
+            coded[rows[is_marked := self._is_marked[places]], first[is_marked] + 1] = 1
         return coded, filled

@@ -1,6 +1,7 @@
 """Whole numbers that name things, such as shops or customers, and so are categories as well."""
 
 import dataclasses
+import functools
 
 import numpy as np
 from scipy import stats
@@ -21,7 +22,12 @@ class Identifiers(Measures):
     values: np.ndarray = dataclasses.field(kw_only=True, compare=False)
     n_numbers: int = dataclasses.field(kw_only=True)
 
-    def places(self, numbers: np.ndarray) -> np.ndarray:
+    @functools.cached_property
+    def codes(self) -> np.ndarray:
+        """As in `Categories`: a row for each of `values`, and the last for any other number."""
+        return np.repeat(np.r_[: len(self.values), UNKNOWN][:, None], self.n_numbers, axis=1)
+
+    def code_rows(self, numbers: np.ndarray) -> np.ndarray:
         found = self.values.searchsorted(numbers).clip(max=len(self.values) - 1)
         return np.where(self.values[found] == numbers, found, UNKNOWN)
 

@@ -139,7 +139,7 @@ def effect(model: Any, X: Any, column: Any, *, target: Any = None, ax: Axes | No
         grid = np.unique(np.quantile(numbers, np.linspace(0.02, 0.98, _GRID), method="nearest"))
         coded = np.c_[grid, np.zeros((len(grid), own.sum() - 1))]
         if isinstance(kind, Identifiers):
-            coded[:, -kind.n_numbers :] = kind.places(grid)[:, None]
+            coded[:, -kind.n_numbers :] = kind.code_rows(grid)[:, None]
         means = [*map(mean_at, coded)]
         curve = {"grid_values": [grid], "average": np.array([means])}
         deciles = {0: np.quantile(numbers, np.arange(1, 10) / 10)}
