@@ -83,8 +83,8 @@ def calibrate(
     repeats: Repeats,
     held_out: Callable[[Holdout], HeldOut],
     variance: np.ndarray,
-    is_square_loss: bool = True,
-    dates: Sequence[int] = (),
+    is_square_loss: bool,
+    dates: Sequence[int],
 ) -> Uncertainty:
     """For a regressor with that `response`, or with none for a classifier.
 

@@ -55,7 +55,7 @@ class DefaultKernel(NamedTuple):
     Attributes:
         kernels: One for each view, on the coded columns, whose `_terms` are the first of `terms`.
         weights: Each term's share of the variance, (views, 4).
-        rates: The factor on each warped column's squared differences, (D,), if it is known.
+        rates: Gives the factor on each warped column's squared differences, (D,), if it is known.
         header: That of the coded columns.
         is_constant: Whether there are several views, and even the best is not worth keeping.
         optimism: The share by which held-out residuals fall short, since the choice saw their rows.
@@ -65,7 +65,7 @@ class DefaultKernel(NamedTuple):
     kernels: list[Kernel]
     weights: np.ndarray
     gamma: float
-    rates: np.ndarray | None
+    rates: Callable[[], np.ndarray] | None
     header: Header
     is_constant: bool
     terms: tuple[str, ...] = TERMS
@@ -77,14 +77,19 @@ class DefaultKernel(NamedTuple):
         """Whether `choose_default` made it, which tests the views, and joins the two Materns."""
         return self.terms == TERMS
 
+    @property
+    def owners(self) -> np.ndarray:
+        """The view that each of the flattened `weights` belongs to."""
+        return np.indices(self.weights.shape)[0].ravel()
+
     def labels(self) -> list[str]:
-        """The term that each of the flattened `weights` belongs to."""
+        """The term that each belongs to."""
         return [*self.terms] * len(self.kernels)
 
     def reported_weights(self) -> np.ndarray:
         if self.is_constant:
             warn("No view predicts y better than a constant does, so each has the weight 0.")
-        return self.weights * (not self.is_constant)
+        return self.weights.ravel() * (not self.is_constant)
 
 
 def search_rows(
@@ -254,5 +259,10 @@ def choose_default(
         kernel = transforms.expression(v, view, mixture, scales).on(view)
         kernels.append(kernel._cast(np.float64)._resolve(header))
     return DefaultKernel(
-        kernels, choice.weights, float(choice.gamma), rates, header, bool(choice.is_constant)
+        kernels,
+        choice.weights,
+        float(choice.gamma),
+        lambda: rates,
+        header,
+        bool(choice.is_constant),
     )

@@ -61,6 +61,6 @@ def learn_default(
     kernel, gamma, weights = at_unit_variance(kernel._children(), gamma, sample, len(TERMS))
     kernel = kernel._cast(np.float64)._resolve(header)
     optimism = min(_FREEDOM / int(np.count_nonzero(holdout.weight)), _MOST_OPTIMISM)
-    rates = _rates(kernel, sample) if X.shape[1] <= _MOST_MOVED_COLUMNS else None
+    rates = (lambda: _rates(kernel, sample)) if X.shape[1] <= _MOST_MOVED_COLUMNS else None
     found = [*kernel._children()], weights, gamma, rates, header
     return DefaultKernel(*found, False, TERMS, 0.0 if classifies else optimism)

@@ -7,6 +7,7 @@ come from them: one for rows within a cluster, and one for the rest.
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -160,7 +161,7 @@ def _with_clusters(
 
 
 def find_repeats(
-    training: Training, classifies: bool, groups: Any, cv: Any, has_effects: bool = False
+    training: Training, classifies: bool, groups: Any, cv: Any, has_effects: bool
 ) -> Repeats:
     """For a fit on these rows. `groups` are whole numbers from 0, or None to look for them.
 
@@ -213,12 +214,14 @@ def find_repeats(
     )
 
 
-def look_again(repeats: Repeats, training: Training, rates: np.ndarray | None) -> Repeats:
+def look_again(
+    repeats: Repeats, training: Training, rates: Callable[[], np.ndarray] | None
+) -> Repeats:
     """With any clusters that show in the distance that a kernel learned, (D,)."""
     holdout = repeats.holdout
     if rates is None or repeats.clusters or holdout.groups is not None or holdout.has_own_folds:
         return repeats
     rows, y = holdout.sample(np.inf), training.y.reshape(len(training.y), -1)[:, :16]
-    if (found := _find_clusters(training, rows, y[rows], rates)) is None:
+    if (found := _find_clusters(training, rows, y[rows], rates())) is None:
         return repeats
     return _with_clusters(holdout, holdout, rows, found[1], found[0])

@@ -58,7 +58,7 @@ class Setup(NamedTuple):
 
 @dataclasses.dataclass(eq=False, repr=False)
 class Estimator(TableReader):
-    """A family supplies `_prepare`; `Classifier`, `Regressor` or `Survival` gives y a meaning."""
+    """A family plans and prepares; `Classifier`, `Regressor` or `Survival` gives y a meaning."""
 
     alpha: Any = None
     _: dataclasses.KW_ONLY
@@ -119,6 +119,9 @@ class Estimator(TableReader):
 
     # The steps of a fit.
 
+    def _plan(self, training: Training) -> None:
+        """Settle how the fit is to be held, or refuse it as too large, before any long work."""
+
     @abc.abstractmethod
     def _prepare(self, training: Training, holdout: Holdout) -> Prepared:
         """The family's part, which may set attributes that hold for every alpha."""
@@ -140,6 +143,7 @@ class Estimator(TableReader):
         self._finish(setup, problem, result, alpha, found)
 
     def _set_up(self, given: Training, groups: Any) -> Setup:
+        self._plan(given)
         training, units = self._in_fit_units(given)
         repeats = self._repeats(training, groups)
         return Setup(given, training, units, repeats, self._prepare(training, repeats.holdout))
@@ -209,7 +213,9 @@ class Estimator(TableReader):
         response: Response | None,
     ) -> None:
         """With a regressor's `response`. The predictor gets its variance too."""
-        gamma = self.alpha_ / alpha_range.steepness(training, self._loss(), self._covariates_)
+        # Targets with an alpha each share the variance of their mean kernel, at the typical one.
+        gamma = float(np.median(self.alpha_))
+        gamma /= alpha_range.steepness(training, self._loss(), self._covariates_)
         gamma /= 1 if getattr(self, "squared", True) else 2
         found = held_out(holdout := repeats.for_new_rows)
         model, variance = self._predictor_.with_variance(training, holdout, gamma, found.variance)

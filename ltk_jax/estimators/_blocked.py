@@ -16,13 +16,9 @@ ROWS = 4096  # On fewer, an exact fit is about as quick.
 
 
 def kernels(
-    training: Training,
-    by_view: Sequence[Kernel],
-    labels: Callable[[], list[str]] | None,
-    shares: np.ndarray,
-    seed: int,
+    training: Training, by_view: Sequence[Kernel], labels: Callable[[], Any], seed: int
 ) -> Kernels:
-    """The sum of the views' kernels, whose terms have those `shares`, (views, terms)."""
+    """The sum of the views' kernels, as the one kernel of the first view."""
     kernel, X = Sum(tuple(by_view)), training.X[padding.row_cycle(len(training.X))]
     operator = blocked(kernel, X, make_partition(kernel, X, seed=seed))
 
@@ -31,5 +27,4 @@ def kernels(
         every[support] = coef.reshape(len(coef), -1)
         return LeafExpansion(operator._function(every), np.ones(coef.shape[1:]))
 
-    owners, terms = np.indices(shares.shape)[0].ravel(), [*by_view]
-    return Kernels(operator, owners, labels, expansion, lambda _: terms, shares=shares.ravel())
+    return Kernels(operator, np.zeros(1, int), labels, expansion, lambda _: [*by_view])

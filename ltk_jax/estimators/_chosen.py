@@ -50,13 +50,12 @@ def _kernels(
         squares = np.zeros(chosen.weights.shape)
         for place, form in forms(result).items():
             squares[place] = max(form, 0)
-        weights = chosen.reported_weights().ravel()
+        weights = chosen.reported_weights()
         return dataclasses.replace(
             result, weights=weights, norms=np.sqrt(weights * squares.ravel())
         )
 
-    owners = np.indices(chosen.weights.shape)[0].ravel()
-    return Kernels(operator, owners, chosen.labels, expansion, lambda _: terms, named)
+    return Kernels(operator, chosen.owners, chosen.labels, expansion, lambda _: terms, named)
 
 
 def _terms(kernel: Kernel) -> list[Kernel]:
@@ -96,8 +95,8 @@ def blocked(training: Training, chosen: DefaultKernel, seed: int) -> Kernels:
     """A sample of the rows is fitted exactly."""
     if len(training.y) <= _blocked.ROWS:
         return exact(training, chosen, 0)
-    shares = chosen.reported_weights()
-    return _blocked.kernels(training, chosen.kernels, chosen.labels, shares, seed)
+    whole = _blocked.kernels(training, chosen.kernels, chosen.labels, seed)
+    return whole._replace(owners=chosen.owners, shares=chosen.reported_weights())
 
 
 def approximated(

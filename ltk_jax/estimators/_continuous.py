@@ -110,8 +110,14 @@ class _Continuous(KernelEstimator):
         family = _FAMILIES[self.family]
         return family.from_data(X, self._by_coded_column(family(0, 0, self.blocks).blocks))
 
-    def _require_memory(self, training: Training, family: KernelFamily) -> None:
-        size = cast_family(family, jax.device_put(self._penalised(training.X[:1])))[0]._size
+    def _plan(self, training: Training) -> None:
+        is_named, given = isinstance(self.family, str), (training.X, training.weight)
+        if self._is_scaled(is_named and self.blocks is None):
+            self._column_factors_: Any = self._coding_.standardising(*given)
+        else:
+            self._column_factors_ = self._coding_.rescaling_times(*given) if is_named else 1.0
+        family = self._family(row := self._penalised(training.X[:1]))
+        size = cast_family(family, jax.device_put(row))[0]._size
         slots = self.max_kernels if isinstance(self.max_kernels, int) else 32
         needs = self._needs(training, slots, training.X.shape[1])
         # With few rates their distances are held, and otherwise each kernel in use.
@@ -121,13 +127,7 @@ class _Continuous(KernelEstimator):
         self._require(needs.exact(held + _SEARCH_MATRICES), f"{len(training.y):,} rows", cure)
 
     def _prepare(self, training: Training, holdout: Holdout) -> Prepared:
-        is_named, given = isinstance(self.family, str), (training.X, training.weight)
-        if self._is_scaled(is_named and self.blocks is None):
-            self._column_factors_: Any = self._coding_.standardising(*given)
-        else:
-            self._column_factors_ = self._coding_.rescaling_times(*given) if is_named else 1.0
         self.family_ = self._family(self._penalised(training.X[holdout.weight > 0]))
-        self._require_memory(training, self.family_)
         return Prepared(self._pose, SAMPLE_ROWS // 2)
 
     def _pose(self, training: Training) -> PendingFit:

@@ -72,17 +72,17 @@ def blocked(training: Training, views: Sequence[TableView], is_scaled: bool, see
             "numbers here. Tune it on a sample of the rows, or set tune_kernels=True."
         )
     rows = np.random.default_rng(0).permutation(np.flatnonzero(training.weight))[:SAMPLE_ROWS]
-    few = kernels(training.take(rows), views, "stored", None, is_scaled)
+    few = kernels(training.take(rows), views, is_scaled)
     kernel = on_host(views[0].weighted(np.asarray(few.operator.factors)))  # type: ignore[attr-defined]
-    return _blocked.kernels(training, [kernel], few.labels, np.ones((1, 1)), seed)
+    return _blocked.kernels(training, [kernel], few.labels, seed)
 
 
 def kernels(
     training: Training,
     views: Sequence[TableView],
-    storage: str,
-    approximation: Approximation | None,
     is_scaled: bool,
+    is_tiled: bool = False,
+    approximation: Approximation | None = None,
     labels: Sequence[str] | None = None,
 ) -> Kernels:
     """`labels` name each view's kernels, if they are not to name themselves."""
@@ -90,17 +90,18 @@ def kernels(
     table, columns = side_by_side(views, training.X[rows])
     listed = {name: view.as_read() for name, view in zip(columns, views, strict=True)}
     operator: Any
+    factors: Any
     if approximation:
         landmarks = table[approximation.landmarks(weight)]
         feature_map = approximation.feature_map(landmarks, listed, columns)
         operator = feature_map.kernels(table)
     else:
         operator = make_bank(jax.device_put(table), listed, views=columns)
-        operator = tiled(operator) if storage == "tiled" else operator
-    if storage == "stored":
-        operator, factors = stack_and_factors(operator, weight)
-    else:
+        operator = tiled(operator) if is_tiled else operator
+    if approximation or is_tiled:
         factors = unit_variance_factors(operator, weight)
+    else:
+        operator, factors = stack_and_factors(operator, weight)
     factors = factors if is_scaled else np.ones(factors.shape, factors.dtype)
     operator = times(operator, factors)
     owners = np.repeat(range(len(views)), [sum(x._count for x in v.kernels) for v in views])

@@ -1,7 +1,7 @@
 """What the MKL and the continuous estimators share: a model that is a sum over training rows."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -11,10 +11,27 @@ from sklearn.utils.validation import check_is_fitted
 from ltk_jax._base import padding
 from ltk_jax._selection.holdout import random_ranks
 from ltk_jax._selection.training import Training
-from ltk_jax.estimators._base import Estimator, widest_precision
+from ltk_jax.estimators._base import Estimator, distinct, widest_precision
 from ltk_jax.estimators._kernel_predictor import MOST_SHUFFLED, KernelExpansion, KernelPredictor
 from ltk_jax.estimators._memory import Needs
 from ltk_jax.estimators._problem import FittedModel
+
+
+def by_view(views: list[str], owners: np.ndarray, values: np.ndarray) -> dict[str, Any]:
+    """Each view's total of the `values` of its kernels, which are (n,), or (k, n) for k targets."""
+    np.add.at(totals := np.zeros((len(views), *values.shape[:-1])), owners, values.T)
+    return dict(zip(views, totals.tolist() if values.ndim == 1 else totals, strict=True))
+
+
+def weight_attributes(
+    views: list[str], owners: np.ndarray, labels: Sequence[str] | None, weights: np.ndarray
+) -> dict[str, Any]:
+    """From each kernel's view, label and weight. With no `labels`, each view is one kernel."""
+    names = list(views)
+    if labels is not None:
+        names = distinct(f"{views[v]}: {label}" for v, label in zip(owners, labels, strict=True))
+    totals = by_view(views, owners, weights)
+    return {"weights_": weights, "weight_names_": names, "view_weights_": totals}
 
 
 @dataclasses.dataclass(eq=False, repr=False, kw_only=True)

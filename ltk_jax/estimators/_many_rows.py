@@ -1,9 +1,8 @@
 """The default model on many rows: a kernel that is learned on blocks, and its fit in leaves."""
 
-import contextlib
 import dataclasses
 import numbers
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -25,17 +24,15 @@ from ltk_jax._selection.learned_kernel import outputs
 from ltk_jax._selection.training import AlphaRange, Rows, Training
 from ltk_jax._tables.coding import Coding
 from ltk_jax._tables.covariates import CovariateColumns
+from ltk_jax.estimators._kernel_model import weight_attributes
 from ltk_jax.estimators._kernel_predictor import MOST_SHUFFLED
 from ltk_jax.estimators._leaf_predictor import LeafExpansion, LeafPredictor
-from ltk_jax.estimators._memory import Needs
 from ltk_jax.estimators._problem import FittedModel, OutputUnits, PendingFit, Prepared
-from ltk_jax.estimators._solving import fit_bar
-from ltk_jax.kernels import Kernel, Sum
+from ltk_jax.estimators._solving import reporting
+from ltk_jax.kernels import Sum
+from ltk_jax.kernels._algebra import total
 
-EXACT_ROWS, _MOST_EXACT_ROWS = 2048, 22_000
-CURE = (
-    "With their default kernels and loss, MKLRegressor and MKLClassifier take any number of rows. "
-)
+EXACT_ROWS = 2048
 MOST_EFFECTS = 4  # means of y for each of very many categories, beside its count
 _TOL = 1e-3
 _STANDARD_ERRORS = 3  # by which the views must beat a constant
@@ -52,20 +49,6 @@ def has_many_rows(weight: np.ndarray) -> bool:
     return int(np.count_nonzero(weight)) > EXACT_ROWS or len(weight) > 2 * EXACT_ROWS
 
 
-def is_slow(needs: Needs, memory_budget: Any) -> bool:
-    """An exact fit that a large machine could hold, but would take hours over, unasked."""
-    matrices = 1 if needs.is_square_loss else needs.k
-    return memory_budget is None and matrices * needs.m**3 > _MOST_EXACT_ROWS**3
-
-
-def refuse_slow_fit(needs: Needs, memory_budget: Any, cure: str) -> None:
-    if is_slow(needs, memory_budget):
-        raise ValueError(
-            f"An exact fit on about {needs.m:,} rows takes time in their cube, which is too long "
-            f"to start unasked. {cure}To run it all the same, give a memory_budget."
-        )
-
-
 def _is_long_and_wide(training: Training) -> bool:
     """Leaves then part many neighbours, and larger ones add little to what the distances cost."""
     sample = training.X[:: len(training.X) // 1024 + 1]
@@ -78,12 +61,6 @@ def needed_bytes(training: Training) -> int:
     m, width = training.X.shape
     arrays = 2**29 if _is_long_and_wide(training) else 2**26
     return 8 * m * (2 * width + 8 * training.y[0].size + 24) + arrays + min(2**13 * m, 2**28)
-
-
-@contextlib.contextmanager
-def reporting(description: str, progress: bool) -> Iterator[Callable[[float], Any]]:
-    with fit_bar(100, description, "%", progress) as bar:
-        yield lambda share: bar.update(int(100 * share) - bar.n)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -112,9 +89,9 @@ class BlockedModel:
     tol: Any
     seed: int
     progress: bool
-    kernel: Kernel = dataclasses.field(init=False)
     chosen: DefaultKernel = dataclasses.field(init=False)
     effects: CategoryEffects = dataclasses.field(init=False)
+    _tests_views: bool = False  # against a constant, which takes a large held-out sample
     _latest: list[_Fit] = dataclasses.field(default_factory=list)  # one fit, for several groups
     _regrouped: Any = None
 
@@ -132,11 +109,12 @@ class BlockedModel:
             raise ValueError(f"tol must be None or a number of at least 0, not {self.tol!r}.")
         y = outputs(training, holdout, self.classifies)
         self.effects, X, is_late = CategoryEffects.learn(training.X, y, holdout, coding.numbered)
-        chosen = choose(crossed := training._replace(X=X))
-        self.kernel, gamma = Sum(tuple(chosen.kernels)), chosen.unit * chosen.gamma
+        self.chosen = chosen = choose(crossed := training._replace(X=X))
+        gamma = chosen.unit * chosen.gamma
         sample = np.resize(holdout.sample(MOST_SHUFFLED), MOST_SHUFFLED)
+        self._tests_views = sets_alpha and len(self.view_names) > 1 and not chosen.is_from_search
         is_constant = sets_alpha and chosen.is_constant
-        if sets_alpha and len(self.view_names) > 1 and not chosen.is_from_search:
+        if self._tests_views:
             is_constant = not self._beats_constant(crossed, holdout, gamma)
         self.chosen = chosen._replace(is_constant=is_constant)
         gamma = CONSTANT * training.weight.sum() if is_constant else gamma
@@ -176,7 +154,7 @@ class BlockedModel:
         ]
         if known := [fit for fit in same if np.array_equal(groups, fit.key[2])]:
             return known[0]
-        size = _ENOUGH * _group_size(groups, weight) if len(self.view_names) == 1 else np.inf
+        size = np.inf if self._tests_views else _ENOUGH * _group_size(groups, weight)
         if self.classifies:
             counts = np.bincount(training.strata(True)[weight > 0])
             size = max(size, _ENOUGH * counts.sum() / counts[counts > 0].min())
@@ -200,7 +178,14 @@ class BlockedModel:
             options |= {"leaf_size": _LARGE_LEAF, "n_landmarks": _LARGE_LEAF}
         dtypes = [np.dtype("f4")] * bool(weight.sum() < _FLOAT32_CONDITION * alpha)
         for dtype in dict.fromkeys([*dtypes, jax.dtypes.canonicalize_dtype(float)]):
-            given = self.kernel, training.X, y.astype(dtype), weight, alpha, basis
+            given = (
+                Sum(tuple(self.chosen.kernels)),
+                training.X,
+                y.astype(dtype),
+                weight,
+                alpha,
+                basis,
+            )
             with reporting("Fitting", self.progress) as report:
                 leaves = fit_leaves(*given, report=report, **options)
             if leaves.gap <= self.tol:
@@ -243,16 +228,11 @@ class BlockedModel:
         def finish(solved: _Solved, units: OutputUnits) -> FittedModel:
             fields = {name: x for name, x in vars(solved).items() if name != "fit"}
             result = units.of_result(MKLResult(**fields))
-            support, names = np.flatnonzero(solved.fit.key[1]), self.view_names
-            shares, terms = self.chosen.reported_weights(), self.chosen.terms
-            attributes = {
-                "kernel_": self.kernel,
-                "weights_": shares.ravel(),
-                "weight_names_": [f"{view}: {x}" for view in names for x in terms],
-                "view_weights_": dict(zip(names, shares.sum(axis=1).tolist(), strict=True)),
-                "support_": support,
-                "dual_coef_": result.coef[support],
-            }
+            support, chosen = np.flatnonzero(solved.fit.key[1]), self.chosen
+            terms = chosen.owners, chosen.labels(), chosen.reported_weights()
+            attributes = weight_attributes(self.view_names, *terms)
+            attributes["kernel_"] = total(chosen.kernels)
+            attributes |= {"support_": support, "dual_coef_": result.coef[support]}
             model = self._predictor(solved.fit, shape, units)
             f = dataclasses.replace(model.f, effects=self.effects)
             predictor = dataclasses.replace(model, f=f, typical_rows=typical)

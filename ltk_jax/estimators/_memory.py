@@ -17,6 +17,7 @@ from ltk_jax.operators._low_rank import MOMENT_BLOCK
 
 # The share of the machine's or the device's memory that a fit may take by default.
 _DEFAULT_SHARE = 0.8
+_MOST_EXACT_ROWS = 22_000
 _OWN_GROUPS, _GROUPS_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
@@ -97,6 +98,11 @@ class Needs:
     columns: int
     is_square_loss: bool
     exact_features: int = 0  # those that a low-rank fit has at any rank
+
+    @property
+    def is_slow(self) -> bool:
+        """Whether an exact fit would take hours, even on a machine that could hold it."""
+        return (1 if self.is_square_loss else self.k) * self.m**3 > _MOST_EXACT_ROWS**3
 
     def _bytes(self, side: int, kernel_entries: int) -> int:
         """For a solve that factors matrices of that side."""

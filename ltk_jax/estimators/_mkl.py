@@ -87,7 +87,7 @@ class MKLRegressor(PerTargetModel):
         support_: The training rows that the model uses; `dual_coef_` holds their coefficients.
         storage_: How the kernels were held: "stored", "tiled", "low-rank" or "blocked". The last
             is the default model on more than 2,048 rows. Its `result_` is that of the one blocked
-            form of `kernel_`, and it has no `norms_`.
+            form of `kernel_`, so the default kernel's terms have no `norms_`.
         gap_: The relative duality gap; `status_` and `certified_` go with it.
         result_: The `MKLResult`, in NumPy arrays.
 

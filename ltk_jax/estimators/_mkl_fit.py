@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import numbers
 from typing import Any, ClassVar
 
 import jax
@@ -12,6 +11,7 @@ import numpy as np
 from ltk_jax._base import padding
 from ltk_jax._base.columns import moments
 from ltk_jax._base.compiling import compiled
+from ltk_jax._base.inputs import as_count
 from ltk_jax._leaves.fit import LANDMARKS, LEAF_SIZE
 from ltk_jax._mkl.fit import fit_mkl, fit_structured_mkl
 from ltk_jax._selection import alpha_range
@@ -19,21 +19,18 @@ from ltk_jax._selection.held_out import tied
 from ltk_jax._selection.training import AlphaRange, AsRidge, Training
 from ltk_jax.constraints import Orthant
 from ltk_jax.estimators import _given, _many_rows
-from ltk_jax.estimators._base import distinct
-from ltk_jax.estimators._kernel_model import KernelEstimator
+from ltk_jax.estimators._kernel_model import KernelEstimator, weight_attributes
 from ltk_jax.estimators._memory import Needs, budget_in_bytes
-from ltk_jax.estimators._problem import (
-    FittedModel,
-    Kernels,
-    OutputUnits,
-    PendingFit,
-    level,
-)
+from ltk_jax.estimators._problem import FittedModel, Kernels, OutputUnits, PendingFit, level
 from ltk_jax.kernels._algebra import total
 from ltk_jax.losses import Cox
 from ltk_jax.operators import BlockedKernel, LowRankKernels
 from ltk_jax.operators._protocol import KernelOperator
 from ltk_jax.operators._scaled import kernel_and_images
+
+_CURE = (
+    "With their default kernels and loss, MKLRegressor and MKLClassifier take any number of rows. "
+)
 
 
 @compiled()
@@ -57,38 +54,39 @@ class MKLFit(KernelEstimator):
     view_names_: list[str] = dataclasses.field(init=False)
     _default_max_iter: ClassVar[int] = 300
 
-    def _has_plain_options(self) -> bool:
-        is_plain = self.n_components is None and self.constraint is None
-        return bool(is_plain and self.p == 1 and self._flag("squared"))
+    def _has_plain_penalty(self) -> bool:
+        return bool(self.p == 1 and self.constraint is None and self._flag("squared"))
 
-    def _approximation(
-        self, training: Training, needs: Needs, stored: int, may_block: bool
-    ) -> _given.Approximation | None:
-        """It sets `storage_`, given the matrices that storing takes. Nothing large exists yet."""
-        rank = self.n_components
+    def _storage(self, training: Training, needs: Needs, stored: int, may_block: bool) -> str:
+        """How to hold the kernels within the budget, given the matrices that storing them takes."""
         budget, what = budget_in_bytes(self.memory_budget), f"{len(training.y):,} rows"
         fitting = needs.rank_within(budget)
         cure = f"With n_components={fitting}, approximate kernels would fit. " if fitting else ""
-        cure += _many_rows.CURE * _many_rows.has_many_rows(training.weight)
+        cure += _CURE * _many_rows.has_many_rows(training.weight)
         if may_block and not isinstance(self._loss(), Cox):  # Its Hessian fills the matrix.
             self._require(needs.blocked(), what, cure)
-            self.storage_ = "blocked"
-            return None
-        if rank is None:
-            self._require(needs.exact(0), what, cure)
-            _many_rows.refuse_slow_fit(needs, self.memory_budget, cure)
-            self.storage_ = "stored" if needs.exact(stored) <= budget else "tiled"
-            return None
-        if isinstance(rank, bool) or not isinstance(rank, numbers.Integral) or int(rank) < 1:
-            raise ValueError(f"n_components must be None or a positive integer, not {rank!r}.")
-        if self.approximation not in ("nystroem", "fourier"):
+            return "blocked"
+        if self.n_components is not None:
+            rank = as_count(self.n_components, "n_components")
+            if self.approximation not in ("nystroem", "fourier"):
+                raise ValueError(
+                    f'approximation must be "nystroem" or "fourier", not {self.approximation!r}.'
+                )
+            rank = rank if self.approximation == "fourier" else min(rank, needs.m)
+            self._require(needs.low_rank(rank), what, cure)
+            return "low-rank"
+        self._require(needs.exact(0), what, cure)
+        if needs.is_slow and self.memory_budget is None:
             raise ValueError(
-                f'approximation must be "nystroem" or "fourier", not {self.approximation!r}.'
+                f"An exact fit on about {needs.m:,} rows takes time in their cube, which is too "
+                f"long to start unasked. {cure}To run it all the same, give a memory_budget."
             )
-        used = int(rank) if self.approximation == "fourier" else min(int(rank), needs.m)
-        self._require(needs.low_rank(used), what, cure)
-        self.storage_ = "low-rank"
-        return _given.Approximation(int(rank), self.approximation, self._seed())
+        return "stored" if needs.exact(stored) <= budget else "tiled"
+
+    def _approximation(self) -> _given.Approximation | None:
+        if self.n_components is None:
+            return None
+        return _given.Approximation(int(self.n_components), self.approximation, self._seed())
 
     def _pose(self, training: Training, given: Kernels) -> PendingFit:
         solve: Any = functools.partial(fit_mkl, p=self.p, constraint=self.constraint)
@@ -117,18 +115,12 @@ class MKLFit(KernelEstimator):
 
         def finish(result: Any, units: OutputUnits) -> FittedModel:
             named = given.named(result := units.of_result(result))
-            names = self.view_names_
             weights = named._kernel_weights if given.shares is None else given.shares
-            by_view = np.bincount(given.owners, weights, len(names)).tolist()
-            attributes: dict[str, Any] = {"view_weights_": dict(zip(names, by_view, strict=True))}
-            if given.labels:
-                each = zip(given.owners, given.labels(), strict=True)
-                names = distinct(f"{names[view]}: {label}" for view, label in each)
+            attributes = weight_attributes(self.view_names_, given.owners, given.labels(), weights)
             if given.terms:
                 attributes["kernel_"] = total(given.terms(result))
             if given.shares is None:
                 attributes["norms_"] = named.norms
-            attributes |= {"weights_": weights, "weight_names_": list(names)}
             return self._fitted(
                 training, named, functools.partial(given.expansion, result), attributes
             )

@@ -22,12 +22,15 @@ from ltk_jax.constraints._base import as_constraint
 from ltk_jax.estimators import _blocked, _chosen, _given, _many_rows, _precomputed, _solving, _views
 from ltk_jax.estimators._base import distinct, widest_precision
 from ltk_jax.estimators._mkl_fit import MKLFit
-from ltk_jax.estimators._problem import (
-    PendingFit,
-    Prepared,
-)
+from ltk_jax.estimators._problem import PendingFit, Prepared
 from ltk_jax.estimators._roles import Classifier
-from ltk_jax.estimators._views import TableView, read_kernels, scaled_views, with_terms
+from ltk_jax.estimators._views import (
+    TableView,
+    count_kernels,
+    read_kernels,
+    scaled_views,
+    with_terms,
+)
 from ltk_jax.kernels import Kernel
 from ltk_jax.kernels._rows import Header
 from ltk_jax.kernels._views import Views, resolve_views
@@ -76,10 +79,12 @@ class MKLModel(MKLFit):
     def _is_precomputed(self) -> bool:
         return isinstance(self.kernels, str) and self.kernels == "precomputed"
 
+    def _chooses_kernel(self) -> bool:
+        return self.kernels is None and not getattr(self, "per_target", False)
+
     def _has_default_kernel(self) -> bool:
         """As one kernel, whose terms the fit does not weigh again."""
-        is_per_target = getattr(self, "per_target", False)
-        return self.kernels is None and self._has_plain_options() and not is_per_target
+        return self._chooses_kernel() and self._has_plain_penalty() and self.n_components is None
 
     def _is_blocked(self, weight: np.ndarray) -> bool:
         """Whether this is the default model, on too many rows for an exact fit."""
@@ -114,18 +119,46 @@ class MKLModel(MKLFit):
         self.n_features_in_ = stack.shape[1]
         return stack
 
-    def _prepare(self, training: Training, holdout: Holdout) -> Prepared:
+    def _plan(self, training: Training) -> None:
         if self._is_precomputed:
             m, _, n = training.X.shape
             self._require(self._needs(training, n, 0).exact(2 * n), f"{n:,} kernels of {m:,} rows")
-            self._check_stack(training)
+            return self._check_stack(training)
+        width = sum(map(len, self._coded_views()))
+        if self.kernels is not None:
+            needs = self._needs(training, n := count_kernels(self.kernels, self.view_names_), width)
+            is_slow = needs.is_slow and self.memory_budget is None
+            may_block = (
+                n == 1 and is_slow and self._has_plain_penalty() and self.n_components is None
+            )
+            self.storage_ = self._storage(training, needs, 2 * n, may_block)
+        elif self._is_blocked(training.weight):
+            self._require(_many_rows.needed_bytes(training), f"{len(training.y):,} rows")
+            self.storage_ = "blocked"
+        else:
+            n, linear = len(TERMS) * len(self.view_names_), width + min(TOTAL_RAMPS, RAMPS * width)
+            needs = self._needs(training, n, width + linear)
+            needs = dataclasses.replace(needs, exact_features=linear)
+            may_block = self._has_default_kernel() and len(training.y) > _blocked.ROWS
+            stored = 0 if self._has_plain_penalty() else 2 * n
+            self.storage_ = self._storage(training, needs, stored, may_block)
+
+    def _prepare(self, training: Training, holdout: Holdout) -> Prepared:
+        if self._is_precomputed:
             return Prepared(lambda rows: self._pose(rows, _precomputed.kernels(rows)), SAMPLE_ROWS)
         columns = self._coded_views()
-        if self.kernels is None:
-            self._add_seasons(training, holdout)
+        if self.kernels is not None:
+            return self._prepare_given(training, holdout, columns)
+        self._add_seasons(training, holdout)
+        if self._is_blocked(training.weight):
+            return self._prepare_blocked(training, holdout, columns)
+        if self._has_plain_penalty():
             return self._prepare_default(training, holdout, columns)
+        return self._prepare_terms(training, holdout, columns)
+
+    def _prepare_given(self, training: Training, holdout: Holdout, columns: Views) -> Prepared:
         views = self._with_kernels(bare := self._views(training, columns), self.kernels)
-        pose = self._poser(training, views)
+        pose = self._poser()
         if self._flag("tune_kernels"):
             data = self._search_rows(training, holdout)[0]
             with _solving.fit_bar(None, "Tuning kernels", "step", self.progress) as bar:
@@ -142,7 +175,7 @@ class MKLModel(MKLFit):
         return Prepared(pose_with, SAMPLE_ROWS, {"kernels": kernels} if can_tune else None)
 
     def _dates(self) -> list[int]:
-        return np.flatnonzero(self._header().is_time or ()).tolist() if self.kernels is None else []
+        return np.flatnonzero(self._coding_.is_time).tolist() if self._chooses_kernel() else []
 
     def _for_least_squares(self, training: Training) -> Training:
         """With a y on which the square loss can choose a kernel for this estimator's loss."""
@@ -160,20 +193,13 @@ class MKLModel(MKLFit):
             columns = dataclasses.replace(self._covariates_, seasons=seasons)
             self._covariates_ = columns.standardised(training.X, training.weight)
 
-    def _poser(
-        self, training: Training, views: list[TableView], labels: Any = None
-    ) -> Callable[..., Any]:
-        """What poses a fit that weighs the kernels of views like these. It sets `storage_`."""
-        n = sum(kernel._count for view in views for kernel in view.kernels)
-        needs = self._needs(training, n, sum(len(view.columns) for view in views))
-        is_single = n == 1 and self._has_plain_options()
-        may_block = is_single and _many_rows.is_slow(needs, self.memory_budget)
-        approximation = self._approximation(training, needs, 2 * n, may_block)
-        is_scaled, is_blocked = self._scales_kernels(), self.storage_ == "blocked"
-        options = "stored" if is_blocked else self.storage_, approximation, is_scaled, labels
+    def _poser(self, labels: Any = None) -> Callable[[Training, list[TableView]], PendingFit]:
+        """What poses a fit that weighs the kernels of some views."""
+        is_scaled = self._scales_kernels()
+        options = is_scaled, self.storage_ == "tiled", self._approximation(), labels
 
         def pose(rows: Training, views: list[TableView]) -> PendingFit:
-            if is_blocked and len(rows.y) > _blocked.ROWS:
+            if self.storage_ == "blocked" and len(rows.y) > _blocked.ROWS:
                 return self._pose(rows, _given.blocked(rows, views, is_scaled, self._seed()))
             return self._pose(rows, _given.kernels(rows, views, *options))
 
@@ -194,15 +220,12 @@ class MKLModel(MKLFit):
         return tuple(filter(None, columns))
 
     def _header(self) -> Header:
-        coding = self._coding_
-        times = [j for j, kind in coding.kinds.items() if getattr(kind, "is_time", False)]
-        is_time = np.isin(coding.source, times) & ~coding.is_indicator
-        return Header(len(is_time), tuple(distinct(coding.names)), tuple(is_time.tolist()))
+        names, is_time = distinct(self._coding_.names), self._coding_.is_time.tolist()
+        return Header(len(names), tuple(names), tuple(is_time))
 
     def _scales_kernels(self) -> bool:
         """The default kernel learns each column's scale, so the option has nothing to keep."""
-        is_chosen = self.kernels is None and not getattr(self, "per_target", False)
-        return self._flag("scale") or is_chosen
+        return self._flag("scale") or self._chooses_kernel()
 
     def _views(self, training: Training, columns: Views) -> list[TableView]:
         X, weight, coding = training.X, training.weight, self._coding_
@@ -213,7 +236,7 @@ class MKLModel(MKLFit):
 
     def _with_kernels(self, views: list[TableView], kernels: Any) -> list[TableView]:
         sources = np.array(distinct(self._column_names()), object)[self._coding_.source]
-        return _views.with_kernels(views, self.view_names_, read_kernels(kernels), sources)
+        return _views.with_kernels(views, self.view_names_, kernels, sources)
 
     def _search_rows(
         self, training: Training, holdout: Holdout, fitted: Any = 1
@@ -246,7 +269,7 @@ class MKLModel(MKLFit):
         about = self._coding_, self._header(), columns, classifies
         fewer, unit = holdout.with_fewer_controls() if classifies else (holdout, 1)
         if self._learns_mixing(fewer := _among(fewer, fitted), columns):
-            with _many_rows.reporting("Learning the kernel", self._flag("progress")) as report:
+            with _solving.reporting("Learning the kernel", self._flag("progress")) as report:
                 given = self._for_least_squares(training), fewer, self._covariates_, *about
                 chosen = learn_default(*given, self._seed(), report)
             return chosen._replace(unit=unit)
@@ -266,27 +289,19 @@ class MKLModel(MKLFit):
                 f"{', '.join(TERMS)}. To constrain other kernels, pass them as kernels."
             ) from None
         chosen = self._choose(training, holdout, columns)
-        pose = self._poser(training, views := with_terms(chosen, columns), TERMS)
+        pose, views = self._poser(TERMS), with_terms(chosen, columns)
         return Prepared(lambda rows: pose(rows, views), SAMPLE_ROWS, rates=chosen.rates)
+
+    def _prepare_blocked(self, training: Training, holdout: Holdout, columns: Views) -> Prepared:
+        about = self._covariates_, self.view_names_, isinstance(self, Classifier)
+        model = _many_rows.BlockedModel(*about, self.tol, self._seed(), self._flag("progress"))
+        choose = functools.partial(self._choose, holdout=holdout, columns=columns)
+        is_alpha_free = self.alpha is None and self.cv is None
+        return model.prepare(training, holdout, self._coding_, choose, is_alpha_free)
 
     def _prepare_default(self, training: Training, holdout: Holdout, columns: Views) -> Prepared:
         """With the square loss, alpha is the noise that was chosen and what landmarks miss."""
-        is_alpha_free = self.alpha is None and self.cv is None
-        if self._is_blocked(training.weight):
-            self._require(_many_rows.needed_bytes(training), f"{len(training.y):,} rows")
-            self.storage_, options = "blocked", (self.tol, self._seed(), self._flag("progress"))
-            about = self._covariates_, self.view_names_, isinstance(self, Classifier)
-            model = _many_rows.BlockedModel(*about, *options)
-            search = functools.partial(self._choose, holdout=holdout, columns=columns)
-            return model.prepare(training, holdout, self._coding_, search, is_alpha_free)
-        width = sum(map(len, columns))
-        linear = width + min(TOTAL_RAMPS, RAMPS * width)
-        needs = self._needs(training, len(TERMS) * len(columns), width + linear)
-        needs = dataclasses.replace(needs, exact_features=linear)
-        may_block = self._has_default_kernel() and len(training.y) > _blocked.ROWS
-        approximation = self._approximation(training, needs, 0, may_block)
-        if self.p != 1 or self.constraint is not None or not self._flag("squared"):
-            return self._prepare_terms(training, holdout, columns)
+        is_alpha_free, approximation = self.alpha is None and self.cv is None, self._approximation()
         is_fourier = approximation is not None and approximation.method == "fourier"
         has_alpha = self._has_square_loss() and not is_fourier
         sets_alpha = has_alpha and is_alpha_free

@@ -190,7 +190,7 @@ class _MultiTask(Estimator):
     def _outputs_are_tasks(self, training: Training) -> bool:
         return training.task is None and isinstance(self, Regressor) and training.y.ndim == 2
 
-    def _prepare(self, training: Training, holdout: Holdout) -> Prepared:
+    def _plan(self, training: Training) -> None:
         (m, d), k = training.X.shape, training.y[0].size
         is_shared = self._outputs_are_tasks(training)
         if training.task is None:
@@ -201,6 +201,8 @@ class _MultiTask(Estimator):
         if np.ndim(self.structure) == 3:
             entries += 4 * min(m * (T if is_shared else 1), T * d) ** 2
         self._require(8 * entries, f"{m:,} rows of {d:,} columns in {T:,} tasks")
+
+    def _prepare(self, training: Training, holdout: Holdout) -> Prepared:
         self._column_factors_ = self._linear_factors(training, self._is_scaled())
         return Prepared(functools.partial(self._pose, holdout.sample(np.inf)))
 

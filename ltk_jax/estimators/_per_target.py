@@ -12,20 +12,19 @@ from ltk_jax._base.inputs import raise_first
 from ltk_jax._mkl.per_target.candidates import CANDIDATES_PER_KERNEL
 from ltk_jax._mkl.per_target.fit import N_GAMMAS, scored_fit
 from ltk_jax._mkl.per_target.results import PerTargetResult
-from ltk_jax._selection.calibration import calibrate
 from ltk_jax._selection.held_out import HeldOut
 from ltk_jax._selection.holdout import Holdout
-from ltk_jax._selection.response import Response
 from ltk_jax._selection.training import Training
 from ltk_jax._tables import targets as _targets
 from ltk_jax.estimators import _precomputed, _solving
-from ltk_jax.estimators._base import distinct
 from ltk_jax.estimators._expansions import RowExpansion
+from ltk_jax.estimators._kernel_model import by_view, weight_attributes
 from ltk_jax.estimators._memory import budget_in_bytes
 from ltk_jax.estimators._mkl_model import MKLModel
-from ltk_jax.estimators._problem import Prepared, level
+from ltk_jax.estimators._problem import level
 from ltk_jax.estimators._roles import Regressor
 from ltk_jax.estimators._solving import on_host
+from ltk_jax.estimators._views import count_kernels
 from ltk_jax.kernels import Gaussian, Kernel, Linear, Scaled, _pieces
 from ltk_jax.operators._scaled import unit_variance_factors
 from ltk_jax.operators._stored import StoredKernels
@@ -74,10 +73,10 @@ class PerTargetModel(MKLModel, Regressor):
         y = _targets.read_responses(y, (np.float64, np.float32))
         return y, _targets.read_sample_weight(sample_weight, len(y))
 
-    def _prepare(self, training: Training, holdout: Holdout) -> Prepared:
+    def _plan(self, training: Training) -> None:
         if self.per_target:
             raise ValueError("per_target=True chooses each target's alpha itself: just call fit.")
-        return super()._prepare(training, holdout)
+        super()._plan(training)
 
     def _fit(self, training: Training, groups: Any, alpha: float | None) -> None:
         if not self.per_target:
@@ -90,11 +89,12 @@ class PerTargetModel(MKLModel, Regressor):
                 f"per_target=True is exact ridge regression: leave {changed[0]} at its default."
             )
         y = training.y.reshape(len(training.y), -1)
+        self._batch_size(self._count_kernels(training), *y.shape)
         # A few targets tell a repeated row from a replicate.
         rows = training._replace(y=y[:, :_FEWEST_TARGETS].astype(float))
         repeats = self._repeats(rows, groups)
         rows = rows._replace(weight=repeats.holdout.weight)
-        grams, kernels, owners, names = self._target_grams(rows, repeats.holdout, y)
+        grams, kernels, owners, labels = self._target_grams(rows, repeats.holdout, y)
         sample = repeats.for_new_rows.sample(_RESIDUAL_ROWS)
         result, residuals = self._in_batches(grams, rows, y, alpha, sample)
         _solving.warn_if_short(result, type(self).__name__)
@@ -121,16 +121,18 @@ class PerTargetModel(MKLModel, Regressor):
             scores = np.concatenate(found).reshape(-1, *training.y.shape[1:])
             return HeldOut(np.concatenate([fold.rows for fold in folds]), scores)
 
-        attributes = {"weights_": result.weights, "weight_names_": names}
-        for name, x in ("view_weights_", result.weights), ("view_shares_", result.shares):
-            views = enumerate(self.view_names_)
-            attributes[name] = {view: x[:, owners == j].sum(axis=1) for j, view in views}
+        attributes = weight_attributes(self.view_names_, owners, labels, result.weights)
+        attributes["view_shares_"] = by_view(self.view_names_, owners, result.shares)
         self._keep(self._fitted(training, result, expansion, attributes), result.gamma)
-        # The targets share the variance of their mean kernel, at the typical alpha.
-        given = training, repeats.for_new_rows, float(np.median(result.gamma))
-        self._predictor_, variance = self._predictor_.with_variance(*given)
-        self._response_, predictor = Response(), self._predictor_
-        self._uncertainty_ = calibrate(predictor, Response(), training, repeats, held_out, variance)
+        self._calibrate(training, repeats, held_out)
+
+    def _count_kernels(self, training: Training) -> int:
+        if self._is_precomputed:
+            return training.X.shape[2]
+        if len(self._coded_views()) > 1 and self.kernels is None:
+            return len(self.view_names_)
+        kernels = _for_one_view(self.n_features_in_) if self.kernels is None else self.kernels
+        return count_kernels(kernels, self.view_names_)
 
     def _batch_size(self, n: int, m: int, k: int) -> int:
         """How many targets to fit at once. Nothing large has been allocated yet."""
@@ -142,19 +144,17 @@ class PerTargetModel(MKLModel, Regressor):
         return math.ceil(k / n_batches)
 
     def _target_grams(self, training: Training, holdout: Holdout, y: np.ndarray) -> tuple[Any, ...]:
-        """The Grams, their kernels, views and names. Padding would slow eigendecompositions."""
-        (m, k), self.storage_ = y.shape, "stored"
+        """The Grams, their kernels, views and labels. Padding would slow eigendecompositions."""
+        self.storage_ = "stored"
         if self._is_precomputed:
-            self._batch_size(training.X.shape[2], m, k)
             self._check_stack(training)
-            grams = _precomputed.on_rows(training.X, np.arange(m))
-            return grams, None, np.arange(len(grams)), list(self.view_names_)
+            grams = _precomputed.on_rows(training.X, np.arange(len(y)))
+            return grams, None, np.arange(len(grams)), None
         views = self._views(training, self._coded_views())
         chooses = self.kernels is None and len(views) > 1
         default = _OFFERED if chooses else _for_one_view(self.n_features_in_)
         views = self._with_kernels(views, default if self.kernels is None else self.kernels)
         listed = [(v, on_host(kernel)) for v, view in enumerate(views) for kernel in view.singles]
-        self._batch_size(len(views if chooses else listed), m, k)
         kernels = [views[v].selecting(views[v].scaling(kernel)) for v, kernel in listed]
         if chooses:
             kept = self._one_for_each_view(kernels, training, holdout, y)
@@ -166,8 +166,7 @@ class PerTargetModel(MKLModel, Regressor):
             factors = unit_variance_factors(StoredKernels(grams), training.weight)
             grams *= factors[:, None, None]
             kernels = [*map(Scaled, kernels, np.array(factors))]
-        names = distinct(f"{self.view_names_[v]}: {kernel}" for v, kernel in listed)
-        return grams, kernels, np.array([v for v, _ in listed]), names
+        return grams, kernels, np.array([v for v, _ in listed]), [str(x) for _, x in listed]
 
     def _scored(self, grams: Any, training: Training, y: np.ndarray, alpha: Any) -> Any:
         options = training.weight, self._flag("fit_intercept"), self._covariates_(training.X)

@@ -83,7 +83,7 @@ def kernels(training: Training) -> Kernels:
     return Kernels(
         times(grams, np.ones(stack.shape[2])),
         np.arange(stack.shape[2]),
-        None,
+        lambda: None,
         lambda result, support, coef: StackExpansion(result._kernel_weights, support, coef),
         size=float(np.mean(stack.diagonal() @ share - share @ np.tensordot(share, stack, 1))),
     )

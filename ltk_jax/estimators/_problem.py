@@ -78,7 +78,7 @@ class Prepared(NamedTuple):
         pose: From a `Training`, and by keyword any of `tunable`, to its `PendingFit`.
         sample_rows: The most rows to choose alpha on.
         tunable: The parameters besides alpha in which a fit can be differentiated.
-        alpha, rates: Where a kernel was chosen, the alpha that came with it and its columns' rates.
+        alpha, rates: Where a kernel was chosen, the alpha that came with it, and its `rates`.
         held_out: Where that choice has seen too much of each row: held-out values that repeat it.
         optimism: Or the share by which to widen its held-out residuals.
     """
@@ -87,7 +87,7 @@ class Prepared(NamedTuple):
     sample_rows: float = np.inf
     tunable: dict[str, Any] | None = None
     alpha: float | None = None
-    rates: np.ndarray | None = None
+    rates: Callable[[], np.ndarray] | None = None
     held_out: Callable[[Holdout, float], HeldOut] | None = None
     optimism: float = 0.0
 
@@ -106,7 +106,7 @@ class Kernels(NamedTuple):
 
     operator: KernelOperator
     owners: np.ndarray
-    labels: Callable[[], list[str]] | None
+    labels: Callable[[], list[str] | None]
     expansion: Callable[[Any, np.ndarray, np.ndarray], Any]
     terms: Callable[[Any], list[Kernel]] | None = None
     named: Callable[[Any], Any] = lambda result: result

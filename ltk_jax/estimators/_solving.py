@@ -41,6 +41,13 @@ def fit_bar(total: int | None, description: str, unit: str, progress: bool) -> A
 
 
 @contextlib.contextmanager
+def reporting(description: str, progress: bool) -> Iterator[Callable[[float], Any]]:
+    """Such a bar, as a function of the share of the work that is done."""
+    with fit_bar(100, description, "%", progress) as bar:
+        yield lambda share: bar.update(int(100 * share) - bar.n)
+
+
+@contextlib.contextmanager
 def quietly() -> Iterator[None]:
     """Without the functions' warning, which `warn_if_short` replaces."""
     with warnings.catch_warnings():

@@ -155,22 +155,31 @@ def read_kernels(kernels: Any) -> Any:
     return [kernel._cast(jax.dtypes.canonicalize_dtype(np.float64)) for kernel in listed]
 
 
+def _lists(kernels: Any, names: list[str]) -> list[list[Kernel]]:
+    """Each named view's, from the option `kernels`."""
+    kernels = read_kernels(kernels)
+    return [kernels] * len(names) if isinstance(kernels, list) else for_each_view(kernels, names)
+
+
+def count_kernels(kernels: Any, names: list[str]) -> int:
+    return sum(kernel._count for listed in _lists(kernels, names) for kernel in listed)
+
+
 def with_kernels(
     views: list[TableView], names: list[str], kernels: Any, sources: Any
 ) -> list[TableView]:
     """`sources` names the user's column that each coded one comes from."""
-    lists = [kernels] * len(views) if isinstance(kernels, list) else for_each_view(kernels, names)
 
-    def own(view: TableView, listed: tuple[Kernel, ...]) -> TableView:
-        listed = tuple(
-            x.on(slice(None))._cast(np.float64) if isinstance(x, Precomputed) else x for x in listed
-        )
+    def own(view: TableView, given: list[Kernel]) -> TableView:
+        listed = [
+            x.on(slice(None))._cast(np.float64) if isinstance(x, Precomputed) else x for x in given
+        ]
         if any(_holds(kernel, Periodic | Transform) for kernel in listed):
-            given = view.table.take(view.columns), sources[list(view.columns)].tolist()
-            listed = tuple(on_coded(kernel, *given) for kernel in listed)
+            among = view.table.take(view.columns), sources[list(view.columns)].tolist()
+            listed = [on_coded(kernel, *among) for kernel in listed]
         return view.with_kernels(listed)
 
-    return [own(view, tuple(listed)) for view, listed in zip(views, lists, strict=True)]
+    return [*map(own, views, _lists(kernels, names))]
 
 
 def with_terms(chosen: DefaultKernel, columns: Views) -> list[TableView]:

@@ -18,6 +18,7 @@ from ltk_jax.estimators import (
     MKLClassifier,
     MKLRegressor,
     MultiTaskRegressor,
+    _base,
     _memory,
     _solving,
 )
@@ -80,9 +81,13 @@ def test_a_low_rank_estimator_is_tuned_by_gradient():
         (MKLRegressor(memory_budget="100MB"), r"200,000 rows needs about 3.*MB"),
         (MKLRegressor(memory_budget="4GB", n_components=2000), "n_components=200,"),
         (ContinuousKernelRegressor(memory_budget=4e9), "needs about .* TB.*n_components"),
+        (MKLRegressor(memory_budget="4GB", kernels=Gaussian([1, 2])), "needs about .* TB"),
+        (MKLRegressor(memory_budget="4GB", per_target=True), "6 kernels of 200,000 rows"),
+        (MultiTaskRegressor(memory_budget="20MB"), "in 1 tasks"),
     ],
 )
-def test_a_fit_that_cannot_fit_is_refused_before_it_allocates(model, message):
+def test_a_fit_that_cannot_fit_is_refused_before_it_allocates(model, message, monkeypatch):
+    monkeypatch.setattr(_base, "find_repeats", None)  # On a long table it takes seconds.
     rows = np.arange(200_000.0)[:, None]
     tracemalloc.start()
     try:

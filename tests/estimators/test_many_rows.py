@@ -3,6 +3,7 @@
 import functools
 import pickle
 import warnings
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -14,7 +15,14 @@ import ltk_jax as ltk
 from ltk_jax._learning.learn import learn_kernel
 from ltk_jax._leaves.fit import fit_leaves
 from ltk_jax._selection import learned_kernel
-from ltk_jax.estimators import MKLClassifier, MKLRegressor, _blocked, _many_rows, _mkl_model
+from ltk_jax.estimators import (
+    MKLClassifier,
+    MKLRegressor,
+    _blocked,
+    _many_rows,
+    _memory,
+    _mkl_model,
+)
 
 M = 900
 rng = np.random.default_rng(0)
@@ -43,6 +51,10 @@ def model(_small_sizes):
 def coverage(model, X, y):
     lower, upper = model.predict_interval(X)
     return np.mean((lower <= y) & (y <= upper))
+
+
+def attributes(model):
+    return {name for name in vars(model) if name.endswith("_")}
 
 
 def test_it_predicts_and_covers(model):
@@ -115,20 +127,28 @@ def test_views_that_predict_nothing_have_no_weight():
     assert 0.87 < coverage(model, X, Y) < 0.94
 
 
+@pytest.mark.parametrize(("alpha", "size"), [(None, 32_768), (0.1, 4096)])
+def test_only_the_test_of_the_views_holds_out_a_large_sample(alpha, size, monkeypatch):
+    monkeypatch.setattr(_many_rows, "fit_leaves", spy := mock.Mock(wraps=_many_rows.fit_leaves))
+    monkeypatch.setattr(learned_kernel, "_rates", None)  # Only an exact fit reads them.
+    MKLRegressor(alpha, views={"a": [0], "b": [1, 2]}).fit(X, Y)
+    assert {call.kwargs["n_held_out"] for call in spy.call_args_list} == {size}
+
+
 def test_a_constant_target_is_reproduced():
     model = MKLRegressor().fit(X, np.full(M, 7.0))
     np.testing.assert_allclose(model.predict_interval(NEW[:5]), 7)
 
 
 def test_an_exact_fit_of_hours_is_refused(monkeypatch):
-    monkeypatch.setattr(_many_rows, "_MOST_EXACT_ROWS", 600)
+    monkeypatch.setattr(_memory, "_MOST_EXACT_ROWS", 600)
     with pytest.raises(ValueError, match=r"cube.*n_components=.*any number of rows.*memory_budget"):
         MKLClassifier(kernels=ltk.kernels.Gaussian([0.5, 2])).fit(X, Y > 50)
 
 
 @pytest.fixture
 def _small_blocks(monkeypatch):
-    monkeypatch.setattr(_many_rows, "_MOST_EXACT_ROWS", 600)
+    monkeypatch.setattr(_memory, "_MOST_EXACT_ROWS", 600)
     monkeypatch.setattr(_blocked, "ROWS", 600)
     monkeypatch.setattr(_mkl_model, "SAMPLE_ROWS", 256)
     small = functools.partial(_blocked.make_partition, leaf_size=128, n_landmarks=128)
@@ -137,7 +157,8 @@ def _small_blocks(monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("_small_blocks")
-def test_another_loss_is_fitted_on_the_blocked_kernel(tmp_path):
+def test_another_loss_is_fitted_on_the_blocked_kernel(model, tmp_path):
+    of_square_loss = attributes(model)
     counts = np.random.default_rng(1).poisson(np.exp(TRUTH))
     model = MKLRegressor(loss="poisson", views={"a": [0], "b": [1, 2]}).fit(X, counts[:M])
     assert (model.storage_, model.status_.name) == ("blocked", "CONVERGED")
@@ -147,6 +168,7 @@ def test_another_loss_is_fitted_on_the_blocked_kernel(tmp_path):
     assert np.std(np.log(model.predict(NEW)) - TRUTH[M:]) < 0.3
     assert 0.85 < coverage(model, NEW, counts[M:]) < 0.97
     assert sum(model.view_weights_.values()) == pytest.approx(1)
+    assert attributes(model) == of_square_loss
     ltk.save(model, tmp_path / "model")
     assert np.array_equal(ltk.load(tmp_path / "model").predict(NEW), model.predict(NEW))
 
@@ -159,6 +181,8 @@ def test_one_given_kernel_is_blocked_unless_there_is_a_budget():
     assert (model.storage_, exact.storage_) == ("blocked", "stored")
     assert np.median(np.abs(model.predict(NEW) - exact.predict(NEW))) < 0.02
     assert model.weight_names_ == exact.weight_names_
+    assert model.norms_ == pytest.approx(exact.norms_, rel=0.2)
+    assert attributes(model) == attributes(exact) - {"support_vectors_"}
     assert 0.85 < coverage(model, NEW, Y_NEW) < 0.95
     with pytest.raises(ValueError, match="Tune it on a sample"):
         ltk.tuning.tune_estimator(model, X, Y)
