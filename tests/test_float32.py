@@ -124,6 +124,7 @@ def test_the_gap_covers_the_square_of_the_rounding_in_predictions():
         pytest.param("sparse", (31, "squared_hinge", 1, 1, "smooth"), (12, 51, 58), id="a bend"),
         pytest.param("sparse", (46, "squared_hinge", 0, 1, "smooth"), (41, 13, 15), id="flat rows"),
         pytest.param("sparse", (106, "logistic", 0, 1, "smooth"), (101, 13, 35), id="a ridge"),
+        pytest.param("sparse", (90, "huber", 0, 0, "smooth"), (71, 51, 8), id="a growing bound"),
         pytest.param("operators", (44, "quantile", 0, 0, "plain"), (41, 61, 17), id="tiled"),
         pytest.param("operators", (1, "quantile", 1, 0, "plain"), (5, 3), id="low rank"),
     ],

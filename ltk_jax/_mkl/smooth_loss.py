@@ -157,6 +157,7 @@ def solve(
         best = select(jnp.isnan(best.objective + best.bound.value), found, best)
         old, new = (each.objective - each.lower_bound for each in (state.best, best))
         advanced = is_first | (new < 0.9 * old)
+        advanced |= best.bound.value > 1.2 * jnp.abs(state.best.bound.value)  # The gap hides this.
         advanced |= risk.value(z) + penalty < (before + start) * (1 - tol / 10 - 16 * eps)
         idle, n_iter = jnp.where(advanced, 0, state.idle + 1), state.n_iter + 1
         done = (problem.gap(best) <= tol) | (idle >= _PATIENCE) | (n_iter >= max_iter)
