@@ -128,6 +128,11 @@ class Holdout:
             return dataclasses.replace(self, **arrays, cv=folds)
         return dataclasses.replace(self, **arrays)
 
+    def among(self, factors: Any) -> Self:
+        """With each row counting that many times, in fits and in errors."""
+        weight, importance = self.weight * factors, self.importance * factors
+        return dataclasses.replace(self, weight=weight, importance=importance)
+
     def _shuffled(self) -> np.ndarray:
         rows = np.flatnonzero(self.weight)
         return rows[np.argsort(self.ranks[rows], kind="stable")]
@@ -164,8 +169,7 @@ class Holdout:
         total = np.clip(_CONTROLS * self.weight[cases].sum(), after, before)
         factors = cases.astype(float)
         factors[kept] = total / after
-        weights = {name: getattr(self, name) * factors for name in ("weight", "importance")}
-        return dataclasses.replace(self, **weights), float(before / total)
+        return self.among(factors), float(before / total)
 
     def folds(self, enough: float = np.inf) -> list[Fold]:
         """Those of `cv`. By default five, or as few of them as hold out `enough` rows."""

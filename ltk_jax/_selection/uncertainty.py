@@ -76,7 +76,7 @@ class Uncertainty:
         values = np.concatenate([*map(model, batches)])
         return at, np.split(values, len(self.imputations.draws))
 
-    def probabilities(self, model: Predictor, rows: Rows, order_only: bool = False) -> np.ndarray:
+    def probabilities(self, model: Predictor, rows: Rows, order_only: bool) -> np.ndarray:
         """(m, classes). With `order_only`, only each row's likeliest class need be right."""
         scores, (lacking, draws) = model(rows), self._draws(model, rows)
         found = np.zeros((len(scores), 2 if scores.ndim == 1 else scores.shape[1]))

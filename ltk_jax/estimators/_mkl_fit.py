@@ -63,9 +63,6 @@ class MKLFit(KernelEstimator):
         fitting = needs.rank_within(budget)
         cure = f"With n_components={fitting}, approximate kernels would fit. " if fitting else ""
         cure += _CURE * _many_rows.has_many_rows(training.weight)
-        if may_block and not isinstance(self._loss(), Cox):  # Its Hessian fills the matrix.
-            self._require(needs.blocked(), what, cure)
-            return "blocked"
         if self.n_components is not None:
             rank = as_count(self.n_components, "n_components")
             if self.approximation not in ("nystroem", "fourier"):
@@ -75,6 +72,10 @@ class MKLFit(KernelEstimator):
             rank = rank if self.approximation == "fourier" else min(rank, needs.m)
             self._require(needs.low_rank(rank), what, cure)
             return "low-rank"
+        # The Hessian of Cox's loss would fill the matrix.
+        if may_block and self._has_plain_penalty() and not isinstance(self._loss(), Cox):
+            self._require(needs.blocked(), what, cure)
+            return "blocked"
         self._require(needs.exact(0), what, cure)
         if needs.is_slow and self.memory_budget is None:
             raise ValueError(

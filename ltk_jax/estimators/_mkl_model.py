@@ -42,11 +42,6 @@ _WIDE = 0.9
 _MIXED_COLUMNS, _MIXING_ROWS = 64, 1024
 
 
-def _among(holdout: Holdout, fitted: Any) -> Holdout:
-    weight, importance = holdout.weight * fitted, holdout.importance * fitted
-    return dataclasses.replace(holdout, weight=weight, importance=importance)
-
-
 @dataclasses.dataclass(eq=False, repr=False, kw_only=True)
 class MKLModel(MKLFit):
     kernels: Any = None
@@ -127,10 +122,7 @@ class MKLModel(MKLFit):
         width = sum(map(len, self._coded_views()))
         if self.kernels is not None:
             needs = self._needs(training, n := count_kernels(self.kernels, self.view_names_), width)
-            is_slow = needs.is_slow and self.memory_budget is None
-            may_block = (
-                n == 1 and is_slow and self._has_plain_penalty() and self.n_components is None
-            )
+            may_block = n == 1 and needs.is_slow and self.memory_budget is None
             self.storage_ = self._storage(training, needs, 2 * n, may_block)
         elif self._is_blocked(training.weight):
             self._require(_many_rows.needed_bytes(training), f"{len(training.y):,} rows")
@@ -139,9 +131,8 @@ class MKLModel(MKLFit):
             n, linear = len(TERMS) * len(self.view_names_), width + min(TOTAL_RAMPS, RAMPS * width)
             needs = self._needs(training, n, width + linear)
             needs = dataclasses.replace(needs, exact_features=linear)
-            may_block = self._has_default_kernel() and len(training.y) > _blocked.ROWS
             stored = 0 if self._has_plain_penalty() else 2 * n
-            self.storage_ = self._storage(training, needs, stored, may_block)
+            self.storage_ = self._storage(training, needs, stored, len(training.y) > _blocked.ROWS)
 
     def _prepare(self, training: Training, holdout: Holdout) -> Prepared:
         if self._is_precomputed:
@@ -245,7 +236,7 @@ class MKLModel(MKLFit):
         classifies = isinstance(self, Classifier)
         holdout, odds_ratio = holdout.with_fewer_controls() if classifies else (holdout, 1)
         sample = self._for_least_squares(training).take(rows := holdout.sample(SAMPLE_ROWS))
-        part = _among(holdout, fitted).take(rows)
+        part = holdout.among(fitted).take(rows)
         given = sample._replace(weight=part.weight), part, self._covariates_
         data, unit = default_kernel.search_rows(*given, classifies)
         return data, unit * odds_ratio
@@ -268,7 +259,7 @@ class MKLModel(MKLFit):
         classifies = isinstance(self, Classifier)
         about = self._coding_, self._header(), columns, classifies
         fewer, unit = holdout.with_fewer_controls() if classifies else (holdout, 1)
-        if self._learns_mixing(fewer := _among(fewer, fitted), columns):
+        if self._learns_mixing(fewer := fewer.among(fitted), columns):
             with _solving.reporting("Learning the kernel", self._flag("progress")) as report:
                 given = self._for_least_squares(training), fewer, self._covariates_, *about
                 chosen = learn_default(*given, self._seed(), report)

@@ -158,19 +158,15 @@ def choose_kernel(
     if labels is not None:
         count = holdout.count(labels)  # as if the rows of a group had one y
         data = data._replace(importance=weight * count / m, groups=labels)
+    columns = resolve_views(views, d, header.names)[1]
     if warp:
-        columns, steps = (
-            resolve_views(views, d, header.names)[1],
-            max_iter or learn.default_steps(m),
-        )
-        return _warped(data, sample, units, header, columns, steps)
+        return _warped(data, sample, units, header, columns, max_iter or learn.default_steps(m))
     data, given = jax.tree.map(lambda x: x[sample], data), (rows, standard, kernel)
     if kernel:
         held = given_kernel.held_numbers(kernel, fixed)
         choice = given_kernel.learn_numbers(data.split(), kernel, held, *stopping)
         is_free = not any(kernel._numbers()[j].name == "variance" for j in held)
         return _of_given(choice, units, faults, given, is_free=is_free)
-    columns = resolve_views(views, d, header.names)[1]
     sets = [ViewColumns([x], [x]) for x in (ColumnSet(x, x, len(x)) for x in columns)]
     parameters = kernel_parameters.relevances(sets, 1.0, dtype, int)
     choice = KernelSearch(data.split(kernel_search.block_size(len(sets))), parameters).run(
