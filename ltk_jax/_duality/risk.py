@@ -46,6 +46,12 @@ class Risk:
         return self.fit_intercept
 
     @property
+    def design(self) -> jax.Array:
+        """The columns that are not penalised, (m, q), of which there may be none."""
+        ones = jnp.ones((len(self.y), int(self.fit_intercept)), self.y.dtype)
+        return ones if self.basis is None else self.basis
+
+    @property
     def stand_in(self) -> "Risk":
         """One of the same shapes that has `pieces`. If this has none, its value is zero."""
         return self

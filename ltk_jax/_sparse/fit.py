@@ -17,7 +17,7 @@ from ltk_jax._duality.arguments import stopping_faults, stopping_rule
 from ltk_jax._duality.result import better, blank_if_refused, deliver, lacks_digits
 from ltk_jax._duality.units import EarlierIntercept, Units
 from ltk_jax._mkl.problem import Model
-from ltk_jax._sparse import interior, least_squares, newton, proximal
+from ltk_jax._sparse import interior, least_squares, proximal, quick
 from ltk_jax._sparse.arguments import SparseArguments, sparse_arguments
 from ltk_jax._sparse.derivatives import differentiable
 from ltk_jax._sparse.problem import Attempt, Warm, block_size, can_be_dense, require_dense
@@ -93,14 +93,14 @@ def solve(given: SparseArguments, tol: Any, max_iter: Any, init: Any) -> SparseR
     faults = screened(stopping_faults(*stopping))
     methods, rough = _methods(given), None
     # Each is a program of its own, so a call that one settles never compiles the next.
-    for capacity in newton.capacities(given):
+    for first in quick.methods(given):
         done = np.int32(0) if rough is None else rough.n_iter
-        rough, bad, state = _by_newton(given, stopping, warm, done, capacity)
+        rough, bad, state = _quickly(given, stopping, warm, done, first)
         is_over, is_full = np.asarray(state)
         if is_over:
             return deliver(rough, bad)
         warm = _warm_start(rough, given)
-        if not is_full:  # Where the sweeps fail, proximal gradient would too.
+        if not (is_full or first.on_gram):  # Where the sweeps fail, proximal gradient would too.
             methods = methods[-1:] if given.standard.risk.is_square else methods
             break
     if rough is not None:
@@ -181,15 +181,15 @@ def _earlier(given: SparseArguments, fields: list, intercept: EarlierIntercept) 
     return cast_leaves(_Earlier._make([*fields, intercept]), "init", given.dtype)
 
 
-@compiled("capacity")
-def _by_newton(
-    given: SparseArguments, stopping: Any, init: Any, done: Any, capacity: newton.Capacity
+@compiled("method")
+def _quickly(
+    given: SparseArguments, stopping: Any, init: Any, done: Any, method: quick.Method
 ) -> tuple[SparseResult, Faults, jax.Array]:
     """After `done` iterations. The flags say if nothing is left to do, and if room ran out."""
     (problem, units, bad, empty), (tol, max_iter) = (stated := given.problem()), stopping
     allowed = jnp.where(any_fault(bad | empty), 0, max_iter - done)
     ends, leg = (problem.start(init.in_units(given, units)),) * 2, jnp.full((1, 2), problem.gamma)
-    found = newton.follow(problem, (tol, allowed), leg, 1, ends, capacity, 1)
+    found = method.follow(problem, (tol, allowed), leg, 1, ends, 1)
     best = jax.tree.map(lambda x: x[0], found.answers)
     flags = jnp.stack([(found.done > 0) | (best.n_iter >= allowed), found.is_full])
     best = best._replace(n_iter=done + best.n_iter)

@@ -5,7 +5,7 @@ lie too, and takes its working set from an earlier point's scan. Once the quick 
 settle a point, the rest get whole fits.
 """
 
-import itertools
+import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,7 +18,7 @@ from ltk_jax._base.inputs import Faults, any_fault, screened
 from ltk_jax._duality.arguments import gamma_faults, stopping_faults, stopping_rule
 from ltk_jax._duality.continuation import Continuation, reach
 from ltk_jax._numerics.momentum import Point
-from ltk_jax._sparse import newton, proximal
+from ltk_jax._sparse import proximal, quick
 from ltk_jax._sparse.arguments import SparseArguments
 from ltk_jax._sparse.fit import solve
 from ltk_jax._sparse.problem import Stretch
@@ -36,7 +36,7 @@ def fits_along(
     """The arguments are `given` with a gamma of 1.
 
     A caller that only scores the fits, and may stop early, says how many are `needed` for sure.
-    Its results may hold NumPy's arrays.
+    Its results may lack their `dual_coef`.
     """
     stopping, gammas = stopping_rule(tol, max_iter, given.dtype), np.array(gammas, given.dtype)
     screened(stopping_faults(*stopping) | {x: y.any() for x, y in gamma_faults(gammas).items()})
@@ -55,17 +55,18 @@ def _quick_fits(
 ) -> Iterator[SparseResult]:
     """The fits, for as long as they are settled. A method that lacks room hands over."""
     risk, (m, d), done = given.standard.risk, given.shape, 0
-    k, capacities = risk.y.shape[1], [*newton.capacities(given, 2), None]
-    entries = (given.X.values.size + 8 * (m + d)) * k
+    k, methods = risk.y.shape[1], [*quick.methods(given, 2), quick.Method(None)]
+    entries = ((d * d if methods[0].on_gram else given.X.values.size) + 16 * (m + d)) * k
     size, batch = int(np.clip(_MOST_ENTRIES // entries, 1, _MOST_GAMMAS)), _BATCH
     is_scored = needed is not None
     if needed is not None:  # Fits are made ahead of need only if they cost less than a call.
         is_cheap = d <= min(m, _FEW_COLUMNS) and (risk.is_square or m * d <= _FEW_ENTRIES)
-        size, batch = min(size, 2 * needed), needed if is_cheap else 2
-        needed = None if is_cheap else needed
+        if methods[0].on_gram:  # Each call forms X'X.
+            is_cheap, needed = True, _BATCH
+        else:
+            size = min(size, 2 * needed)
+        batch, needed = (needed, None) if is_cheap else (2, needed)
     size += -size % (batch := min(batch, size + 1))
-    # Small results cost less to hand over than a call does.
-    handful = min(size, 3 * batch) if m + d <= _FEW_ENTRIES // 16 else batch
     values = gammas.tolist()
     legs = np.array([[x, reach(values[:i][-2:], x)] for i, x in enumerate(values)], given.dtype)
     shapes = (d, k), (k,) if risk.basis is None else (risk.basis.shape[1], k), risk.y.shape
@@ -73,54 +74,46 @@ def _quick_fits(
     while done < len(gammas):
         wanted = np.int32(min(size, len(gammas) - done, max(needed - done, 1) if needed else size))
         block = legs[np.minimum(done + np.arange(size + 1), len(legs) - 1)]
-        found = _follow(given, stopping, block, wanted, ends, capacities[0], batch)
+        found = _follow(given, stopping, block, wanted, ends, methods[0], batch, is_scored)
         count = int(np.asarray(found.done))
-        yield from _apart(found.answers, count, None if is_scored else handful)
+        yield from _apart(found.answers, count)
         done, ends = done + count, found.ends
         if count < wanted:
             is_full = np.asarray(found.is_full)
-            if capacities[0] is None or (risk.is_square and not is_full):
+            if len(methods) == 1 or (risk.is_square and not is_full):
                 return
-            capacities = capacities[1:] if is_full else [None]
+            methods = methods[1:] if is_full else methods[-1:]
 
 
-@compiled("capacity", "batch")
+@compiled("method", "batch", "is_scored")
 def _follow(
     given: SparseArguments,
     stopping: tuple[jax.Array, jax.Array],
     legs: Any,
     wanted: Any,
     ends: tuple[Point, Point],
-    capacity: newton.Capacity | None,
+    method: quick.Method,
     batch: int,
+    is_scored: bool,
 ) -> Stretch:
-    """By Newton's method with that capacity, or else by proximal gradient. Answers are results."""
+    """Its answers are results."""
     problem, _, bad, empty = stated = given.problem()
     (tol, max_iter), is_refused = stopping, any_fault(bad | empty)
     legs, ends = legs.at[:, 0].multiply(problem.gamma), (ends[0], problem.start(ends[1]))
-    arguments = problem, (tol, jnp.where(is_refused, 0, max_iter)), legs, wanted, ends
-    if capacity is None:
-        found = proximal.follow(*arguments, batch)
-    else:
-        found = newton.follow(*arguments, capacity, batch)
+    found = method.follow(
+        problem, (tol, jnp.where(is_refused, 0, max_iter)), legs, wanted, ends, batch
+    )
     # What a caller must be told of is left to a whole fit.
     if (separated := jax.vmap(problem.risk.is_separated)(found.answers.intercept)) is not None:
         is_refused |= jnp.any(separated)
     results = jax.vmap(lambda x: report(given, stated, x, stopping, Faults())[0])(found.answers)
+    if is_scored:
+        results = dataclasses.replace(results, dual_coef=results.dual_coef[:, :0])
     return Stretch(results, found.done * ~is_refused, found.ends, found.is_full & ~is_refused)
 
 
-def _apart(stack: SparseResult, count: int, handful: int | None) -> Iterator[SparseResult]:
-    """The first `count`: on the device, a `handful` in each call, or else as views on the host."""
+def _apart(stack: SparseResult, count: int) -> Iterator[SparseResult]:
+    """The first `count`, as views on the host. Parting them on the device is as slow as a fit."""
     leaves, structure = jax.tree.flatten(stack)
-    parts: Any = [map(np.asarray, leaves)]
-    if handful is not None:
-        parts = (_members(leaves, np.int32(first), handful) for first in range(0, count, handful))
-    each = itertools.chain.from_iterable(zip(*part, strict=True) for part in parts)
-    return (jax.tree.unflatten(structure, own) for own in itertools.islice(each, count))
-
-
-@compiled("count")
-def _members(stacks: list[jax.Array], first: Any, count: int) -> list[tuple[jax.Array, ...]]:
-    places = first + np.arange(count, dtype="i")
-    return [jnp.unstack(jnp.take(x, places, 0, mode="clip")) for x in stacks]
+    each = zip(*(np.asarray(x)[:count] for x in leaves), strict=True)
+    return (jax.tree.unflatten(structure, own) for own in each)

@@ -62,8 +62,7 @@ class Tiles:
         self.source = None if parts is None else parts.source
         is_plain = self.source is None and np.all(np.diff(self.order) > 0)
         self.is_whole = self.width == d and is_plain
-        ones = jnp.ones((len(risk.y), int(risk.fit_intercept)), risk.y.dtype)
-        self.basis = ones if risk.basis is None else risk.basis
+        self.basis = risk.design
 
     def _width(self, capacity: int) -> int:
         return WIDTH

@@ -14,7 +14,7 @@ from ltk_jax._selection import alpha_range
 from ltk_jax._selection.held_out import tied
 from ltk_jax._selection.holdout import Holdout
 from ltk_jax._selection.training import AlphaRange, AsRidge, Training
-from ltk_jax._sparse import newton
+from ltk_jax._sparse import quick
 from ltk_jax._sparse.arguments import sparse_arguments
 from ltk_jax._sparse.fit import fit_sparse
 from ltk_jax._sparse.matrices import as_sparse
@@ -112,7 +112,7 @@ class _Sparse(Estimator):
         def along(alphas: Any, weight: Any, tol: float, needed: int, max_iter: Any) -> Any:
             rest: Any = {"constraint": constraint, "sample_weight": padding.with_zero_rows(weight)}
             given = sparse_arguments(table, y, 1.0, **options | rest)
-            is_quick = newton.capacities(given, len(alphas))
+            is_quick = quick.methods(given, len(alphas))
             return fits_along(given, alphas, tol, max_iter, needed) if is_quick else None
 
         def scores(result: Any, _: Any) -> Any:

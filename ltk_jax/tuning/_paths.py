@@ -18,7 +18,7 @@ class Path:
 
     Attributes:
         gammas: The strengths, in the order given, (g,).
-        fits: A result, or a fitted estimator, for each.
+        fits: A result, or a fitted estimator, for each. A result's arrays may be NumPy's.
     """
 
     gammas: np.ndarray
