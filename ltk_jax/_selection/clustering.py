@@ -21,14 +21,14 @@ _TREES, _LEAF, _TILE = 3, 2048, 4096
 _GAPS = {7.0: 0.25, 20.0: 0.04}
 
 
-def _n_values(table: np.ndarray) -> np.ndarray:
+def n_values(table: np.ndarray) -> np.ndarray:
     """How many each column has in the first rows."""
     columns = np.sort(np.ascontiguousarray(table[:_TIED_ROWS].T))
     return 1 + np.count_nonzero(columns[:, 1:] != columns[:, :-1], axis=1)
 
 
 def is_continuous(table: np.ndarray) -> np.ndarray:
-    return _n_values(table) > _FEW_VALUES
+    return n_values(table) > _FEW_VALUES
 
 
 def _agreement(y: np.ndarray, rows: np.ndarray, twins: np.ndarray, others: np.ndarray) -> float:
@@ -52,7 +52,8 @@ def _nearest_to_probes(points: np.ndarray, count: int) -> tuple[np.ndarray, np.n
     probes = points[:_PROBES]
     squares, near = np.zeros((len(probes), 0)), np.zeros((len(probes), 0), int)
     for rows in np.array_split(np.arange(len(points)), len(points) // _TILE + 1):
-        more = np.sum((tile := points[rows]) ** 2, axis=1) - 2 * probes @ tile.T
+        more = -2 * probes @ (tile := points[rows[0] : rows[-1] + 1]).T
+        more += np.einsum("ij,ij->i", tile, tile)
         if rows[0] == 0:
             np.fill_diagonal(more, np.inf)
         more, places = _least(more, rows, count)
@@ -126,7 +127,7 @@ def by_ties(table: np.ndarray, y: np.ndarray) -> tuple[int, np.ndarray] | None:
     """A continuous column whose ties have a like y, as a patient's age at entry has; and labels."""
     best, key = 4.0, None
     # A column with ties enough would show some among this many rows, which come in a random order.
-    values = _n_values(table)
+    values = n_values(table)
     may_be_tied = (values < min(len(table), _TIED_ROWS)) | (len(table) > 64 * _TIED_ROWS)
     for j in np.flatnonzero((values > _FEW_VALUES) & may_be_tied).tolist():
         column, rows = table[:, j], np.arange(len(table))

@@ -57,8 +57,12 @@ def random_ranks(X: Any, y: np.ndarray, weight: np.ndarray) -> np.ndarray:
     """Each row's place in a random order that ignores the order in which the rows came."""
     rows, ranks = np.flatnonzero(weight), np.full(len(weight), len(weight))
     tables = (x if x.ndim == 2 else x.reshape(len(x), -1) for x in (X, y))
-    keys = np.hstack([dense(x[:, :_SORTED_COLUMNS])[rows] for x in tables])
-    ranks[np.random.default_rng(0).permutation(rows[np.lexsort(keys.T)])] = np.arange(len(rows))
+    keys = np.hstack([dense(x[:, :_SORTED_COLUMNS])[rows] for x in tables]).T
+    for count in 2, len(keys):  # The last keys lead, and often leave no ties for the others.
+        order = np.lexsort(keys[-count:])
+        if np.diff(keys[-2:, order]).any(axis=0).all():
+            break
+    ranks[np.random.default_rng(0).permutation(rows[order])] = np.arange(len(rows))
     return ranks
 
 

@@ -4,9 +4,9 @@ import dataclasses
 from typing import Any, Self
 
 import numpy as np
-from scipy import optimize, stats
+from scipy import optimize
 
-from ltk_jax._base.columns import dense, moments, reciprocal
+from ltk_jax._base.columns import dense, mean_ranks, moments, reciprocal
 from ltk_jax._selection.training import Rows
 
 _LEVELS = np.array([0.01, 0.1, 0.3, 0.5, 0.7, 0.9, 0.99])
@@ -110,9 +110,10 @@ class NoiseCurve:
         others = (totals[task] - sizes) / (counts[task] - 1) if task.any() else 0 * sizes
         which, n_candidates = _screened(rows, sizes, weight)
         table = _candidates(rows, scores, others, which)
-        is_common = np.sum(table != np.median(table, axis=0), axis=0) >= _FEWEST_ROWS
-        which, table = which[is_common], table[:, is_common]
-        ranks = stats.rankdata(table, axis=0) / len(table) - 0.5
+        ranks = mean_ranks(table) / len(table) - 0.5
+        middle = np.sort(ranks.T)[:, len(table) // 2]
+        is_common = np.sum(ranks != middle, axis=0) >= _FEWEST_ROWS
+        which, table, ranks = which[is_common], table[:, is_common], ranks[:, is_common]
         tests = np.hstack([ranks, ranks**2])
         mean, deviations = moments(tests, weight)
         tests = (tests - mean) * reciprocal(np.where(deviations > 0.005, deviations, 0))

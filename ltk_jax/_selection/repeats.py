@@ -21,7 +21,7 @@ from ltk_jax._selection.training import Training
 
 # A row that stands this often has been seen, and not merely copied; or this often, if it varies.
 _OFTEN, _OFTEN_IF_VARYING = 5, 10
-_MOST_COLUMNS, _MOST_DISTINCT_ROWS = 256, 16384
+_MOST_COLUMNS, _MOST_DISTINCT_ROWS, _SHOWN_ROWS = 256, 16384, 64
 
 
 def _as_table(X: Any) -> Any:
@@ -65,17 +65,21 @@ class Repeats(NamedTuple):
 
 def _identical(training: Training, rows: np.ndarray) -> np.ndarray:
     """A label for each of those rows, shared by those of one task that are identical in X."""
-    X = _as_table(training.X)
+    X, first, tied = _as_table(training.X), np.arange(len(rows)), np.arange(len(rows))
     if scipy.sparse.issparse(X):
         X = X.tocsr(copy=True)
         X.eliminate_zeros()
         spans = map(slice, X.indptr[rows], X.indptr[rows + 1])
         keys = (X.indices[x].tobytes() + X.data[x].tobytes() for x in spans)
-    else:
-        keys = (X[i].tobytes() for i in rows.tolist())
-    tasks = np.zeros(len(rows)) if training.task is None else training.task[rows]
+    else:  # A row that is alone with its value in one column has no copy.
+        column = X[rows, clustering.n_values(X[rows[:_SHOWN_ROWS]]).argmax()]
+        _, index, counts = np.unique(column, return_inverse=True, return_counts=True)
+        tied = np.flatnonzero(counts[index] > 1)
+        keys = (X[i].tobytes() for i in rows[tied].tolist())
+    tasks = np.zeros(len(tied)) if training.task is None else training.task[rows[tied]]
     hashes = np.fromiter(map(hash, zip(keys, tasks.tolist(), strict=True)), np.int64)
-    return _by_first(hashes)
+    first[tied] = tied[_by_first(hashes)]
+    return first
 
 
 def _by_first(labels: np.ndarray) -> np.ndarray:
@@ -111,7 +115,8 @@ def _described(training: Training, rows: np.ndarray) -> tuple[Clusters, np.ndarr
         columns = columns[np.argsort(~is_continuous, kind="stable")][
             : max(1, min(is_continuous.sum(), 16))
         ]
-    points = dense(X[:, columns])[rows].astype(float, copy=False)
+    is_whole = np.array_equal(columns, np.arange(X.shape[1]))
+    points = dense(X if is_whole else X[:, columns])[rows].astype(float, copy=False)
     origin, deviations = moments(points, np.ones(len(rows)))
     deviations = np.full(len(columns), deviations.max()) if training.X.ndim == 3 else deviations
     points -= origin  # In place, since the table may be most of the memory.
@@ -128,7 +133,7 @@ def _find_clusters(
     """
     plain, table = _described(training, rows)
     stretch = np.ones(table.shape[1]) if rates is None else np.sqrt(rates[plain.columns])
-    found = clustering.by_gaps(table * stretch, y)
+    found = clustering.by_gaps(table if rates is None else table * stretch, y)
     key = clustering.by_ties(table, y) if rates is None and training.X.ndim == 2 else None
     if key and (found is None or key[1].max() < found[0].max()):
         stretch, found = np.arange(table.shape[1]) == key[0], (key[1], clustering.ROUNDING)

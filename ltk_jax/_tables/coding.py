@@ -10,6 +10,7 @@ import numpy as np
 import scipy.sparse
 
 from ltk_jax._base.columns import (
+    BLOCK,
     columns_with,
     dense,
     entry_columns,
@@ -24,8 +25,6 @@ from ltk_jax._tables.table import Table
 
 # Up to this many rows are read value by value, which spares the cost of taking out each column.
 _FEW_ROWS = 8
-# Entries that are worked on at a time, so that they stay in the cache.
-_BLOCK = 2**17
 _NUMBERS = Measures()
 
 
@@ -35,7 +34,7 @@ def medians(X: Any, weight: np.ndarray) -> np.ndarray:
     if scipy.sparse.issparse(X):  # A column that is mostly zeros has the median 0.
         stored = np.bincount(entry_columns(X), weight[X.indices], X.shape[1])
         columns = np.flatnonzero(2 * stored >= weight.sum() * (1 - 1e-9))
-    counted, step = weight > 0, _BLOCK // len(weight) + 1
+    counted, step = weight > 0, BLOCK // len(weight) + 1
     weight = weight[counted]
     for start in range(0, len(columns), step):
         block = X[:, (part := columns[start : start + step])]
@@ -261,7 +260,7 @@ class Coding:
         return X
 
     def _expand(self, X: np.ndarray, missing: Any, code_rows: list[Any]) -> tuple[np.ndarray, Any]:
-        coded, step = np.zeros((len(X), len(self.source))), _BLOCK // len(self.source) + 1
+        coded, step = np.zeros((len(X), len(self.source))), BLOCK // len(self.source) + 1
         each = [
             (own, x.codes, at) for (_, own, x), at in zip(self._looked_up, code_rows, strict=True)
         ]

@@ -4,8 +4,8 @@ import dataclasses
 import functools
 
 import numpy as np
-from scipy import stats
 
+from ltk_jax._base.columns import mean_ranks
 from ltk_jax._tables.categories import UNKNOWN
 from ltk_jax._tables.measures import Measures
 
@@ -56,7 +56,7 @@ def find_identifiers(numbers: np.ndarray, y: np.ndarray, rows: np.ndarray) -> li
     first = np.nan_to_num(numbers[rows[:256]])
     candidates = np.flatnonzero(np.all(first % 1 == 0, axis=0)).tolist()
     y = y.reshape(len(y), -1)[rows]
-    y = stats.rankdata(y[:, np.argsort(-y.var(axis=0))[:_MOST_OUTPUTS]], axis=0)
+    y = mean_ranks(y[:, np.argsort(-y.var(axis=0))[:_MOST_OUTPUTS]])
     while candidates and len(found) < _MOST_COLUMNS:
         shares = {j: _effect(numbers[rows, j], y)[0] for j in candidates}
         candidates = sorted(filter(shares.get, shares), key=shares.__getitem__)
