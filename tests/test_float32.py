@@ -149,3 +149,12 @@ def test_draws_that_are_hard_in_float64_too(setting, seed):
     result, error = stress_fit(stress.stored, stress.Setting(*setting), *seed)
     assert result.converged
     assert abs(error()) <= 1e-6
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("turn", [10, 19])
+def test_a_positive_fit_whose_only_gaining_column_is_constant_but_for_rounding(turn):
+    setting = stress.Setting(221, "square", True, np.float64, False, "positive")
+    result, error = stress_fit(stress.sparse, setting, 201, 52, turn)
+    assert result.converged
+    assert error() <= 1e-6

@@ -42,6 +42,7 @@ class _Orthogonalised:
             self.row_scale * (rows - self.absorbed(rows))
             for rows in (problem.columns.dense(), problem.risk.y)
         )
+        length = root(jnp.sum(X**2) / n)  # Of all columns: a mask may leave only rounding.
         if problem.columns.mask is not None:
             X *= problem.columns.mask.T
         self.basis = _principal_axes(X)
@@ -50,7 +51,6 @@ class _Orthogonalised:
             self.leftover -= self.basis @ (self.basis.T @ self.leftover)
         X, y = self.basis.T @ X, self.basis.T @ y
         region = constraint._inequalities(d, X.dtype).equilibrated()[0].in_units_of(problem.unit)
-        length = root(jnp.sum(X**2) / n)
         self.length = jnp.where(length > 0, length, 1)
         unit = jnp.maximum(root(jnp.sum(y**2) / n) / self.length, jnp.max(region.rhs, initial=0))
         self.unit = jnp.where(unit > 0, unit, 1)
