@@ -253,6 +253,7 @@ SCHEMAS: dict[str, Schema] = {
     "Standardized": Schema("kernels.Standardized", "kernel center width"),
     "ArcsinhWarp": Schema("kernels.ArcsinhWarp", "kernel center width"),
     "Ramps": Schema("kernels.Ramps", "kernel knots heights center"),
+    "ModulatedRamps": Schema("kernels.ModulatedRamps", "kernel knots heights center periods"),
     "MonotoneWarp": Schema("kernels.MonotoneWarp", "kernel knots heights center partial"),
     "Projected": Schema("kernels.Projected", "kernel matrix append"),
     "ExpressionFamily": Schema("kernels.ExpressionFamily", "kernel names lower upper"),

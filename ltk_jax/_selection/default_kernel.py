@@ -5,7 +5,8 @@ On each view it is the sum of
     a `MaternMixture` on the arcsinh of each column, which keeps outliers and long tails near, and
         on their whitened principal components, so that a small direction can matter, as in spectra
     a linear kernel, for trends that go on beyond the data
-    a linear kernel on ramps between each column's quantiles, for a curve in that column alone.
+    a linear kernel on ramps between each column's quantiles, for a curve in that column alone
+    with a column of dates, the linear kernels of `changes`.
 
 Those transforms hold no parameter, so the search runs on a table of their columns.
 """
@@ -22,14 +23,25 @@ from scipy import linalg
 from ltk_jax._base import padding
 from ltk_jax._base.columns import moments, reciprocal
 from ltk_jax._base.inputs import warn
-from ltk_jax._selection import kernel_parameters
+from ltk_jax._selection import changes, kernel_parameters
 from ltk_jax._selection.holdout import Holdout, effective_count
 from ltk_jax._selection.kernel_parameters import ColumnSet, ViewColumns
 from ltk_jax._selection.kernel_search import MAX_ITER, Blocks, KernelSearch, block_size
 from ltk_jax._selection.training import Training
 from ltk_jax._tables.coding import Coding
 from ltk_jax._tables.covariates import CovariateColumns
-from ltk_jax.kernels import ArcsinhWarp, Kernel, Linear, Projected, Ramps, Standardized, Sum
+from ltk_jax._tables.seasons import Seasons
+from ltk_jax.kernels import (
+    ArcsinhWarp,
+    Kernel,
+    Linear,
+    Projected,
+    Ramps,
+    Scaled,
+    Standardized,
+    Sum,
+    _pieces,
+)
 from ltk_jax.kernels._rows import Header
 from ltk_jax.kernels._views import Views
 
@@ -54,7 +66,7 @@ class DefaultKernel(NamedTuple):
 
     Attributes:
         kernels: One for each view, on the coded columns, whose `_terms` are the first of `terms`.
-        weights: Each term's share of the variance, (views, 4).
+        weights: Each term's share of the variance, (views, terms).
         rates: Gives the factor on each warped column's squared differences, (D,), if it is known.
         header: That of the coded columns.
         is_constant: Whether there are several views, and even the best is not worth keeping.
@@ -75,7 +87,7 @@ class DefaultKernel(NamedTuple):
     @property
     def is_from_search(self) -> bool:
         """Whether `choose_default` made it, which tests the views, and joins the two Materns."""
-        return self.terms == TERMS
+        return self.terms[: len(TERMS)] == TERMS
 
     @property
     def owners(self) -> np.ndarray:
@@ -187,8 +199,8 @@ class _Transforms:
         learned = cls(center, width, knots, is_ramp, warps_trend, mean, factors, axes)
         return learned, padding.with_zero_columns(np.hstack(blocks)), sets
 
-    def expression(self, v: int, view: np.ndarray, mixture: Kernel, scales: Any) -> Kernel:
-        """View v's kernel on its own columns, from the scales of the table's, which are padded."""
+    def terms(self, v: int, view: np.ndarray, mixture: Kernel, scales: Any) -> list[Kernel]:
+        """View v's, on its own columns, from the scales of the table's, which are padded."""
         D, d, every, axes = len(self.center), len(view), slice(None), self.axes[v]
         center, width, factors = self.center[view], self.width[view], self.factors[view]
         smooth = mixture.on(every, np.r_[scales[0][:d] * factors, scales[0][d : d + axes.shape[1]]])
@@ -210,7 +222,28 @@ class _Transforms:
             heights[is_ramp] = scales[2][: len(own)] * self.factors[own]
             means[is_ramp] = self.mean[own]
             terms.append(Ramps(Linear(), self.knots[view[curved]], heights, means).on(curved))
-        return Sum(tuple(terms))
+        return terms
+
+
+def _with_changes(
+    table: np.ndarray,
+    sets: list[ViewColumns],
+    changing: list[list[Kernel]],
+    X: np.ndarray,
+    views: Sequence[np.ndarray],
+    source: np.ndarray,
+) -> tuple[np.ndarray, list[ViewColumns]]:
+    """With the features of each view's `changing` terms, as linear kernels of their own."""
+    blocks, longer, start = [table], [], table.shape[1]
+    for view, own, terms in zip(views, sets, changing, strict=True):
+        more = [ColumnSet([], [], 0)] * len(changes.TERMS)
+        for place, term in enumerate(terms):
+            blocks.append(features := _pieces.features(term, X[:, view]))
+            (date,), count = term._reads(len(view)), features.shape[1]
+            positions = range(start, start := start + count)
+            more[place] = ColumnSet(positions, [source[view[date]]] * count, features.var(0).sum())
+        longer.append(own._replace(linear=[*own.linear, *more]))
+    return padding.with_zero_columns(np.hstack(blocks)), longer
 
 
 def _doubt(data: Blocks, classifies: bool) -> float:
@@ -234,11 +267,17 @@ def choose_default(
     columns: Views,
     classifies: bool,
     warps_trend: bool,
+    dates: Sequence[int],
+    seasons: Seasons | None,
     report: Callable[[], Any],
 ) -> DefaultKernel:
-    """For the coded rows `data.X`, whose views have these `columns`."""
+    """For the coded rows `data.X`, whose views have these `columns`. Some are `dates`."""
     views, dtype = list(map(np.unique, columns)), data.y.dtype
     transforms, table, sets = _Transforms.learn(data.X, coding, views, warps_trend)
+    curved = np.intersect1d(dates, np.flatnonzero(transforms.is_ramp.any(axis=1))).astype(int)
+    changing = [changes.terms(data.X, view, curved, seasons, warps_trend) for view in views]
+    if any(changing):
+        table, sets = _with_changes(table, sets, changing, data.X, views, coding.source)
     deviation = _DEVIATION_FOR_CLASSES if classifies else _DEVIATION
     with_doubt = functools.partial(
         kernel_parameters.relevances, sets, deviation, dtype, padding.round_width
@@ -256,7 +295,8 @@ def choose_default(
     for v, (view, own, factor) in enumerate(zip(views, found, choice.factors, strict=True)):
         mixture, scales = kernel_parameters.mixture_and_scales(own, factor)
         rates[view] += (factor > 0) * scales[0][: len(view)] ** 2
-        kernel = transforms.expression(v, view, mixture, scales).on(view)
+        more = (Scaled(term, x[0] ** 2) for term, x in zip(changing[v], scales[3:], strict=False))
+        kernel = Sum((*transforms.terms(v, view, mixture, scales), *more)).on(view)
         kernels.append(kernel._cast(np.float64)._resolve(header))
     return DefaultKernel(
         kernels,
@@ -265,4 +305,5 @@ def choose_default(
         lambda: rates,
         header,
         bool(choice.is_constant),
+        TERMS + changes.TERMS * any(changing),
     )

@@ -10,6 +10,7 @@ from typing import Any, Self
 import numpy as np
 from scipy import optimize, stats
 
+from ltk_jax._selection.changes import richest
 from ltk_jax._selection.held_out import SAMPLE_ROWS, HeldOut
 from ltk_jax._selection.holdout import Fold, Holdout
 from ltk_jax._selection.response import Response
@@ -18,7 +19,7 @@ from ltk_jax._selection.training import Rows, Training
 # Each fit has one of these shares of the rows, and forecasts the next share.
 _ORIGINS, _AHEAD = (0.5, 0.6, 0.7, 0.8, 0.9), 0.2
 # A long table has every other fit, on a sample of this size.
-_LONG_SAMPLE, _FEWEST_DATES = 1200, 20
+_LONG_SAMPLE = 1200
 
 
 def _powers(horizons: np.ndarray) -> np.ndarray:
@@ -67,10 +68,9 @@ class Drift:
         is_long = np.count_nonzero(holdout.weight) > SAMPLE_ROWS
         size, origins = (_LONG_SAMPLE, _ORIGINS[1::2]) if is_long else (SAMPLE_ROWS, _ORIGINS)
         sample = dataclasses.replace(holdout, groups=None).sample(size)
-        counts = [len(np.unique(training.X[sample, j])) for j in dates]
-        if max(counts, default=0) < _FEWEST_DATES:
+        if (column := richest(training.X[sample], dates)) is None:
             return None
-        times = training.X[:, column := dates[counts.index(max(counts))]]
+        times = training.X[:, column]
         last, span = times[holdout.weight > 0].max(), np.ptp(times[sample])
         is_sampled, found = np.isin(np.arange(len(times)), sample), []
         for turn, share in enumerate(origins, 1):  # Recent errors count most.

@@ -70,6 +70,10 @@ class Seasons:
     def __call__(self, X: np.ndarray) -> np.ndarray:
         return _waves(X[:, self.columns], *self.numbers)
 
+    def periods(self, column: int) -> np.ndarray:
+        """Those of one column's waves, with the longest first."""
+        return 1 / np.unique(self.numbers[0, self.columns == column])
+
     @classmethod
     def find(
         cls, X: np.ndarray, y: np.ndarray, dates: Sequence[int], names: Sequence[str]

@@ -8,6 +8,7 @@ import numpy as np
 
 from ltk_jax._base import padding
 from ltk_jax._base.pytrees import with_leaves
+from ltk_jax._selection.changes import with_seasons_apart
 from ltk_jax._selection.default_kernel import DefaultKernel
 from ltk_jax._selection.holdout import Holdout
 from ltk_jax._selection.training import Training
@@ -70,7 +71,10 @@ def _terms(kernel: Kernel) -> list[Kernel]:
 def exact(training: Training, chosen: DefaultKernel, nugget: float) -> Kernels:
     """A `nugget` is the variance of a `White` term, which counts towards the first view in use."""
     X, used = training.X[padding.row_cycle(len(training.X))], _in_use(chosen)
-    terms, views = [*used.values()], [*used]
+    apart = {v: with_seasons_apart(kernel) for v, kernel in used.items()}
+    terms = [term for own in apart.values() for term in own]
+    # The seasons' part is reported as that of one more view.
+    views = [x for v, own in apart.items() for x in (v, len(chosen.kernels))[: len(own)]]
     if nugget:
         read = sorted(set().union(*(kernel._reads(X.shape[1]) for kernel in chosen.kernels)))
         white = (nugget * White().on(read))._cast(np.float64)._resolve(chosen.header)

@@ -60,14 +60,14 @@ class MKLModel(MKLFit):
         rows = self._read_X(X).X
         names = distinct([*self.view_names_, "seasons", "unpenalized"])
         parts = {name: np.zeros((len(rows), *self.dual_coef_.shape[1:])) for name in names[:-2]}
-        with widest_precision():
-            for view, part in self._predictor_.f.parts(rows):
-                parts[names[view]] += part
         rest, q = self._predictor_.level(rows) - self.intercept_, len(self._covariates_.positions)
         if seasons := self._covariates_.seasons:
             parts[names[-2]] = seasons(rows) @ self._predictor_.covariate_coef[q:]
         if q:
             parts[names[-1]] = rest - parts.get(names[-2], 0)
+        with widest_precision():
+            for view, part in self._predictor_.f.parts(rows):
+                parts[names[view]] += part
         return parts
 
     @property
@@ -265,8 +265,10 @@ class MKLModel(MKLFit):
                 chosen = learn_default(*given, self._seed(), report)
             return chosen._replace(unit=unit)
         data, unit = self._search_rows(training, holdout, fitted)
+        is_exact = self._has_default_kernel() and self.storage_ != "blocked"
+        trend = self._loss().log_link, self._dates() * is_exact, self._covariates_.seasons
         with _solving.fit_bar(None, "Choosing kernels", "step", self.progress) as bar:
-            chosen = default_kernel.choose_default(data, *about, self._loss().log_link, bar.update)
+            chosen = default_kernel.choose_default(data, *about, *trend, bar.update)
         return chosen._replace(unit=unit)
 
     def _prepare_terms(self, training: Training, holdout: Holdout, columns: Views) -> Prepared:

@@ -17,6 +17,7 @@ from ltk_jax.kernels._mixture import MaternMixture
 from ltk_jax.kernels._precomputed import Precomputed
 from ltk_jax.kernels._transforms import (
     ArcsinhWarp,
+    ModulatedRamps,
     MonotoneWarp,
     OnColumns,
     Projected,
@@ -39,6 +40,7 @@ __all__ = [
     "Linear",
     "Matern",
     "MaternMixture",
+    "ModulatedRamps",
     "MonotoneWarp",
     "OnColumns",
     "Periodic",

@@ -1,6 +1,7 @@
 """Kernels on transformed rows, k(g(x), g(z)): some columns, a warp, ramps or a linear map."""
 
 import abc
+import math
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, Self
 
@@ -271,7 +272,7 @@ class Ramps(_NewColumns):
 
     _name = "ramps"
     _positive = ("heights",)
-    _arrays = "knots", "heights", "center"
+    _arrays: ClassVar[tuple[str, ...]] = "knots", "heights", "center"
 
     def _ramps(self, rows: jax.Array) -> jax.Array:
         """(m, d, q)."""
@@ -327,6 +328,41 @@ class MonotoneWarp(Ramps):
     def _header(self, header: Header) -> Header:
         super()._header(Header(min([header.width, *self._shape("knots")[: self.partial]])))
         return Header(header.width, header.names)
+
+
+@pytree
+class ModulatedRamps(Ramps):
+    """`kernel` on each of the `Ramps` times the cosine and the sine of 2 pi x / period.
+
+    With `Linear`, that is a cycle whose shape changes between the knots, and stays so after them.
+
+    Attributes:
+        periods: Constants above 0, in the columns' units, which for dates are seconds: one or (p,).
+
+    >>> from ltk_jax.kernels import Linear
+    >>> ModulatedRamps(Linear(), [[0, 8]], periods=4)([[2.0]], [[8.0], [10.0]]).round(4).tolist()
+    [[-0.25, 0.25]]
+    """
+
+    periods: Any = 1.0
+
+    _name = "modulated_ramps"
+    _arrays = "knots", "heights", "center", "periods"
+
+    def _map(self, rows: jax.Array) -> jax.Array:
+        xp = namespace(rows, self)
+        angles = 2 * np.pi * rounded(rows, self.knots[:, -1])[..., None] / self.periods
+        waves = xp.concatenate([xp.cos(angles), xp.sin(angles)], 2)
+        products = self._ramps(rows)[..., None] * waves[:, :, None]
+        return products.reshape(len(rows), math.prod(products.shape[1:]))
+
+    def _header(self, header: Header) -> Header:
+        if len(shape := self._shape("periods")) > 1:
+            raise ValueError(f"periods must be one number or a list, not of shape {shape}.")
+        return Header(super()._header(header).width * 2 * math.prod(shape))
+
+    def _own_faults(self) -> dict[str, Any]:
+        return super()._own_faults() | {"periods must be above 0.": (self.periods <= 0).any()}
 
 
 @pytree

@@ -53,6 +53,30 @@ def test_a_growing_season_is_forecast_beside_another_column(tmp_path):
         ltk.plot.seasons(MKLRegressor().fit(table[:120], table.price[:120]), table)
 
 
+def test_a_forecast_goes_on_from_the_latest_slope_and_the_latest_seasons():
+    months, noise = np.arange(144), 0.2 * np.random.default_rng(0).normal(size=144)
+    table = pd.DataFrame({"month": pd.date_range("2001-01-01", periods=144, freq="MS")})
+    trend = np.maximum(months - 70, 0) / 2
+    season = 5 * np.cos(np.pi * months / 6 + np.clip(2 - abs(months - 60) / 18, 0, 1))
+    model = MKLRegressor().fit(table[:120], (trend + season + noise)[:120])
+    parts = model.predict_per_view(table[120:])
+    assert_allclose(parts["seasons"], season[120:], atol=0.8)
+    assert_allclose(parts["all"] + model.intercept_, trend[120:], atol=1.5)
+    assert {"all: changing trend", "all: changing seasons"} <= set(model.named_weights_)
+
+
+def test_only_the_view_of_a_date_changes_with_it():
+    rng, days = np.random.default_rng(0), np.arange(120)
+    table = pd.DataFrame({"price": rng.normal(size=120), "day": pd.date_range("2001", periods=120)})
+    y = np.abs(days - 60) / 10 + (days % 7 > 4) * days / 40 + table.price + rng.normal(size=120) / 5
+    model = MKLRegressor(views="columns").fit(table, y)
+    changing = {name.split(":")[0] for name in model.named_weights_ if "changing" in name}
+    assert changing == {"day"}
+    parts = model.predict_per_view(table)
+    assert_allclose(sum(parts.values()) + model.intercept_, model.predict(table))
+    assert np.std(parts["price"] - table.price) < 0.1
+
+
 @pytest.mark.parametrize(("grows", "least"), [(False, 0.85), (True, 0.75)])
 def test_forecasts_of_a_wandering_trend_are_covered(grows, least):
     rng, months, covered = np.random.default_rng(0), np.arange(144), []

@@ -26,6 +26,7 @@ from ltk_jax.kernels import (
     Linear,
     Matern,
     MaternMixture,
+    ModulatedRamps,
     MonotoneWarp,
     Periodic,
     Polynomial,
@@ -105,6 +106,16 @@ CASES = {
     "warp and mixing": (
         MonotoneWarp(Projected(Gaussian(0.02), MATRIX), KNOTS, HEIGHTS),
         after(lambda rows: warped(rows) @ MATRIX, gp.RBF(5)),
+    ),
+    "modulated ramps": (
+        ModulatedRamps(Linear(), KNOTS, HEIGHTS, periods=[2.0, 0.7]),
+        lambda X, Z: sum(
+            (ramps(X) * HEIGHTS.ravel())[:, None, j]
+            * (ramps(Z) * HEIGHTS.ravel())[:, j]
+            * np.cos(2 * np.pi * (X[:, None] - Z)[..., j // HEIGHTS.shape[1]] / period)
+            for j in range(HEIGHTS.size)
+            for period in (2, 0.7)
+        ),
     ),
     "ramps": (
         Ramps(Linear(), KNOTS, HEIGHTS, 0.5) + Standardized(Linear(), SCALE, 2),
