@@ -5,6 +5,7 @@ a method that it does not need, and fits that pose the same kind of problem shar
 """
 
 import dataclasses
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -67,12 +68,31 @@ def solve(given: TaskArguments, tol: Any, max_iter: Any, warm: Any, plain: bool 
     """The result that suits the relatedness, or if `plain` one without it."""
     tol, max_iter = stopping_rule(tol, max_iter, given.X.dtype)
     posed, start, faults = _pose(given, tol, max_iter, warm)
+    best, n_iter = _minimise(posed, start, tol, faults)
+    return deliver(_conclude(posed, best, tol, n_iter, shape=given.shape, plain=plain), Faults())
+
+
+def fits_along(given: TaskArguments, factors: Any, tol: Any, max_iter: Any) -> Iterator[Any]:
+    """Eager fits at gamma times each factor. The problem is posed once, and none warns."""
+    tol, max_iter = stopping_rule(tol, max_iter, given.X.dtype)
+    posed, best, faults = _pose(given, tol, max_iter, None)
+    gamma, unknown = np.asarray(posed.problem.gamma), best.gap
+    for own in np.asarray(gamma * factors, gamma.dtype):
+        problem, narrow = (x and dataclasses.replace(x, gamma=own) for x in posed[:2])
+        posed = posed._replace(problem=problem, narrow=narrow)
+        best, n_iter = _minimise(posed, dataclasses.replace(best, gap=unknown), tol, faults)
+        yield _conclude(posed, best, tol, n_iter, shape=given.shape, plain=False)
+
+
+def _minimise(
+    posed: _PosedTasks, start: TaskCandidate, tol: Any, faults: Faults
+) -> tuple[TaskCandidate, jax.Array]:
     problem, start, goal = constant((posed.narrow or posed.problem, start, tol))
     best, n_iter = descend(problem, start, goal, posed.max_iter)
     raise_first(faults)  # Only now, so that the descent is dispatched while the problem is posed.
     if is_traced(best.gap) or not np.asarray(best.gap) <= np.asarray(goal):
         best, n_iter = refine(problem, best, goal, n_iter, posed.max_iter)
-    return deliver(_conclude(posed, best, tol, n_iter, shape=given.shape, plain=plain), Faults())
+    return best, n_iter
 
 
 @compiled()

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Self
 
 import jax
@@ -14,10 +14,12 @@ from sklearn.utils.validation import check_is_fitted
 from ltk_jax._base import padding
 from ltk_jax._base.columns import moments
 from ltk_jax._base.inputs import is_traced, warn
+from ltk_jax._multitask.arguments import TaskArguments
 from ltk_jax._multitask.fit import fit_task_clusters, fit_task_features, fit_task_mixture
 from ltk_jax._multitask.mixture import common_part
 from ltk_jax._multitask.pooled import PooledModel, constant_for, with_constant, with_intercepts
-from ltk_jax._multitask.solve import MAX_ITER
+from ltk_jax._multitask.solve import MAX_ITER, fits_along
+from ltk_jax._multitask.structures import SharedFeatures
 from ltk_jax._multitask.transfer import fit_new_tasks
 from ltk_jax._selection import alpha_range
 from ltk_jax._selection.holdout import Holdout
@@ -38,7 +40,7 @@ from ltk_jax.estimators._solving import on_host
 from ltk_jax.tasks import CommonAndIndependent, EigenvalueBounds, Schatten
 
 
-def _together(fits: list[Any]) -> Any:
+def _together(fits: Sequence[Any]) -> Any:
     """One result, with a first axis over the fits if there are several."""
     stack = jnp.stack if is_traced(fits) else np.stack
     return fits[0] if len(fits) == 1 else jax.tree.map(lambda *x: stack(x), *fits)
@@ -48,12 +50,6 @@ def _apart(result: Any) -> list[Any]:
     if result.objective.ndim == 0:
         return [result]
     return [jax.tree.map(lambda x, j=j: x[j], result) for j in range(len(result.objective))]
-
-
-def _fit_each(solve: Any, targets: Any, alpha: Any, weight: Any, init: Any, **stopping: Any) -> Any:
-    starts = [None] * len(targets) if init is None else _apart(init)
-    given = {"gamma": alpha, "sample_weight": padding.with_zero_rows(weight), **stopping}
-    return _together([solve(y, init=x, **given) for y, x in zip(targets, starts, strict=True)])
 
 
 def _typical_task(fit: Any) -> np.ndarray:
@@ -187,6 +183,9 @@ class _MultiTask(Estimator):
             f"or a stack of task kernels (n, T, T), not {structure!r}."
         )
 
+    def _shares_features(self) -> bool:
+        return getattr(self._fit_function(), "func", None) is fit_task_features
+
     def _outputs_are_tasks(self, training: Training) -> bool:
         return training.task is None and isinstance(self, Regressor) and training.y.ndim == 2
 
@@ -212,8 +211,7 @@ class _MultiTask(Estimator):
         def alphas() -> AlphaRange:
             """From where noise and signal are alike, however many rows there are."""
             variances = moments(X, training.weight)[1] ** 2
-            shares_features = getattr(self._fit_function(), "func", None) is fit_task_features
-            size = variances.mean() if shares_features else variances.sum()
+            size = variances.mean() if self._shares_features() else variances.sum()
             found = alpha_range.for_squared_norm(training, self._loss(), self._covariates_, size)
             return found._replace(start=found.highest / len(distinct_rows) / 10, step=3.0)
 
@@ -238,8 +236,6 @@ class _MultiTask(Estimator):
         X, y, is_shared = training.X[rows], training.y[rows], self._outputs_are_tasks(training)
         task = np.zeros(len(rows), int) if training.task is None else training.task[rows]
         columns = [y] if is_shared else y.reshape(len(y), -1).T
-        options = self._options() | {"task": None if is_shared else task, "n_tasks": T}
-        solve = functools.partial(self._fit_function(), jax.device_put(X), **options)
 
         def scores(result: Any, weight: np.ndarray) -> Any:
             models = result.coef, result.intercept
@@ -250,8 +246,10 @@ class _MultiTask(Estimator):
                     models[0][..., absent, :], models[1][..., absent] = coef, intercept
             return task_values(X, None if is_shared else task, *models)
 
-        fit = functools.partial(_fit_each, solve, columns)
-        return PendingFit(fit, scores, alphas, finish, **self._work(training))
+        data = X, lambda _: columns, None if is_shared else task, self._flag("fit_intercept")
+        return PendingFit(
+            scores=scores, alphas=alphas, finish=finish, **self._fits(training, *data)
+        )
 
     def _shrinks_intercepts(self, training: Training) -> bool:
         is_named = isinstance(self.structure, str) and self.structure != "clusters"
@@ -269,18 +267,23 @@ class _MultiTask(Estimator):
             some.X - center, (some.y - level).reshape(len(some.y), -1), some.task
         )
         X, task = with_constant(training.X[rows], center, constant), training.task[rows]  # type: ignore[index]
-        columns, options = training.y[rows].reshape(len(rows), -1).T, {"task": task, "n_tasks": T}
-        solve = functools.partial(self._fit_function(), jax.device_put(X), **options)
+        columns, known = training.y[rows].reshape(len(rows), -1).T, dict[bytes, Any]()
         gammas = []  # The last is that of the fit that is kept.
 
         def pooled(weight: np.ndarray) -> list[PooledModel]:
-            weight = padding.with_zero_rows(weight)
-            return [PooledModel.of(X, y, weight, self.structure != "diagonal") for y in columns]
+            if (key := weight.tobytes()) not in known:
+                own = padding.with_zero_rows(weight), self.structure != "diagonal"
+                known[key] = [PooledModel.of(X, y, *own) for y in columns]
+            return known[key]
+
+        def residuals(weight: np.ndarray) -> list[np.ndarray]:
+            return [y - model(X) for y, model in zip(columns, pooled(weight), strict=True)]
+
+        fits = self._fits(training, X, residuals, task, has_intercept=False)
 
         def fit(alpha: Any, weight: np.ndarray, **stopping: Any) -> Any:
             gammas.append(alpha)
-            residuals = [y - model(X) for y, model in zip(columns, pooled(weight), strict=True)]
-            return _fit_each(solve, residuals, alpha, weight, **stopping)
+            return fits["fit"](alpha, weight, **stopping)
 
         def scores(result: Any, weight: np.ndarray) -> Any:
             coef, absent = np.array(result.coef), np.bincount(task[:m], weight, T) == 0
@@ -293,12 +296,43 @@ class _MultiTask(Estimator):
             pairs = zip(_apart(result), pooled(training.weight), strict=True)
             return finish(_together([with_intercepts(x, own, *given) for x, own in pairs]), units)
 
-        return PendingFit(fit, scores, alphas, whole, **self._work(training))
+        return PendingFit(scores=scores, alphas=alphas, finish=whole, **dict(fits, fit=fit))
 
-    def _work(self, training: Training) -> dict[str, Any]:
-        (m, d), T = training.X.shape, len(self.tasks_)
+    def _fits(
+        self, training: Training, X: np.ndarray, targets: Any, task: Any, has_intercept: bool
+    ) -> dict[str, Any]:
+        """The fields of a `PendingFit` that fit, on padded rows. `targets(weight)` lists each y."""
+        (m, d), T, table, loss = training.X.shape, len(self.tasks_), jax.device_put(X), self._loss()
         work = 20 * m * d * training.y[0].size + 20 * T * d * min(T, d)
-        return {"work": work, "starts_warm": work > WORTH_A_WARM_START}
+        options = {"task": task, "n_tasks": T, "loss": loss, "fit_intercept": has_intercept}
+        solve = functools.partial(self._fit_function(), table, **options)
+
+        def fit(alpha: Any, weight: Any, init: Any, **stopping: Any) -> Any:
+            columns = targets(weight)
+            starts = [None] * len(columns) if init is None else _apart(init)
+            given = {"gamma": alpha, "sample_weight": padding.with_zero_rows(weight), **stopping}
+            return _together(
+                [solve(y, init=x, **given) for y, x in zip(columns, starts, strict=True)]
+            )
+
+        def along(alphas: Any, weight: Any, tol: float, needed: int, max_iter: Any) -> Any:
+            relate = functools.partial(SharedFeatures.of, self.structure)
+            rest = relate, loss, padding.with_zero_rows(weight), has_intercept
+            each = (
+                TaskArguments.of((table, y, task, alphas[0], T), *rest) for y in targets(weight)
+            )
+            paths = [fits_along(given, alphas / alphas[0], tol, max_iter) for given in each]
+            return map(_together, zip(*paths, strict=True))
+
+        # A path saves the cost of posing each fit, but Ctrl-C cannot stop one of its fits.
+        is_long = work > WORTH_A_WARM_START
+        has_path = self._shares_features() and not is_long
+        return {
+            "fit": fit,
+            "work": work,
+            "starts_warm": is_long,
+            "along": along if has_path else None,
+        }
 
     def _fitted(self, training: Training, result: Any, units: OutputUnits) -> FittedModel:
         (m, d), source, fits = training.X.shape, self._coding_.source, _apart(result)
