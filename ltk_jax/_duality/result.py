@@ -108,7 +108,7 @@ def lacks_digits(result: Result) -> bool:
 
 def better(earlier: R, later: R) -> R:
     """Of an eager fit's two results. The later one's `n_iter` counts both."""
-    if later.converged or float(later.gap) <= float(earlier.gap):
+    if later.converged or np.isnan(gap := float(earlier.gap)) or float(later.gap) <= gap:
         return later
     status = earlier.status if earlier.converged else later.status
     return dataclasses.replace(earlier, n_iter=later.n_iter, status=status)

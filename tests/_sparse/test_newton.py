@@ -1,5 +1,7 @@
 """Newton steps on a working set, which an eager Lasso or Group Lasso takes on a CPU."""
 
+import dataclasses
+
 import jax
 import numpy as np
 import pytest
@@ -142,6 +144,14 @@ def test_one_fit_of_groups_to_a_large_wide_table_meets_its_conditions():
 
 
 @slow
+def test_steps_that_overflow_do_not_hide_what_the_next_method_found():
+    far = dataclasses.replace(ltk.fit_sparse(X, Y, 50.0), coef=np.full(D, 1e40))
+    with pytest.warns(ltk.ConvergenceWarning):
+        found = ltk.fit_sparse(X, Y, 50.0, init=far, max_iter=3)
+    assert np.isfinite(found.gap)
+    assert np.isfinite(found.coef).all()
+
+
 def test_a_transform_gives_the_same_fit():
     eager = ltk.fit_sparse(X, Y, 50.0)
     traced = jax.jit(ltk.fit_sparse)(X, Y, 50.0)
