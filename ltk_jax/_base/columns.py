@@ -36,10 +36,8 @@ def _sparse_moments(X: Any, weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]
     share, columns, d = (weight / weight.sum())[X.indices], entry_columns(X), X.shape[1]
     mean, stored = (np.bincount(columns, x, d).astype(float) for x in (share * X.data, share))
     squares = np.bincount(columns, share * (X.data - mean[columns]) ** 2, d)
-    deviations, full = (
-        np.sqrt(squares + (1 - stored).clip(0) * mean**2),
-        _full_columns(X, weight > 0),
-    )
+    deviations = np.sqrt(squares + (1 - stored).clip(0) * mean**2)
+    full = _full_columns(X, weight > 0)
     mean[full], deviations[full] = moments(X[:, full].toarray(), weight)
     return mean, deviations
 

@@ -163,9 +163,9 @@ class Risk:
 
     def or_zero(self, coef: jax.Array, bound: jax.Array) -> jax.Array:
         """What proves a `bound`: c, or if that could not be balanced then zero."""
-        return (
-            coef if self.basis is None else jnp.where((bound > 0) | self.is_balanced(coef), coef, 0)
-        )
+        if self.basis is None:
+            return coef
+        return jnp.where((bound > 0) | self.is_balanced(coef), coef, 0)
 
     def is_separated(self, intercept: jax.Array) -> jax.Array | None:
         """Whether the covariates alone classify some output perfectly, if that could be so."""

@@ -141,8 +141,7 @@ class SmoothRisk(Risk):
 
         The last step is too short for z to hold, and moves the slope alone.
         """
-        basis = jnp.ones_like(self.weight) if self.basis is None else self.basis
-        eps = jnp.finfo(z.dtype).eps
+        basis, eps = self.design, jnp.finfo(z.dtype).eps
         State = tuple[Any, ...]
 
         def advance(state: State) -> State:
@@ -177,9 +176,8 @@ class SmoothRisk(Risk):
         kept = jnp.where(whole > 0, divide(size, whole), 1)
         lost = lax.stop_gradient(jnp.maximum(1 - kept, 0))
         regained = self._above_chord(self.tangent, lost)
-        return kept * self.tangent.value + lost * jnp.where(
-            (regained > 0) & (lost > 0), regained, 0
-        )
+        regained = jnp.where((regained > 0) & (lost > 0), regained, 0)
+        return kept * self.tangent.value + lost * regained
 
     def _above_chord(self, tangent: _Tangent, lost: jax.Array) -> jax.Array:
         """At most what -Q* has above its chord once the slope has lost this share, per share.

@@ -39,10 +39,8 @@ class DoublingSweeps(NamedTuple):
             if heavy[parent] == parent or sizes[node] > sizes[heavy[parent]]:
                 heavy[parent] = node
         for node, parent in edges:
-            levels[node], depths[node] = (
-                levels[parent] + (heavy[parent] != node),
-                depths[parent] + 1,
-            )
+            levels[node] = levels[parent] + (heavy[parent] != node)
+            depths[node] = depths[parent] + 1
         return cls(np.array(heavy, np.int32), max(levels), max(depths).bit_length())
 
     def gains(self, excess: jax.Array, above: jax.Array) -> jax.Array:

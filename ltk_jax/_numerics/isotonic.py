@@ -19,14 +19,7 @@ import numpy as np
 
 from ltk_jax._numerics.doubling import DoublingSweeps
 from ltk_jax._numerics.implicit import known_value
-
-
-def _at(array: jax.Array, index: jax.Array) -> jax.Array:
-    return jax.lax.dynamic_index_in_dim(array, index, keepdims=False, allow_negative_indices=False)
-
-
-def _put(array: jax.Array, index: jax.Array, value: jax.Array) -> jax.Array:
-    return jax.lax.dynamic_update_index_in_dim(array, value, index, 0, allow_negative_indices=False)
+from ltk_jax._numerics.scalar_loops import at, put
 
 
 def _block_means(values: jax.Array, blocks: jax.Array) -> jax.Array:
@@ -47,13 +40,13 @@ def _pool_violators(values: jax.Array) -> tuple[jax.Array, jax.Array]:
     # The open block covers start..end-1. Closed blocks lie on a stack, whose entry 0 is a guard.
     def turn(state: tuple[Any, ...]) -> tuple[Any, ...]:
         means, starts, depth, mean, start, end, pools = state
-        means, starts = _put(means, depth + 1, mean), _put(starts, depth + 1, start)
-        last_mean, last_start = _at(means, depth), _at(starts, depth)
+        means, starts = put(means, mean, depth + 1), put(starts, start, depth + 1)
+        last_mean, last_start = at(means, depth), at(starts, depth)
         share = (end - start).astype(mean.dtype) / (end - last_start).astype(mean.dtype)
-        mean = jnp.where(pools, last_mean + share * (mean - last_mean), _at(values, end))
+        mean = jnp.where(pools, last_mean + share * (mean - last_mean), at(values, end))
         start, end = jnp.where(pools, last_start, end), jnp.where(pools, end, end + 1)
         depth = jnp.where(pools, depth - 1, depth + 1)
-        return means, starts, depth, mean, start, end, _at(means, depth) < mean
+        return means, starts, depth, mean, start, end, at(means, depth) < mean
 
     zero, guard = jnp.int32(0), jnp.full(n + 1, jnp.inf, values.dtype)
     state = (guard, jnp.zeros(n + 1, jnp.int32), zero, values[0], zero, zero + 1, False)
@@ -83,9 +76,9 @@ class _NodeSweeps:
     def gains(self, excess: jax.Array, above: jax.Array) -> jax.Array:
         def gather(carry: tuple, _: None) -> tuple[tuple, None]:
             gains, node, total = carry
-            gains = _put(gains, _at(above, node), total)
+            gains = put(gains, total, at(above, node))
             node = node - 1
-            return (gains, node, _at(gains, _at(above, node)) + jax.nn.relu(_at(gains, node))), None
+            return (gains, node, at(gains, at(above, node)) + jax.nn.relu(at(gains, node))), None
 
         n, gains = len(excess), jnp.append(excess, 0)
         last = jnp.int32(n - 1)
@@ -95,10 +88,10 @@ class _NodeSweeps:
     def inherited(self, names: jax.Array, above: jax.Array) -> jax.Array:
         def inherit(carry: tuple, _: None) -> tuple[tuple, None]:
             names, node, name = carry
-            names = _put(names, node, name)
+            names = put(names, name, node)
             node = node + 1
-            inherited = _at(names, _at(above, node))
-            return (names, node, jnp.where(inherited >= n, inherited, _at(names, node))), None
+            inherited = at(names, at(above, node))
+            return (names, node, jnp.where(inherited >= n, inherited, at(names, node))), None
 
         n, start = len(names), (jnp.append(names, 0), jnp.int32(0), names[0])
         return jax.lax.scan(inherit, start, length=n)[0][0][:n]

@@ -66,12 +66,8 @@ def _advance(
     region, size = problem.region, problem.region.size
     primal, dual, g = point
     rows, stationarity, ratios = residuals
-    eps, mu, shifted = (
-        jnp.finfo(g.dtype).eps,
-        jnp.mean(primal * dual),
-        primal[:size] + problem.shift,
-    )
     (x, slack), (z, y) = (jnp.split(part, [size]) for part in (primal, dual))
+    eps, mu, shifted = jnp.finfo(g.dtype).eps, jnp.mean(primal * dual), x + problem.shift
     # Two proximal terms, which leave the answer alone. One lets rows give way by their rounding,
     # for redundant rows. The other holds x still along a face where every point is optimal.
     proximal = 100 * eps / (1 + jnp.max(g)) / jnp.max(y, initial=1)

@@ -13,7 +13,7 @@ from ltk_jax._duality.result import blank_if_refused, deliver
 from ltk_jax._mkl.problem import Model
 from ltk_jax._numerics import linalg
 from ltk_jax._sparse.arguments import SparseArguments, sparse_arguments
-from ltk_jax._sparse.problem import Attempt, SparseProblem, can_be_dense, require_dense
+from ltk_jax._sparse.problem import Attempt, SparseProblem, require_dense
 from ltk_jax._sparse.results import SparseResult, report
 from ltk_jax.constraints import Constraint, Orthant
 from ltk_jax.losses import Square
@@ -47,7 +47,7 @@ def fit_sparse_alternating(
     ([2.0, 0.0], True)
     """
     given = sparse_arguments(X, y, gamma, constraint, False, Square(), None, False)
-    if not can_be_dense(given.X, given.shape):
+    if not given.can_be_dense:
         require_dense(given.shape, "fit_sparse_alternating")
     tol, limit = stopping_rule(tol, max_iter, given.dtype)
     share = tol / 100 if perturbation is None else perturbation

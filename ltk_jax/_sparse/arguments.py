@@ -23,7 +23,7 @@ from ltk_jax._duality.units import Standard, Units, standard_form
 from ltk_jax._sparse.columns import Columns
 from ltk_jax._sparse.matrices import DenseMatrix, Matrix, SparseMatrix, as_sparse, is_sparse
 from ltk_jax._sparse.parts import Parts, as_parts
-from ltk_jax._sparse.problem import SparseProblem
+from ltk_jax._sparse.problem import SparseProblem, block_size, can_be_dense
 from ltk_jax.constraints._base import EMPTY, Constraint, as_constraint, require_cone
 from ltk_jax.losses import Loss
 
@@ -82,6 +82,15 @@ class SparseArguments:
     def shape(self) -> tuple[int, int]:
         """The numbers of rows, and of the coordinates that the set applies to."""
         return self.X.shape[0], self.X.shape[1] if self.parts is None else len(self.parts.factors)
+
+    @property
+    def can_be_dense(self) -> bool:
+        return can_be_dense(self.X, self.shape)
+
+    @property
+    def is_one_block(self) -> bool:
+        """Whether a method that needs dense columns would hold all of them at once."""
+        return block_size(self.X, self.shape, self.constraint) == self.shape[1]
 
     def statistics(self) -> Statistics:
         risk = self.standard.risk

@@ -24,13 +24,7 @@ from ltk_jax._sparse import interior
 from ltk_jax._sparse.arguments import SparseArguments, sparse_arguments
 from ltk_jax._sparse.derivatives import differentiable
 from ltk_jax._sparse.descent import best_coef
-from ltk_jax._sparse.problem import (
-    SparseProblem,
-    best_constant,
-    block_size,
-    can_be_dense,
-    require_dense,
-)
+from ltk_jax._sparse.problem import SparseProblem, best_constant, require_dense
 from ltk_jax.constraints import Constraint, Orthant
 from ltk_jax.constraints._base import require_cone
 from ltk_jax.losses import Loss, Pieces, Square
@@ -125,10 +119,9 @@ def max_gamma(
     """
     options = loss, sample_weight, fit_intercept, covariates, penalty_factors, ridge, positive
     given = dataclasses.replace(sparse_arguments(X, y, 1, constraint, False, *options), ridge=None)
-    (X, shape, constraint), has_kinks = (given.X, given.shape, given.constraint), loss.has_kinks
-    require_cone(constraint, shape[1], "max_gamma")
-    if has_kinks and not can_be_dense(X, shape) and block_size(X, shape, constraint) == shape[1]:
-        require_dense(shape, "max_gamma with a kinked loss")
+    require_cone(given.constraint, given.shape[1], "max_gamma")
+    if loss.has_kinks and given.is_one_block and not given.can_be_dense:
+        require_dense(given.shape, "max_gamma with a kinked loss")
     gamma, faults = _max_gamma(given)
     raise_first(faults)
     return gamma
@@ -159,8 +152,10 @@ def _stopping(like: jax.Array, refused: jax.Array) -> tuple[jax.Array, jax.Array
 
 def _best_intercept(risk: Risk, refused: jax.Array) -> jax.Array:
     """That of the model with no columns. With covariates it is a fit on a kernel of zeros."""
-    if risk.basis is None or risk.is_square:
-        return best_constant(risk) if risk.basis is None else risk.regressed(risk.y)
+    if risk.basis is None:
+        return best_constant(risk)
+    if risk.is_square:
+        return risk.regressed(risk.y)
     one, nothing = jnp.ones((), risk.y.dtype), ColumnKernels(jnp.zeros_like(risk.weight))
     problem = MKLProblem(nothing, risk, one, WeightSet(one, 0 * one, 1, Ball.MAX))
     method: Any = (

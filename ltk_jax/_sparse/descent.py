@@ -88,10 +88,8 @@ class _Subproblem:
     def shrink(self, coef: jax.Array, gradient: jax.Array, curvature: jax.Array) -> jax.Array:
         """The least of the penalty plus a quadratic about `coef`, to which a ridge is added."""
         if self.problem.ridge is not None:
-            gradient, curvature = (
-                gradient + self.ridge_slope(coef),
-                curvature + self.ridge_curvature,
-            )
+            gradient = gradient + self.ridge_slope(coef)
+            curvature = curvature + self.ridge_curvature
         v = self.problem.admissible(coef - gradient / self.spread(curvature))
         constraint, squares = self.problem.constraint, self.pool(jnp.sum(v**2, axis=1))
         shift = self.problem.gamma / curvature

@@ -20,7 +20,7 @@ from ltk_jax._mkl.problem import Model
 from ltk_jax._sparse import interior, least_squares, proximal, quick
 from ltk_jax._sparse.arguments import SparseArguments, sparse_arguments
 from ltk_jax._sparse.derivatives import differentiable
-from ltk_jax._sparse.problem import Attempt, Warm, block_size, can_be_dense, require_dense
+from ltk_jax._sparse.problem import Attempt, Warm, require_dense
 from ltk_jax._sparse.results import SparseResult, report
 from ltk_jax.constraints import Constraint, Orthant
 from ltk_jax.losses import Loss, Square
@@ -121,10 +121,9 @@ def solve(given: SparseArguments, tol: Any, max_iter: Any, init: Any) -> SparseR
 
 def _methods(given: SparseArguments) -> list[Callable[..., Attempt]]:
     last = least_squares.attempt if least_squares.suits(given) else interior.attempt
-    has_room = can_be_dense(given.X, given.shape)
     if proximal.suits(given):
-        return [proximal.attempt, last] if has_room else [proximal.attempt]
-    if not has_room and block_size(given.X, given.shape, given.constraint) == given.shape[1]:
+        return [proximal.attempt, last] if given.can_be_dense else [proximal.attempt]
+    if given.is_one_block and not given.can_be_dense:
         require_dense(given.shape, "A fit with a kinked loss, or with no quick prox,")
     return [last]
 

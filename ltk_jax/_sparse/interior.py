@@ -79,9 +79,8 @@ def _by_blocks(
         rank = jnp.where(solution.model.weights > 0, jnp.inf, whole.forms)
         return Attempt(found.coef, solution, n_iter, settled), rank, idle
 
-    z = jnp.broadcast_to(risk.unpenalised(best_constant(risk)), risk.y.shape)
+    (coef, _, z), count = problem.start(None), jnp.zeros_like(max_iter)
     rank = problem.squares(problem.admissible(-problem.columns.correlate(jax.grad(risk.value)(z))))
     rank = rank if warm is None else jnp.where(warm[1].weights > 0, jnp.inf, rank)
-    coef, count = jnp.zeros((d, z.shape[1]), z.dtype), jnp.zeros_like(max_iter)
     first = Attempt(coef, problem.unsolved(), count, jnp.asarray(False)), rank, count
     return lax.while_loop(lambda state: ~state[0].settled, advance, first)[0]

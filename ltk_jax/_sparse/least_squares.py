@@ -12,14 +12,13 @@ from ltk_jax._numerics import linalg, weighted_ridge
 from ltk_jax._numerics.weighted_ridge import Iterate, WeightedRidge
 from ltk_jax._sparse import positive
 from ltk_jax._sparse.arguments import SparseArguments
-from ltk_jax._sparse.problem import Attempt, SparseProblem, Warm, block_size
+from ltk_jax._sparse.problem import Attempt, SparseProblem, Warm
 
 
 def suits(given: SparseArguments) -> bool:
     """Whether the method applies: it needs the square loss, one output and the plain penalty."""
     risk, is_plain = given.standard.risk, given.standard.units.priced and given.ridge is None
-    is_whole = block_size(given.X, given.shape, given.constraint) == given.shape[1]
-    return risk.is_square and risk.y.shape[1] == 1 and is_plain and is_whole
+    return risk.is_square and risk.y.shape[1] == 1 and is_plain and given.is_one_block
 
 
 def _principal_axes(X: jax.Array) -> jax.Array:

@@ -60,7 +60,7 @@ def _suits(given: SparseArguments) -> bool:
     return scalar_loops.suit(given.X.values) and is_lasso and is_curved and not ties_parts
 
 
-def capacities(given: SparseArguments, n_fits: int = 1) -> list[Capacity]:
+def capacities(given: SparseArguments, n_fits: int) -> list[Capacity]:
     """The working sets to try in turn, or none if proximal gradient suits the call better."""
     (m, d), X = given.shape, given.X
     if not _suits(given) or (n_fits == 1 and m * d <= _SMALL):

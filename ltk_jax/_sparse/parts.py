@@ -89,6 +89,5 @@ def as_parts(
         )
     if source is None:
         return Parts(factors[:, None]), constraint
-    return Parts(
-        factors[:, None], jnp.asarray(source), d, int(np.bincount(source).max())
-    ), constraint
+    most_per_column = int(np.bincount(source).max())
+    return Parts(factors[:, None], jnp.asarray(source), d, most_per_column), constraint

@@ -16,7 +16,7 @@ from ltk_jax._base.arrays import divide
 from ltk_jax._base.pytrees import select
 from ltk_jax._mkl.problem import Solution
 from ltk_jax._mkl.smooth_loss import bound_at
-from ltk_jax._sparse.problem import Attempt, SparseProblem, Warm, best_constant
+from ltk_jax._sparse.problem import Attempt, SparseProblem, Warm
 
 _LENGTHS = 0.5 ** np.arange(8)
 _MOST_STEPS = 200  # of the method, in one round
@@ -92,13 +92,11 @@ def attempt(
         point = jax.tree.map(lambda x: x[chosen], points)
         return _Search(free, point, jnp.fmin(values[chosen], state.least), best, idle)
 
-    constant = best_constant(risk)
-    slope = jax.grad(risk.value)(jnp.broadcast_to(risk.unpenalised(constant), risk.y.shape))
-    free = columns.correlate(slope) < 0
+    (coef, constant, z), count = problem.start(None), jnp.zeros_like(max_iter)
+    free = columns.correlate(jax.grad(risk.value)(z)) < 0
     if warm is not None:
         gains = (totals(warm[0]) > 0) | (columns.correlate(warm[1].coef) > 0)
         free = jnp.where(jnp.any(warm[0] > 0), gains, free)
-    coef, count = jnp.zeros(free.shape, tol.dtype), jnp.zeros_like(max_iter)
     best = Attempt(coef, problem.unsolved(), count, jnp.asarray(False))
     first = _Search(free, _Feasible(coef, constant, 0 * tol), 0 * tol + jnp.inf, best, count)
     best = lax.while_loop(lambda state: ~state.best.settled, advance, first).best

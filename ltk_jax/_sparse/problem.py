@@ -49,11 +49,8 @@ class Answer(NamedTuple):
     def blank(cls, problem: "SparseProblem", count: int) -> "Answer":
         """Room for so many."""
         risk, d = problem.risk, problem.n_columns
-        model = (
-            (d, risk.y.shape[1]),
-            risk.zero_intercept().shape,
-            (problem.constraint._n_weights(d),),
-        )
+        n_weights = problem.constraint._n_weights(d)
+        model = (d, risk.y.shape[1]), risk.zero_intercept().shape, (n_weights,)
         floats = (jnp.zeros((count, *x), risk.y.dtype) for x in (*model, risk.y.shape, (), (), ()))
         return cls._make([*floats, jnp.zeros(count, "int32")])
 

@@ -108,9 +108,8 @@ class Tiles:
 
     def ridges(self, tiles: Slots) -> jax.Array:
         """The ridge's curvature in each slot."""
-        return (
-            2 * (0 if self.problem.ridge is None else self.problem.ridge) * self.factors(tiles) ** 2
-        )
+        ridge = 0 if self.problem.ridge is None else self.problem.ridge
+        return 2 * ridge * self.factors(tiles) ** 2
 
     def filled(self, tiles: Slots, rank: jax.Array, first: Any, last: Any) -> Slots:
         """With the columns of highest `rank` in the tiles from `first` up to `last`, and no more.
