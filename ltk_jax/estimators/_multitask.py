@@ -296,7 +296,8 @@ class _MultiTask(Estimator):
             pairs = zip(_apart(result), pooled(training.weight), strict=True)
             return finish(_together([with_intercepts(x, own, *given) for x, own in pairs]), units)
 
-        return PendingFit(scores=scores, alphas=alphas, finish=whole, **dict(fits, fit=fit))
+        problem = PendingFit(scores=scores, alphas=alphas, finish=whole, **fits)
+        return problem._replace(fit=fit)
 
     def _fits(
         self, training: Training, X: np.ndarray, targets: Any, task: Any, has_intercept: bool
