@@ -168,7 +168,7 @@ def test_numbers_are_named_in_the_order_of_the_leaves():
         assert number.value is leaf
         assert number.name in str(path[-1])
     roles = {number.name: number.role for number in numbers}
-    assert {x for x in roles if roles[x] == "constant"} == {"center", "width", "knots"}
+    assert {x for x in roles if roles[x] == "constant"} == {"center", "width", "knots", "periods"}
     assert {x for x in roles if roles[x] == "free"} == {"matrix"}
 
 
