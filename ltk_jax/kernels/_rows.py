@@ -24,9 +24,14 @@ from ltk_jax._base.inputs import (
 )
 
 
+def _column_labels(table: Any) -> Any:
+    """In pyarrow, `columns` holds their values."""
+    return getattr(table, "column_names" if hasattr(type(table), "column_names") else "columns", ())
+
+
 def column_names(table: Any) -> tuple[str, ...] | None:
     """A DataFrame's column names; None for an array."""
-    return tuple(map(str, table.columns)) if hasattr(table, "columns") else None
+    return tuple(map(str, _column_labels(table))) if hasattr(table, "columns") else None
 
 
 class Header(NamedTuple):
@@ -106,7 +111,7 @@ def as_rows(table: Any, name: str) -> jax.Array:
     try:
         return _two_dimensional(as_float(table, name), name)
     except ValueError:
-        for label in getattr(table, "columns", ()):
+        for label in _column_labels(table):
             where = f"Column {label!r} of {name}"
             raise_first(row_faults(cast(table[label], where, float), where))
         raise

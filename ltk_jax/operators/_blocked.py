@@ -10,8 +10,8 @@ import numpy as np
 from jax import lax
 
 from ltk_jax._base.compiling import compiled
-from ltk_jax._base.inputs import as_count, is_traced, private_copy, raise_first
-from ltk_jax._base.pytrees import pytree
+from ltk_jax._base.inputs import as_count, cast, is_traced, private_copy, raise_first
+from ltk_jax._base.pytrees import pytree, static
 from ltk_jax._duality.gram import Gram, Whitener
 from ltk_jax._leaves.fit import LANDMARKS, LEAF_SIZE
 from ltk_jax._leaves.partition import Partition
@@ -20,7 +20,7 @@ from ltk_jax._leaves.split import Split, least_nugget
 from ltk_jax._ridge.blocks import BlockForm, BlockMatrix
 from ltk_jax.kernels import Kernel
 from ltk_jax.kernels._kernel import require_single
-from ltk_jax.kernels._rows import Header, as_matching_rows, as_numbers, as_rows, row_faults
+from ltk_jax.kernels._rows import Header, as_numbers, as_rows, column_names, row_faults
 
 
 def _read(kernel: Kernel, X: Any) -> tuple[Kernel, jax.Array]:
@@ -80,7 +80,7 @@ def blocked(kernel: Kernel, X: Any, partition: Partition | None = None) -> "Bloc
     count = len(rows) if is_traced(partition) else np.sum(np.asarray(partition.slots) >= 0)
     if count != len(rows):
         raise ValueError(f"partition is of {count} rows, but X has {len(rows)}. Make it from X.")
-    return _blocked(kernel, rows, partition)
+    return dataclasses.replace(_blocked(kernel, rows, partition), _column_names=column_names(X))
 
 
 @compiled(measures_pairs=True)
@@ -104,6 +104,7 @@ class BlockedKernel:
     _split: Split = dataclasses.field(repr=False)
     partition: Partition
     _rows: jax.Array = dataclasses.field(repr=False)
+    _column_names: tuple[str, ...] | None = static(default=None, repr=False)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -128,8 +129,9 @@ class BlockedKernel:
         return _BlockGram(self._matrix, weights[0])
 
     def _new_rows(self, X: Any) -> Any:
-        X = as_numbers(X, self._split.kernel._reads(self._rows.shape[1]))
-        rows = as_matching_rows(X, "X", self._rows, None, "the training table")
+        width = self._rows.shape[1]
+        Header(width, self._column_names).require_match(X, "X", "the training table")
+        rows = cast(as_numbers(X, self._split.kernel._reads(width)), "X", self.dtype)
         raise_first(row_faults(rows, "X"))
         return rows
 

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -146,3 +147,12 @@ def test_what_takes_no_pass_over_pairs_compiles_nothing(caplog):
         assert "Compiling" not in caplog.text
         make_bank(rows, Linear()).grams()
     assert caplog.text.count("Compiling") == 1
+
+
+def test_a_table_of_pyarrow_is_known_by_its_column_names():
+    table = pa.table({"a": X[:, 0], "b": X[:, 1]})
+    bank = make_bank(table, Linear(), views=["b"])
+    assert bank.names == ("b: linear",)
+    np.testing.assert_allclose(bank.grams(table.slice(0, 3))[0], np.outer(X[:3, 1], X[:, 1]))
+    with pytest.raises(ValueError, match="Column 'city' of X"):
+        make_bank(table.append_column("city", [["Oslo"] * len(X)]), Linear())

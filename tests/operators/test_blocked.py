@@ -2,6 +2,7 @@
 
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 
 import ltk_jax as ltk
@@ -45,6 +46,15 @@ def test_a_fit_is_that_of_the_dense_matrix(partition, dense, loss):
 
 def test_one_leaf_is_exact():
     np.testing.assert_allclose(blocked(KERNEL, X).cross(NEW), KERNEL(NEW, X), atol=1e-9)
+
+
+def test_new_rows_must_have_the_training_columns():
+    table, new = (pd.DataFrame(rows, columns=["a", "b", "c"]) for rows in (X, NEW))
+    gram = blocked(kernel := Matern(0.7).on("a"), table)
+    for rows in (new, NEW):
+        np.testing.assert_allclose(gram.cross(rows), kernel(new, table), atol=1e-9)
+    with pytest.raises(ValueError, match="same columns in the same order"):
+        gram.cross(new[["b", "a", "c"]])
 
 
 def test_float32_is_certified(partition, dense):
