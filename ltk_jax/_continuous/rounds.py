@@ -1,4 +1,4 @@
-"""The talk's algorithm: refit the weights, search for a better kernel, and take it in."""
+"""The rounds of a fit: refit the weights, search for a better kernel, and take it in."""
 
 import dataclasses
 from typing import NamedTuple
@@ -167,7 +167,7 @@ class Rounds:
         return lax.cond(state.done, lambda: state, lambda: self._propose(state, peaks, level, gap))
 
     def _refit(self, state: RoundState) -> tuple[Fitted, jax.Array]:
-        """Steps 3 and 1: the best weights for the candidate's kernels, and their model."""
+        """The best weights for the candidate's kernels, and their model."""
         mixture, best = state.candidate, state.best
         slots = mixture.kernels(self.domain, len(best.coef))
         kernels: KernelOperator
@@ -201,7 +201,7 @@ class Rounds:
         return result, problem.reveals_indefinite(model.coef, solution.scores)
 
     def _explore(self, best: Fitted, goal: Goal, turn: jax.Array) -> tuple[Peaks, jax.Array]:
-        """Step 2: some peaks, and a bound over the whole family, or infinity."""
+        """Some peaks, and a bound over the whole family, or infinity."""
         domain, unknown = self.domain, jnp.full_like(goal.level, jnp.inf)
         if isinstance(domain.chart, Catalogue):
             return search.enumerate_all(domain, best.coef)

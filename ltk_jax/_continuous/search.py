@@ -1,4 +1,4 @@
-"""Step 2 of the algorithm: which kernels of a family make c'G c largest."""
+"""Which kernels of a family make c'G c largest."""
 
 from collections.abc import Callable
 from typing import NamedTuple

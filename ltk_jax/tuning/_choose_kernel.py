@@ -103,11 +103,12 @@ def choose_kernel(
         groups: A label for each row, known outside any trace. The criterion is then the error of
             predicting each group from the others, in place of the likelihood.
         warp: Learn the estimators' kernel for many rows instead, with a warp of each column and a
-            mixing of them, by `max_iter` steps of Adam (up to 500) on blocks from all the rows. It
-            sorts values, so it cannot be traced, and it takes no `kernel` or `tol`.
+            mixing of them, by `max_iter` steps of Adam on blocks from all the rows. It sorts
+            values, so it cannot be traced, and it takes no `kernel` or `tol`.
         tol: The search ends once its steps promise less than this gain in the log likelihood.
             By default 0.02, or with a `kernel` 0.001.
-        max_iter: The most evaluations, of one factorisation each. By default 30, or 300.
+        max_iter: The most evaluations, of one factorisation each. By default 30, with a
+            `kernel` 300, and with `warp` 125 to 500.
 
     Raises:
         ValueError: For wrong shapes, and in an eager call for bad values. Under a trace, bad

@@ -140,7 +140,7 @@ def tune_estimator(
     error: Error | None = None,
     **options: Any,
 ) -> Tuned:
-    """`tune` an estimator's alpha, and an MKL estimator's rates, on its cross-validated error.
+    """`tune` an estimator's alpha, and the numbers of any `kernels`, on its cross-validated error.
 
     `params` is a dict for `set_params`, and `best` is refitted with it on all the rows. Each
     evaluation takes one fit for each fold.
