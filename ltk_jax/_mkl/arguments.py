@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import jax
 import numpy as np
 
 from ltk_jax._base.inputs import Faults, as_float, cast, cast_scalar, is_traced, screened
@@ -24,7 +25,7 @@ EarlierModel = tuple[Any, Any, EarlierIntercept]  # a result's weights, c and in
 _BAD_P = "p must be at least 1, since below that the problem is not convex. p=1 is the sparsest."
 
 
-def as_kernels(grams: Any, name: str = "grams") -> KernelOperator:
+def as_kernels(grams: Any) -> KernelOperator:
     """The operator for a stack (n, m, m), or the operator that `grams` already is."""
     if isinstance(grams, LowRankKernels):
         features = as_float(grams.features, "features")
@@ -36,7 +37,7 @@ def as_kernels(grams: Any, name: str = "grams") -> KernelOperator:
         return LowRankKernels(features)
     if isinstance(grams, KernelOperator):
         return grams
-    grams = as_float(grams, name)
+    grams = as_float(grams, "grams")
     shape = grams.shape
     if len(shape) == 3 and shape[1] == shape[2] and grams.size:
         return StoredKernels(grams)
@@ -45,20 +46,23 @@ def as_kernels(grams: Any, name: str = "grams") -> KernelOperator:
         cure = "Its kernels seem to lie on the last axis: use np.moveaxis(grams, -1, 0)."
     elif len(shape) == 2 and shape[0] == shape[1]:
         cure = "For a single kernel, use fit_kernel or pass grams[None]."
-    raise ValueError(f"{name} must be a stack of square kernels, (n, m, m), not {shape}. {cure}")
+    raise ValueError(f"grams must be a stack of square kernels, (n, m, m), not {shape}. {cure}")
 
 
-def as_single_kernel(gram: Any) -> KernelOperator:
-    """The operator for one matrix (m, m), or the blocked kernel that `gram` already is."""
-    if isinstance(gram, BlockedKernel):
-        return gram
+def as_gram(gram: Any) -> jax.Array:
+    """One matrix, (m, m)."""
     gram = as_float(gram, "gram")
     if gram.ndim != 2 or gram.shape[0] != gram.shape[1] or gram.size == 0:
         raise ValueError(
             f"gram must be one square kernel, (m, m), not {gram.shape}. If it holds features, make "
             "a kernel from them with ltk_jax.kernels; for a stack of kernels, use fit_mkl."
         )
-    return StoredKernels(gram)
+    return gram
+
+
+def as_single_kernel(gram: Any) -> KernelOperator:
+    """The operator for one matrix, or the blocked kernel that `gram` already is."""
+    return gram if isinstance(gram, BlockedKernel) else StoredKernels(as_gram(gram))
 
 
 @pytree

@@ -5,11 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 
 from ltk_jax._duality.result import Result
-from ltk_jax._mkl.arguments import (
-    as_kernels,
-    as_single_kernel,
-    kernel_arguments,
-)
+from ltk_jax._mkl.arguments import as_kernels, as_single_kernel, kernel_arguments
 from ltk_jax._mkl.program import run
 from ltk_jax._mkl.results import KernelResult, MKLResult
 from ltk_jax.constraints import Constraint

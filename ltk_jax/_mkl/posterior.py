@@ -7,18 +7,10 @@ import jax.numpy as jnp
 
 from ltk_jax._base.arrays import nan_if
 from ltk_jax._base.compiling import compiled
-from ltk_jax._base.inputs import (
-    Faults,
-    any_fault,
-    as_float,
-    cast,
-    cast_scalar,
-    not_finite,
-    raise_first,
-)
+from ltk_jax._base.inputs import Faults, any_fault, cast, cast_scalar, not_finite, raise_first
 from ltk_jax._base.pytrees import pytree
 from ltk_jax._duality.units import Standard, standard_form
-from ltk_jax._mkl.arguments import as_single_kernel
+from ltk_jax._mkl.arguments import as_gram
 from ltk_jax._ridge.system import Ridge
 from ltk_jax.losses import Square
 from ltk_jax.operators._psd import is_psd
@@ -69,8 +61,8 @@ def posterior(
     >>> [x.round(4).tolist() for x in (found.mean, found.variance, found.noise)]
     [[1.0, 0.0], [1.0, 2.0], 2.0]
     """
-    kernel: Any = as_single_kernel(as_float(gram, "gram"))
-    m, dtype = len(gram := kernel.grams[0]), gram.dtype
+    gram = as_gram(gram)
+    m, dtype = len(gram), gram.dtype
     cross, prior = cast(cross, "cross", dtype), cast(test_gram, "test_gram", dtype)
     if cross.ndim != 2 or cross.shape[1] != m:
         raise ValueError(f"cross must have shape (m', {m}), new rows first, not {cross.shape}.")

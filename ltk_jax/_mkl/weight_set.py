@@ -154,7 +154,8 @@ class WeightSet:
         if self.ball is Ball.NONE:
             upper = jnp.inf if self.region is None else self.region.upper[: self.n]
             unlimited = (upper == jnp.inf) | (upper * self.price > budget)
-            highest = jnp.max(prices, where=unlimited, initial=0) * (1 + 4 * _eps(scores))
+            eps = float(jnp.finfo(scores.dtype).eps)
+            highest = jnp.max(prices, where=unlimited, initial=0) * (1 + 4 * eps)
             share = jnp.where(highest > self.price, self.price / highest, 1)
             limited = best_in_box(share * prices - self.price, jnp.where(unlimited, 0, upper))
             return sum_upward(jnp.append(limited, share * constant)), share
@@ -162,7 +163,3 @@ class WeightSet:
         if self.ball is Ball.POWER:
             return constant + p_norm(gains, self.p / (self.p - 1)), None
         return constant + (jnp.max(gains) if self.ball is Ball.SUM else jnp.sum(gains)), None
-
-
-def _eps(array: jax.Array) -> float:
-    return float(jnp.finfo(array.dtype).eps)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from ltk_jax._base.compiling import compiled, product
 from ltk_jax._base.pytrees import pytree
 from ltk_jax._numerics import linalg
-from ltk_jax._ridge.forms import Woodbury, shifted
+from ltk_jax._ridge.forms import Woodbury, inverse_triangle, shifted
 
 _SMALL = 256  # rows that LAPACK factors as quickly as products could
 
@@ -18,8 +18,7 @@ _SMALL = 256  # rows that LAPACK factors as quickly as products could
 def inverse_factor(matrix: jax.Array) -> jax.Array:
     """L^-1, where L L' = `matrix`. By halves, since products outrun triangular solves."""
     if len(matrix) <= _SMALL:
-        identity = jnp.eye(len(matrix), dtype=matrix.dtype)
-        return linalg.solve_triangular(linalg.cholesky(matrix.T), identity)
+        return inverse_triangle(linalg.cholesky(matrix.T))
     half = len(matrix) // 2
     first = inverse_factor(matrix[:half, :half])
     below = matrix[half:, :half] @ first.T

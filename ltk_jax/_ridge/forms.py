@@ -35,14 +35,14 @@ def shifted(gram: jax.Array, scale: jax.Array, jitter: Any) -> jax.Array:
     return jnp.where(jnp.eye(len(gram), dtype=bool), 1 + scaled * (1 + jitter), scaled)
 
 
-def _inverse_factor(lower: jax.Array) -> jax.Array:
+def inverse_triangle(lower: jax.Array) -> jax.Array:
     return linalg.solve_triangular(lower, jnp.eye(len(lower), dtype=lower.dtype))
 
 
 def _inverse_blocks(lower: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
     """The three blocks of the factor's inverse that are not zero, which halves the work on it."""
     n = len(lower) // 2
-    first, last = _inverse_factor(lower[:n, :n]), _inverse_factor(lower[n:, n:])
+    first, last = inverse_triangle(lower[:n, :n]), inverse_triangle(lower[n:, n:])
     return first, -last @ (lower[n:, :n] @ first), last
 
 
@@ -52,7 +52,7 @@ def _inverse_blocks(lower: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
 @jax.custom_jvp
 def _inverse(matrix: jax.Array, lower: jax.Array) -> jax.Array:
     if len(lower) < _WORTH_BLOCKS:
-        return (half := _inverse_factor(lower)).T @ half
+        return (half := inverse_triangle(lower)).T @ half
     first, below, last = _inverse_blocks(lower)
     corner = last.T @ below
     return jnp.block([[first.T @ first + below.T @ below, corner.T], [corner, last.T @ last]])
@@ -67,7 +67,7 @@ def _inverse_jvp(primals: Any, tangents: Any) -> Any:
 @jax.custom_jvp
 def _inverse_diagonal(matrix: jax.Array, lower: jax.Array) -> jax.Array:
     if len(lower) < _WORTH_BLOCKS:
-        return jnp.sum(_inverse_factor(lower) ** 2, axis=0)
+        return jnp.sum(inverse_triangle(lower) ** 2, axis=0)
     first, below, last = (jnp.sum(x**2, axis=0) for x in _inverse_blocks(lower))
     return jnp.concatenate([first + below, last])
 

@@ -37,7 +37,14 @@ from ltk_jax.kernels._rows import (
     without_rounding_noise,
 )
 from ltk_jax.kernels._transforms import Transform
-from ltk_jax.kernels._views import Views, for_each_view, padded_views, resolve_views, sum_by_view
+from ltk_jax.kernels._views import (
+    Views,
+    for_each_view,
+    padded_views,
+    resolve_views,
+    sum_by_view,
+    take_columns,
+)
 
 BankKernels = Kernel | Sequence[Kernel] | Mapping[str, Kernel | Sequence[Kernel]]
 # On no more columns than this, exact distances are as quick as rough ones.
@@ -323,10 +330,6 @@ def _joined(by_part: list[Any]) -> Any:
     )
 
 
-def _take_columns(array: jax.Array, positions: Any) -> jax.Array:
-    return jnp.take(array, positions, axis=-1, mode="fill", fill_value=0)
-
-
 def _on_view(bank: Bank, view: _View, function: Callable[[jax.Array], Any]) -> Any:
     """`function` of a view's positions, which may be padded with some that are out of range."""
     positions = jnp.asarray(padded_views(view.part.views, bank.X.shape[1]))[view.turn]
@@ -344,7 +347,7 @@ def _pairs(
     units = zip(view.part.measures, view.part.units[view.turn], strict=True)
     roughly = roughly and len(positions) > _NARROW
     pairs = RowPairs(X, Z, units={x: unit for x, unit in units if x}, roughly=roughly)
-    return pairs.map(lambda rows: _take_columns(rows, positions), None)
+    return pairs.map(lambda rows: take_columns(rows, positions), None)
 
 
 def _measured(
@@ -360,7 +363,7 @@ def _measured(
     distinct = dict(zip(needs, kernels, strict=True))
 
     def evaluate(positions: jax.Array) -> list[jax.Array]:
-        pairs, origin = _pairs(view, positions, X, Z, roughly), _take_columns(bank.X[0], positions)
+        pairs, origin = _pairs(view, positions, X, Z, roughly), take_columns(bank.X[0], positions)
         shifted = pairs.map(lambda rows: rows - origin, None)
         return [k._measured(shifted if need[1] else pairs) for need, k in distinct.items()]
 

@@ -40,7 +40,7 @@ from ltk_jax.kernels._rows import (
     with_remainders,
     without_rounding_noise,
 )
-from ltk_jax.kernels._views import Views, padded_views
+from ltk_jax.kernels._views import Views, padded_views, take_columns
 
 # With more blocks than this, no block's distances are stored.
 _STORED_BLOCKS = 16
@@ -206,10 +206,7 @@ class RateFamily(KernelFamily):
         columns = padded_views(self._columns_of_blocks(len(index)), len(index))
 
         def distances(block: jax.Array) -> jax.Array:
-            x, z = (
-                jnp.take(rows, block, axis=1, mode="fill", fill_value=0)
-                for rows in (X, X if Z is None else Z)
-            )
+            x, z = (take_columns(rows, block) for rows in (X, X if Z is None else Z))
             return self._measure.pairs(x, z)
 
         return BlockGrams(jax.lax.map(distances, columns))

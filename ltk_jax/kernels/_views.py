@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from ltk_jax._base.arrays import namespace
@@ -19,6 +20,11 @@ def padded_views(views: Views, width: int) -> np.ndarray:
     for row, view in zip(table, views, strict=True):
         row[: len(view)] = view
     return table
+
+
+def take_columns(array: jax.Array, positions: Any) -> jax.Array:
+    """Those at a row of `padded_views`."""
+    return jnp.take(array, positions, axis=-1, mode="fill", fill_value=0)
 
 
 def sum_by_view(values: Any, views: Views) -> Any:

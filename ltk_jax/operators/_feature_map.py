@@ -14,6 +14,7 @@ from ltk_jax._base.pytrees import pytree, static
 from ltk_jax._numerics import linalg
 from ltk_jax.kernels import Bank, _bank, make_bank
 from ltk_jax.kernels._bank import BankKernels, _Part, _View
+from ltk_jax.kernels._views import take_columns
 from ltk_jax.operators._low_rank import LowRankKernels
 
 _TILE_ENTRIES = 2**21  # features that are computed at once
@@ -64,7 +65,7 @@ class _Fourier:
         def evaluate(positions: jax.Array) -> jax.Array:
             pairs, features = _bank._pairs(view, positions, X, bank.X), []
             for kernel, drawn in zip(view.part.kernels, self.frequencies, strict=True):
-                own = _bank._take_columns(drawn, positions) if view.part.is_padded else drawn
+                own = take_columns(drawn, positions) if view.part.is_padded else drawn
                 amplitudes, angles = kernel._waves(own, pairs)
                 size = amplitudes * (2 / len(self.phases)) ** 0.5
                 features.append(size * jnp.cos(angles + self.phases))

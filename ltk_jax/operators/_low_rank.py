@@ -13,6 +13,7 @@ from ltk_jax._base.compiling import compiled, product
 from ltk_jax._base.pytrees import pytree
 from ltk_jax._duality.gram import DenseGram, Gram, Whitener
 from ltk_jax._numerics import linalg
+from ltk_jax._ridge.forms import shifted
 
 MOMENT_BLOCK = 512  # features that are multiplied at once
 
@@ -146,9 +147,7 @@ class _FeatureGram:
                 moments = _moments(self.features, h, roots > 0)
             else:
                 moments = jnp.sum(h) * self.moments
-            scaled = roots[:, None] * moments * roots
-            shifted = jnp.where(jnp.eye(len(roots), dtype=bool), 1 + scaled * (1 + jitter), scaled)
-            return linalg.cholesky(shifted).T
+            return linalg.cholesky(shifted(moments, roots, jitter)).T
 
         return _FeatureWhitener(self.features, roots, jnp.sqrt(h), lax.map(factor, h.T))
 

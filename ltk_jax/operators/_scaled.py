@@ -10,9 +10,10 @@ from ltk_jax._base.arrays import divide, root
 from ltk_jax._base.compiling import compiled
 from ltk_jax._base.inputs import is_traced
 from ltk_jax._base.pytrees import pytree
+from ltk_jax._duality.gram import Gram
 from ltk_jax.kernels import Bank, _bank
 from ltk_jax.operators._low_rank import LowRankKernels
-from ltk_jax.operators._protocol import DerivedKernels, Gram, KernelOperator
+from ltk_jax.operators._protocol import DerivedKernels, KernelOperator
 from ltk_jax.operators._stored import StoredKernels
 
 

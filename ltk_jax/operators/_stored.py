@@ -1,5 +1,6 @@
 """Kernels that are held whole, as a stack in memory."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -15,6 +16,22 @@ from ltk_jax._duality.gram import DenseGram, Gram
 _SMALL_STACK = 2**19
 _KERNELS_PER_TURN = 4
 _FOLDS = 8
+
+
+def _sparse_sum(
+    weights: jax.Array, term: Callable[[jax.Array], jax.Array], per_turn: int, zeros: jax.Array
+) -> jax.Array:
+    """sum_j weights_j term(j), which reads only the terms that have a weight."""
+    order, count = listed(weights != 0)
+
+    def add(turn: jax.Array, total: jax.Array) -> jax.Array:
+        for offset in range(per_turn):
+            place = per_turn * turn + offset
+            j = order[jnp.minimum(place, count - 1)]
+            total += jnp.where(place < count, weights[j], 0) * term(j)
+        return total
+
+    return lax.fori_loop(0, -(-count // per_turn), add, zeros)
 
 
 @pytree
@@ -52,17 +69,8 @@ class StoredKernels:
             return DenseGram(weights[0] * self.grams[0])
         if not self.reads_singly or n <= _KERNELS_PER_TURN:
             return DenseGram(product(weights, self.grams.reshape(n, -1)).reshape(m, m))
-        order, count = listed(weights != 0)
-
-        def add(turn: jax.Array, total: jax.Array) -> jax.Array:
-            for offset in range(_KERNELS_PER_TURN):
-                place = _KERNELS_PER_TURN * turn + offset
-                j = order[jnp.minimum(place, count - 1)]
-                total += jnp.where(place < count, weights[j], 0) * self.grams[j]
-            return total
-
-        turns = -(-count // _KERNELS_PER_TURN)
-        return DenseGram(lax.fori_loop(0, turns, add, jnp.zeros((m, m), self.grams.dtype)))
+        zeros = jnp.zeros((m, m), self.dtype)
+        return DenseGram(_sparse_sum(weights, lambda j: self.grams[j], _KERNELS_PER_TURN, zeros))
 
     def apply(self, coef: jax.Array, live: jax.Array | None = None) -> jax.Array:
         n, m, _ = self.grams.shape
@@ -91,17 +99,8 @@ class StoredKernels:
 
     def _by_rows(self, coef: jax.Array) -> jax.Array:
         """Every K_j c, from the rows where c is not zero: for a hinge, its support vectors."""
-        order, count = listed(coef[:, 0] != 0)
-
-        def add(turn: jax.Array, total: jax.Array) -> jax.Array:
-            for offset in range(_FOLDS):
-                place = _FOLDS * turn + offset
-                i = order[jnp.minimum(place, count - 1)]
-                total += jnp.where(place < count, coef[i, 0], 0) * self.grams[:, i]
-            return total
-
         zeros = jnp.zeros(self.shape, coef.dtype)
-        return lax.fori_loop(0, -(-count // _FOLDS), add, zeros)[..., None]
+        return _sparse_sum(coef[:, 0], lambda i: self.grams[:, i], _FOLDS, zeros)[..., None]
 
     def _image(self, j: jax.Array, coef: jax.Array) -> jax.Array:
         """K_j c. A product would copy K_j first, so its bands of rows are summed where they lie."""

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from scipy.cluster import hierarchy
 
-from ltk_jax._multitask.results import TaskResult
+from ltk_jax._multitask.results import KernelTaskFeaturesResult, TaskResult
 from ltk_jax.plot._common import Axes, as_names, axes, legend, name_ticks, result_of
 
 
@@ -40,7 +40,7 @@ def relatedness(
         reorder: Whether to put similar tasks side by side.
     """
     result = result_of(model, "coef", "a multi-task fit")
-    if not isinstance(result, TaskResult) or type(result).__name__.startswith("Kernel"):
+    if not isinstance(result, TaskResult) or isinstance(result, KernelTaskFeaturesResult):
         raise ValueError(f"This plot needs a linear multi-task fit, not a {type(model).__name__}.")
     coef = np.asarray(result.coef, float)
     coef = np.moveaxis(coef, -2, 0).reshape(coef.shape[-2], -1)

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from ltk_jax._sparse.results import SparseResult
 from ltk_jax.plot._common import (
     Axes,
     as_names,
@@ -89,7 +90,7 @@ def coefficients(model: Any, names: Iterable[Any] | None = None, *, ax: Axes | N
         weights = result.weights if groups is None else result.weights / groups.factors
         band = np.asarray(model._constraint()._spread(weights, len(coef)))
         factors = factors[kept] if factors.ndim else factors
-    if type(result).__name__ != "SparseResult" or len(band) != len(coef):
+    if not isinstance(result, SparseResult) or len(band) != len(coef):
         raise ValueError(
             "This plot needs a sparse fit with a weight for each coefficient. For a result with "
             "one for each group, use plot.weights."

@@ -7,29 +7,15 @@ import jax.numpy as jnp
 
 from ltk_jax._base.arrays import nan_if
 from ltk_jax._base.compiling import compiled
-from ltk_jax._base.inputs import (
-    Faults,
-    any_fault,
-    as_float,
-    cast,
-    is_traced,
-    not_finite,
-    raise_first,
-)
+from ltk_jax._base.inputs import Faults, any_fault, cast, is_traced, not_finite, raise_first
 from ltk_jax._duality.arguments import gamma_faults
 from ltk_jax._duality.risk import Risk, make_risk
 from ltk_jax._duality.units import Standard, standard_form
-from ltk_jax._mkl.arguments import as_single_kernel
+from ltk_jax._mkl.arguments import as_gram
 from ltk_jax._ridge.system import Ridge
 from ltk_jax._selection.holdout import read_groups
 from ltk_jax.losses import Square
 from ltk_jax.operators._psd import is_psd
-
-
-def _as_gram(gram: Any) -> jax.Array:
-    """A matrix, and no operator."""
-    kernel: Any = as_single_kernel(as_float(gram, "gram"))
-    return kernel.matrices
 
 
 def _gram_faults(gram: jax.Array, counted: jax.Array, answer: jax.Array) -> dict[str, Any]:
@@ -67,7 +53,7 @@ def leave_one_out(
     >>> leave_one_out([[1, 1], [1, 1]], [2, 4], gamma=1.0).round(6).tolist()
     [2.0, 1.0]
     """
-    gram = _as_gram(gram)
+    gram = as_gram(gram)
     risk, outputs = make_risk(y, len(gram), gram.dtype, Square(), sample_weight, fit_intercept)
     gamma = cast(gamma, "gamma", gram.dtype)
     if gamma.ndim > 1 or not gamma.size:
@@ -119,7 +105,7 @@ def log_marginal_likelihood(
     >>> [round(float(log_marginal_likelihood(K, [2, 2], 1.0)), 2) for K in (alike, apart)]
     [-3.67, -4.22]
     """
-    gram = _as_gram(gram)
+    gram = as_gram(gram)
     given = y, len(gram), gram.dtype, gamma, Square(), sample_weight, fit_intercept
     value, faults = _checked_evidence(gram, standard_form(*given)[0])
     raise_first(faults)
