@@ -141,9 +141,10 @@ def _find_clusters(
         return None
     labels, radius = found
     used, labels = np.flatnonzero(stretch), _by_first(labels)
-    points = (table[:, used] * stretch[used])[np.bincount(labels)[labels] > 1]
+    is_by_ties = stretch.dtype == bool  # A new row that shares a lone row's key makes a pair.
+    points = (table[:, used] * stretch[used])[is_by_ties | (np.bincount(labels)[labels] > 1)]
     given = plain.columns[used], plain.origin[used], (plain.factors * stretch)[used]
-    return Clusters(*given, np.unique(points, axis=0), radius), labels, stretch.dtype == bool
+    return Clusters(*given, np.unique(points, axis=0), radius), labels, is_by_ties
 
 
 def _are_copies(table: np.ndarray, labels: np.ndarray) -> bool:
@@ -173,7 +174,7 @@ def find_repeats(
     A model that `has_effects` for very many categories serves known and new ones at once.
     """
     strata, weight = training.strata(classifies), training.weight
-    holdout = unpooled = Holdout(weight, weight, strata, np.arange(len(weight)), groups)
+    holdout = Holdout(weight, weight, strata, np.arange(len(weight)), groups)
     rows = np.flatnonzero(weight)
     y = training.y.reshape(len(weight), -1)[:, :16]
 
@@ -185,16 +186,17 @@ def find_repeats(
         return Repeats(ordered(holdout))
     first = _identical(training, rows)
     is_pure, is_often = _is_pure(first, y[rows]), np.bincount(first)[first] >= _OFTEN
-    holdout = unpooled = ordered(_pooled(holdout, rows, first, is_pure & ~is_often))
+    holdout = ordered(_pooled(holdout, rows, first, is_pure & ~is_often))
     distinct = np.unique(first)
     if np.any(is_pure & is_often) and len(distinct) <= _MOST_DISTINCT_ROWS:
         clusters, table = _described(training, rows[distinct])
+        plain = dataclasses.replace(holdout, weight=weight, importance=weight)
         # Among few values a row recurs by itself, and new rows will be among those seen.
         if np.any(clustering.is_continuous(table)):
-            plain = dataclasses.replace(holdout, weight=weight, importance=weight)
             holdout = ordered(_pooled(plain, rows, first, is_pure))
         if not holdout.has_own_folds and np.mean(is_often) > 0.1:
-            return _with_clusters(holdout, unpooled, rows, first, clusters)
+            # A new row may repeat a rare one too, which is fitted less closely.
+            return _with_clusters(holdout, ordered(plain), rows, first, clusters)
 
     y = y * reciprocal(moments(y, weight)[1])
     rows = holdout.sample(np.inf)

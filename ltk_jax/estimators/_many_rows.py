@@ -14,6 +14,7 @@ from ltk_jax._base.pytrees import pytree, static
 from ltk_jax._duality.bound import Status
 from ltk_jax._leaves import held_out
 from ltk_jax._leaves.fit import LeafFit, fit_leaves
+from ltk_jax._leaves.split import TILE
 from ltk_jax._mkl.results import MKLResult
 from ltk_jax._selection.alpha_range import CONSTANT
 from ltk_jax._selection.default_kernel import DefaultKernel
@@ -37,6 +38,7 @@ MOST_EFFECTS = 4  # means of y for each of very many categories, beside its coun
 _TOL = 1e-3
 _STANDARD_ERRORS = 3  # by which the views must beat a constant
 _FLOAT32_CONDITION = 1e9  # the total weight over alpha, beyond which float32 is not tried
+_ROUNDING = 0.1  # the share of the held-out residuals' size that float32 may add to predictions
 _ALPHA_ROWS = 16_384  # on which `cv` chooses alpha
 # The held-out sample aims at this many groups and rows of the rarest class, within a limit.
 _ENOUGH, _MOST_HELD_OUT = 200, 32_768
@@ -188,7 +190,7 @@ class BlockedModel:
             )
             with reporting("Fitting", self.progress) as report:
                 leaves = fit_leaves(*given, report=report, **options)
-            if leaves.gap <= self.tol:
+            if leaves.gap <= self.tol and _keeps_digits(leaves, y, weight / alpha, basis):
                 break
         return leaves, level, unit
 
@@ -286,6 +288,18 @@ class BlockedModel:
             found.append((rows, model(new)))
         rows, scores = map(np.concatenate, zip(*found, strict=True))
         return HeldOut(rows, scores, variance)
+
+
+def _keeps_digits(fit: LeafFit, y: np.ndarray, precision: np.ndarray, basis: np.ndarray) -> bool:
+    """Whether a leaf's predictions leave the residuals that c implies, as held-out ones assume.
+
+    Where y has almost no noise, a small gap does not show that: the objective is mostly penalty.
+    """
+    f, residuals = fit.function, fit.held_out.residuals
+    rows = (slots := f.partition.slots[0])[slots >= 0][:TILE]
+    errors = y[rows] - basis[rows] @ fit.basis_coef - f(f.rows[rows])
+    errors -= f.coef[rows] / precision[rows, None]
+    return not residuals.size or np.median(abs(errors)) <= _ROUNDING * np.median(abs(residuals))
 
 
 def _less_basis(y: np.ndarray, basis: np.ndarray, weight: np.ndarray) -> tuple[Any, Any, float]:
