@@ -10,7 +10,7 @@ from ltk_jax._base.compiling import compiled
 from ltk_jax._base.inputs import Faults, any_fault, as_shifted, not_finite, raise_first
 from ltk_jax._base.pytrees import pytree, static
 from ltk_jax._continuous.mixture import apply_mixture
-from ltk_jax._duality.result import Result
+from ltk_jax._duality.result import Result, require_one_fit
 from ltk_jax.kernels._custom import CHUNK_ENTRIES
 from ltk_jax.kernels._families import KernelFamily
 from ltk_jax.kernels._rows import as_matching_rows, row_faults
@@ -65,8 +65,7 @@ class ContinuousResult(Result):
 
         After a fit with covariates it takes the new rows' own, (m_test, q), and adds Z a.
         """
-        if self.objective.ndim:
-            raise ValueError("This result is a batch of fits. Call predict inside jax.vmap.")
+        require_one_fit(self)
         rows = as_matching_rows(X, "X", self.X, self.columns, "the training X")
         if self._shifted is not None:
             rows = as_shifted(X, "X", rows.dtype, self._shifted[1])[0]

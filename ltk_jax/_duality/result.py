@@ -114,6 +114,11 @@ def better(earlier: R, later: R) -> R:
     return dataclasses.replace(earlier, n_iter=later.n_iter, status=status)
 
 
+def require_one_fit(result: Result) -> None:
+    if np.ndim(result.n_iter):
+        raise ValueError("This result is a batch of fits. Use it inside jax.vmap.")
+
+
 def deliver(result: R, faults: Faults) -> R:
     """Hand a result over: an eager caller gets bad input as an error, a shortfall as a warning."""
     raise_first(faults)

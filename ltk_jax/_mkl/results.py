@@ -11,7 +11,7 @@ from ltk_jax._base.compiling import compiled
 from ltk_jax._base.frozen import Frozen
 from ltk_jax._base.inputs import Faults, cast, is_traced, not_finite, raise_first, warn
 from ltk_jax._base.pytrees import pytree, static
-from ltk_jax._duality.result import Result
+from ltk_jax._duality.result import Result, require_one_fit
 from ltk_jax.operators._protocol import KernelOperator
 
 NOT_FINITE = "contains NaN or infinity. Look for missing values in the test features."
@@ -84,7 +84,7 @@ class MKLResult(Result):
         return self._predictions(test_grams)[1]
 
     def _predictions(self, kernels: Any) -> tuple[jax.Array, jax.Array]:
-        _check_single(self)
+        require_one_fit(self)
         if isinstance(kernels, KernelOperator):
             self._check_fitted_on(kernels, "test_grams")
         else:
@@ -103,13 +103,8 @@ class MKLResult(Result):
             )
 
 
-def _check_single(result: Result) -> None:
-    if np.ndim(result.n_iter):
-        raise ValueError("This result is a batch of fits. Call predict inside jax.vmap.")
-
-
 def as_test_kernels(result: Result, grams: Any, name: str, leading: tuple[int, ...]) -> Any:
-    _check_single(result)
+    require_one_fit(result)
     grams, m = cast(grams, name, result.coef.dtype), len(result.coef)
     if grams.ndim != len(leading) + 2 or grams.shape[:-2] != leading or grams.shape[-1] != m:
         wanted = ", ".join(map(str, (*leading, "m_test", m)))

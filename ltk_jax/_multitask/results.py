@@ -10,18 +10,13 @@ import numpy as np
 from ltk_jax._base.compiling import compiled
 from ltk_jax._base.inputs import Faults, is_traced, not_finite, raise_first
 from ltk_jax._base.pytrees import pytree, static
-from ltk_jax._duality.result import Result
+from ltk_jax._duality.result import Result, require_one_fit
 from ltk_jax._multitask.arguments import BAD_X, as_table
 from ltk_jax._multitask.feature_kernel import DiagonalKernel, FeatureKernel
 from ltk_jax._numerics import linalg
 from ltk_jax.tasks._indices import as_task
 
 _UNSEEN = "The fit has not seen that task: fit it with ltk_jax.fit_new_tasks."
-
-
-def require_single(result: Result) -> None:
-    if result.objective.ndim:
-        raise ValueError("This result is a batch of fits. Use it inside jax.vmap.")
 
 
 @pytree
@@ -58,7 +53,7 @@ class TaskResult(Result):
         >>> [round(value, 3) for value in fit.predict([[3], [3]], [1, 0]).tolist()]
         [-6.0, 3.0]
         """
-        require_single(self)
+        require_one_fit(self)
         X = self._rows(as_table(X, self.coef.dtype))
         if np.isscalar(task) or getattr(task, "ndim", 1) == 0:
             task = (jnp if is_traced(task) else np).full(len(X), task)
@@ -167,7 +162,7 @@ class TaskClustersResult(TaskResult):
         >>> [abs(round(value, 3)) for value in fit.task_kernel()[0].tolist()]
         [0.5, 0.5, 0.0, 0.0]
         """
-        require_single(self)
+        require_one_fit(self)
         return _task_kernel(self._scaled_coef, self._kernel, self._mean)
 
     def clusters(self) -> np.ndarray:
@@ -182,7 +177,7 @@ class TaskClustersResult(TaskResult):
         """
         from sklearn.cluster import KMeans
 
-        require_single(self)
+        require_one_fit(self)
         coef, kernel = np.asarray(self._scaled_coef, float), jax.tree.map(np.asarray, self._kernel)
         left, _, right = np.linalg.svd(coef - coef.mean(axis=0), full_matrices=False)
         excess = (right @ kernel.axes.T) ** 2 @ np.diagonal(kernel.excess)

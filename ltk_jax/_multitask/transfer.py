@@ -12,12 +12,13 @@ from ltk_jax._base.arrays import divide, root
 from ltk_jax._base.compiling import compiled
 from ltk_jax._base.inputs import Faults, as_shifted, cast, cast_leaves, cast_scalar, not_finite
 from ltk_jax._duality.bound import Status
+from ltk_jax._duality.result import require_one_fit
 from ltk_jax._duality.risk import Risk, make_risk
 from ltk_jax._duality.units import without_fill
 from ltk_jax._multitask.arguments import BAD_X, TaskArguments, as_table
 from ltk_jax._multitask.layout import task_sums
 from ltk_jax._multitask.mixture import common_part
-from ltk_jax._multitask.results import TaskResult, require_single
+from ltk_jax._multitask.results import TaskResult
 from ltk_jax._multitask.solve import MAX_ITER, solve, warm_fields
 from ltk_jax._multitask.structures import SharedFeatures, TaskMixture
 from ltk_jax._numerics import linalg
@@ -84,7 +85,7 @@ def fit_new_tasks(
             "fitted must be the result of a fit that learned how tasks are related, such as "
             f"fit_task_features, not a {type(fitted).__name__}."
         )
-    require_single(fitted)
+    require_one_fit(fitted)
     (m, d), dtype = (table := fitted._rows(as_table(X))).shape, table.dtype
     if m == 0 and np.size(y) == 0:
         X, y, task, sample_weight = np.zeros((1, d)), [1], [0], [0]

@@ -10,7 +10,7 @@ from ltk_jax._base.compiling import compiled
 from ltk_jax._base.inputs import Faults, _as_real, as_shifted, cast, not_finite, raise_first
 from ltk_jax._base.pytrees import pytree
 from ltk_jax._duality.bound import refusal_of, shortfall_of, verdict
-from ltk_jax._duality.result import Result
+from ltk_jax._duality.result import Result, require_one_fit
 from ltk_jax._duality.units import Units
 from ltk_jax._sparse.arguments import SparseArguments
 from ltk_jax._sparse.matrices import DenseMatrix, Matrix, SparseMatrix, as_sparse, is_sparse
@@ -42,8 +42,7 @@ class SparseResult(Result):
         >>> result.predict([[2, 7]]).round(4).tolist()
         [4.0]
         """
-        if self.objective.ndim:
-            raise ValueError("This result is a batch of fits. Call predict inside jax.vmap.")
+        require_one_fit(self)
         d, dtype = len(self.coef), self.coef.dtype
         X = as_sparse(X, dtype) if is_sparse(X) else _as_real(X, "X")
         if len(X.shape) != 2 or X.shape[1] != d:
