@@ -82,10 +82,8 @@ def task_clusters_lower_bound(
     >>> round(float(task_clusters_lower_bound([[1], [1]], [2, -4], [0, 1], 1.0, [1, -2], 2)), 6)
     10.0
     """
-    data, relate = (
-        (X, y, task, gamma, n_tasks),
-        partial(TaskClusters.of, n_clusters, within, between, mean),
-    )
+    data = X, y, task, gamma, n_tasks
+    relate = partial(TaskClusters.of, n_clusters, within, between, mean)
     return _bound(TaskArguments.of(data, relate, loss, sample_weight, fit_intercept), c)
 
 

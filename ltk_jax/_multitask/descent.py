@@ -87,9 +87,8 @@ def descend(
     """
     risk, totals = problem.risk, problem.rows.layout.totals
     if risk.has_kinks:
-        return problem.certify(
-            start.V, start.intercept, start.U, start.eigen, start.t
-        ), 0 * max_iter
+        found = problem.certify(start.V, start.intercept, start.U, start.eigen, start.t)
+        return found, 0 * max_iter
     loss = smooth_loss(problem)
     # A first guess at the curvature in V. Each step corrects it by the curvature that it meets.
     curvature = jnp.max(totals(risk.weight * problem.squares)) / start.V.shape[1]

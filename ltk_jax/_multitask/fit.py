@@ -146,10 +146,8 @@ def fit_task_clusters(
     >>> ltk.fit_task_clusters(X, y, task, gamma=0.1, n_clusters=2).clusters().tolist()
     [0, 0, 0, 0, 1, 1]
     """
-    data, relate = (
-        (X, y, task, gamma, n_tasks),
-        partial(TaskClusters.of, n_clusters, within, between, mean),
-    )
+    data = X, y, task, gamma, n_tasks
+    relate = partial(TaskClusters.of, n_clusters, within, between, mean)
     given = TaskArguments.of(data, relate, loss, sample_weight, fit_intercept)
     return _fit(given, tol, max_iter, init)
 

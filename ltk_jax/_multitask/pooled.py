@@ -66,13 +66,13 @@ def with_intercepts(
     coef, levels = pooled.coef[:-1] + departures, pooled.level + constant * fit.coef[:, -1]
     variance = max(fit.objective / n_rows, np.finfo(float).tiny)
     spreads = np.sum(coef.var(axis=0)), levels.var() + variance / len(coef), variance / gamma
-    typical = TypicalTask(center, coef.mean(axis=0), levels.mean(), *np.sqrt(spreads))  # type: ignore[arg-type]
+    common = coef.mean(axis=0)
+    typical = TypicalTask(center, common, levels.mean(), *np.sqrt(spreads))  # type: ignore[arg-type]
     changes = {"coef": coef, "intercept": levels - coef @ center, "_typical": typical}
     if hasattr(fit, "_kernel"):
         kernel = fit._kernel.without_last_column()
         changes |= {"_kernel": kernel, "importances": kernel.values()}
-    else:  # As ever, each kernel's weight is in proportion to the norm of its part.
-        common = coef.mean(axis=0)
+    else:  # Each kernel's weight is in proportion to the norm of its part.
         own = np.hypot(np.linalg.norm(coef - common), np.linalg.norm(fit.coef[:, -1]))
         norms = np.array([np.linalg.norm(common), own / np.sqrt(fit._scale)])
         changes["weights"] = norms / norms.sum() if norms.any() else fit.weights

@@ -102,9 +102,8 @@ def _pose(given: TaskArguments, tol: jax.Array, max_iter: jax.Array, warm: dict 
     refusal, faults = refusal_of({Status.BAD_INPUT: stopping_faults(tol, max_iter)}, *refusals)
     rows, risk, penalty, narrow, span = problem.rows, problem.risk, problem.penalty, None, None
     if len(given.X) < given.X.shape[1] and not isinstance(penalty, ColumnPenalty):
-        span = linalg.qr(constant(rows.X[0] if len(rows.X) == 1 else rows.layout.untile(rows.X)).T)[
-            0
-        ]
+        X = rows.X[0] if len(rows.X) == 1 else rows.layout.untile(rows.X)
+        span = linalg.qr(constant(X).T)[0]
         narrow = dataclasses.replace(problem, rows=rows.holding(rows.X @ span))
 
     c, intercept = jnp.zeros_like(risk.y), None
@@ -143,14 +142,11 @@ def _conclude(
     solution, penalty = differentiable(problem, best), problem.penalty
     coef, intercept, typical = solution.coef * units.norm, solution.intercept * units.y, None
     if problem.risk.fit_intercept:
-        typical, has_rows = (
-            typical_task(problem, solution, units, centres, levels),
-            problem.risk.means(1) > 0,
-        )
+        typical = typical_task(problem, solution, units, centres, levels)
+        has_rows = problem.risk.means(1) > 0
         centres = jnp.where(has_rows[:, None], centres, typical.mean_row)
-        intercept = jnp.where(has_rows, intercept + levels, typical.level) - jnp.sum(
-            centres * coef, 1
-        )
+        intercept = jnp.where(has_rows, intercept + levels, typical.level)
+        intercept -= jnp.sum(centres * coef, 1)
     shortfall = jnp.where(n_iter >= max_iter, Status.MAX_ITER, Status.STALLED)
     fields: dict[str, Any] = dict(
         coef=coef,

@@ -54,9 +54,8 @@ class BoundedSpectrum:
 
     def room(self, values: jax.Array, block: jax.Array) -> jax.Array:
         """What diag(values) + block leaves of the budget. A vector is a diagonal block."""
-        return self.spare - jnp.sum(
-            values - self.lower + (jnp.diag(block) if block.ndim > 1 else block)
-        )
+        diagonal = jnp.diag(block) if block.ndim > 1 else block
+        return self.spare - jnp.sum(values - self.lower + diagonal)
 
 
 @pytree

@@ -125,11 +125,8 @@ def _grown(fitted: TaskResult, task_kernels: Any, dtype: Any) -> Any:
         if task_kernels is not None:
             raise ValueError("task_kernels is only for a fit on a stack of them. Leave it as None.")
         return None
-    n, T, stack = (
-        len(vars(fitted)["weights"]),
-        len(fitted.coef),
-        as_task_kernels(task_kernels, dtype),
-    )
+    n, T = len(vars(fitted)["weights"]), len(fitted.coef)
+    stack = as_task_kernels(task_kernels, dtype)
     if (shape := getattr(stack, "shape", None)) is None or shape[0] != n or shape[1] <= T:
         raise ValueError(
             f"task_kernels must be the fit's {n} task kernels, each with rows and columns for the "
@@ -191,12 +188,8 @@ def _whitened(
     spoiled, indefinite = (Faults(), Faults()) if stack is None else stack_faults(stack)
     refusals = {Status.BAD_INPUT: bad | spoiled, Status.NOT_PSD: indefinite}
     Z = jnp.column_stack([jnp.dot(rows, factor), column[task]])
-    return (
-        Z,
-        kernel,
-        {"offset": offset, "refusals": refusals},
-        (mean, factor, column, mean_row, level, learned["factors"]),
-    )
+    back = mean, factor, column, mean_row, level, learned["factors"]
+    return Z, kernel, {"offset": offset, "refusals": refusals}, back
 
 
 @compiled("m")

@@ -148,8 +148,7 @@ class Categories:
 def _levels(values: Sequence[Any], what: str) -> list[Any]:
     """One plain value for each category, sorted as text. Another type joins the text it means."""
     texts = sorted({x for x in values if isinstance(x, str)})
-    others = [x for x in values if not isinstance(x, str)]
-    if others := [x for x in others if x is not None]:
+    if others := [x for x in values if not isinstance(x, str | None)]:
         lookup = Lookup.of(texts)
         others = [x for x in others if lookup.find(x, what) == UNKNOWN]
     levels = {as_text(x): x for x in (*texts, *others, *[None] * (None in values))}

@@ -99,9 +99,8 @@ class _Continuous(KernelEstimator):
                 raise ValueError("A family that is given whole has its own blocks: drop blocks.")
             if not isinstance(self.family, RateFamily):
                 return self.family
-            return dataclasses.replace(
-                self.family, blocks=self._by_coded_column(self.family.blocks)
-            )
+            blocks = self._by_coded_column(self.family.blocks)
+            return dataclasses.replace(self.family, blocks=blocks)
         if not isinstance(self.family, str) or self.family not in _FAMILIES:
             raise ValueError(
                 'family must be "gaussian", "laplacian" or a family from ltk_jax.kernels, '

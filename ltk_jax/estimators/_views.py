@@ -87,11 +87,9 @@ class TableView:
 
     def read(self, X: np.ndarray) -> np.ndarray:
         block = X[:, list(self.columns)]
-        return (block - self.center) * self.factors if self._is_read_scaled else block
-
-    @property
-    def _is_read_scaled(self) -> bool:
-        return self.factors is not None and self.is_plain
+        if self.factors is None or not self.is_plain:
+            return block
+        return (block - self.center) * self.factors
 
     def as_read(self) -> tuple[Kernel, ...]:
         """Its kernels on that table."""
