@@ -71,9 +71,9 @@ class MKLRegressor(PerTargetModel):
             linear in the rows. The gap then refers to the approximate kernels. None is exact.
         approximation: "nystroem" or "fourier", as in `make_feature_map`.
         random_state: The seed of the approximation. None is a fixed seed.
-        memory_budget: Bytes, or a size such as "4GB"; by default 80% of the device's memory. Exact
-            kernels are stored if they fit in it, and otherwise recomputed in tiles. A fit that
-            still needs more raises `MemoryError` before it starts.
+        memory_budget: Bytes, or a size such as "4GB"; by default 80% of what the process may use.
+            Exact kernels are stored if they fit in it, and otherwise recomputed in tiles. A fit
+            that still needs more raises `MemoryError` before it starts.
         progress: Whether a step that has taken ten seconds shows a progress bar.
 
     Attributes:
