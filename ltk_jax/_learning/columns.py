@@ -9,6 +9,8 @@ from ltk_jax._base.pytrees import pytree, static
 
 _RAMPS = 24  # in a column's warp, at most
 _ALL_RAMPS = 768  # in a view, at most, though each column has one
+# Of a first warp between two knots. Else a code such as 9999 would squash the rest of its column.
+_LEAST_RISE = 0.02
 
 
 @pytree
@@ -42,6 +44,7 @@ class ViewLayout:
         knots = np.reshape([np.pad(x, (0, count - len(x)), "edge") for x in listed], (-1, count))
         values = sample[:, numbers]
         rises = np.diff(np.arcsinh((knots.T - np.median(values, axis=0)) / values.std(axis=0)).T)
+        rises = np.maximum(rises, _LEAST_RISE * (np.diff(knots) > 0))
         means = [_ramp_means(*pair) for pair in zip(values.T, knots, strict=True)]
         owners = np.unique(source[indicators], return_inverse=True)[1]
         places: Any = (

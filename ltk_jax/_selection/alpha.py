@@ -17,6 +17,9 @@ from ltk_jax.losses import Cox, Loss, Square
 _GAIN = 1e-3
 # Two steps in a row that each raise the error by this share end the walk.
 _LOSS = 5e-3
+# To overrule a likelihood, held-out values must overshoot by so many standard errors, which no one
+# row can bring about; and another alpha must gain this share of their error.
+_STANDARD_ERRORS, _CLEAR_GAIN = 3.0, 0.02
 # Folds beyond those that hold out this many values would add little.
 _ENOUGH_VALUES = 4000
 
@@ -81,3 +84,29 @@ def choose_alpha(
 
     alpha, (found, _) = walk(trial, alphas)
     return float(alpha), found
+
+
+def against_overfitting(
+    posed: Posed, holdout: Holdout, y: np.ndarray, alpha: float, found: HeldOut
+) -> float | None:
+    """A clearly better and larger alpha, if the values held out at this one vary too much.
+
+    Its kernel was chosen on those very rows, so they err in this alpha's favour.
+    """
+    weight, scores = holdout.importance[found.rows], found.scores.reshape(len(found.rows), -1)
+    if not weight.any():
+        return None
+    errors = scores - y[found.rows].reshape(scores.shape)
+    excesses = weight * np.sum(errors * (scores - np.average(scores, 0, weight)), axis=1)
+    if excesses.sum() <= _STANDARD_ERRORS * np.linalg.norm(excesses):
+        return None
+    # From a stiff model down, since the error can have a hump between that and this alpha.
+    alphas = posed.alphas()._replace(start=holdout.weight.sum() / 10, lowest=alpha, patience=3)
+    other, values = choose_alpha(posed._replace(alphas=lambda: alphas), holdout, y, lambda: None)
+    if values is None or other <= alpha:
+        return None
+    old, new = (
+        mean_loss(posed.loss, y[x.rows], x.scores, holdout.importance[x.rows])
+        for x in (found, values)
+    )
+    return other if new < (1 - _CLEAR_GAIN) * old else None

@@ -135,6 +135,11 @@ def _whitening_axes(X: np.ndarray) -> np.ndarray:
     return (X.T @ vectors / values if is_wide else vectors / values**0.5) * len(X) ** 0.5
 
 
+def _are_apart(low: np.ndarray, high: np.ndarray, span: np.ndarray) -> np.ndarray:
+    """Whether by more than rounding. A span may be vast only for a code such as 999999999."""
+    return high - low > 1e-6 * np.clip(np.maximum(abs(low), abs(high)), 1e-8 * span, span)
+
+
 @dataclasses.dataclass(frozen=True)
 class _Transforms:
     """What the transforms take from D coded columns.
@@ -163,12 +168,12 @@ class _Transforms:
         """With the table of transformed columns, and those that each view's kernels read."""
         D, is_number, span = X.shape[1], ~coding.is_indicator, np.ptp(X, axis=0)
         low, center, high = np.quantile(X, [1 / 8, 1 / 2, 7 / 8], axis=0)
-        width = np.where(high - low > 1e-6 * span, (high - low) / 2, np.where(span > 0, span, 1))
+        width = np.where(_are_apart(low, high, span), (high - low) / 2, np.where(span > 0, span, 1))
         warped = np.arcsinh(plain := (X - center) / width)
 
         count = min(RAMPS, 2 ** int(np.log2(TOTAL_RAMPS / max(1, is_number.sum()) + 1)))
         knots = np.quantile(X, np.linspace(0, 1, count + 1), axis=0).T
-        is_ramp = (np.diff(knots) > 1e-6 * span[:, None]) & is_number[:, None]
+        is_ramp = _are_apart(knots[:, :-1], knots[:, 1:], span[:, None]) & is_number[:, None]
         is_ramp &= is_ramp.sum(axis=1, keepdims=True) > 1
         source = np.nonzero(is_ramp)[0]
         ramps = ((X[:, source] - knots[:, :-1][is_ramp]) / np.diff(knots)[is_ramp]).clip(0, 1)

@@ -17,7 +17,7 @@ from sklearn.utils.validation import check_is_fitted
 from ltk_jax._base.columns import moments
 from ltk_jax._duality.bound import Status
 from ltk_jax._selection import alpha_range
-from ltk_jax._selection.alpha import choose_alpha
+from ltk_jax._selection.alpha import against_overfitting, choose_alpha
 from ltk_jax._selection.calibration import calibrate
 from ltk_jax._selection.held_out import HeldOut, held_out_values
 from ltk_jax._selection.holdout import Holdout, read_groups
@@ -140,7 +140,20 @@ class Estimator(TableReader):
         else:
             alpha, found = self._select(training, repeats.holdout, prepared, problem)
             alpha, result = self._solver().within_precision(problem, alpha, training.weight)
+            if prepared.checks_alpha:
+                alpha, result, found = self._checked(setup, problem, alpha, result)
         self._finish(setup, problem, result, alpha, found)
+
+    def _checked(
+        self, setup: Setup, problem: PendingFit, alpha: float, result: Any
+    ) -> tuple[float, Any, HeldOut]:
+        """Or a larger alpha, where uneven noise or long tails have led a likelihood to overfit."""
+        posed, holdout, y = self._solver().posed(problem), setup.repeats.holdout, setup.training.y
+        found = held_out_values(posed, holdout, y, result, alpha)
+        if not (larger := against_overfitting(posed, holdout, y, alpha, found)):
+            return alpha, result, found
+        result = self._solver()(problem, larger, setup.training.weight)
+        return larger, result, held_out_values(posed, holdout, y, result, larger)
 
     def _set_up(self, given: Training, groups: Any) -> Setup:
         self._plan(given)

@@ -299,6 +299,9 @@ class MKLModel(MKLFit):
         has_alpha = self._has_square_loss() and not is_fourier
         sets_alpha = has_alpha and is_alpha_free
         share = _chosen.NUGGET * (sets_alpha and _chosen.has_seen_rows_often(training, holdout))
+        m = np.count_nonzero(holdout.weight)
+        is_wide = self.n_features_in_ > _WIDE * m and holdout.folds()
+        may_check = sets_alpha and not (share or is_wide or isinstance(self, Classifier))
 
         def choose(fitted: Any) -> Prepared:
             chosen = self._choose(training, holdout, columns, fitted)
@@ -323,6 +326,7 @@ class MKLModel(MKLFit):
                 alpha=alpha,
                 rates=chosen.rates,
                 optimism=chosen.optimism,
+                checks_alpha=may_check and not chosen.is_constant,
             )
 
         def held_out(holdout: Holdout, alpha: float) -> HeldOut:
@@ -336,8 +340,6 @@ class MKLModel(MKLFit):
             rows = np.concatenate([x.rows for x in folds])
             return HeldOut(rows, np.concatenate([*map(values, folds)]))
 
-        m = np.count_nonzero(holdout.weight)
-        is_wide = self.n_features_in_ > _WIDE * m and holdout.folds()
         prepared = choose(1)
         return prepared._replace(held_out=held_out, optimism=0) if is_wide else prepared
 

@@ -81,6 +81,7 @@ class Prepared(NamedTuple):
         alpha, rates: Where a kernel was chosen, the alpha that came with it, and its `rates`.
         held_out: Where that choice has seen too much of each row: held-out values that repeat it.
         optimism: Or the share by which to widen its held-out residuals.
+        checks_alpha: Whether held-out errors may overrule that alpha.
     """
 
     pose: Callable[..., PendingFit]
@@ -90,6 +91,7 @@ class Prepared(NamedTuple):
     rates: Callable[[], np.ndarray] | None = None
     held_out: Callable[[Holdout, float], HeldOut] | None = None
     optimism: float = 0.0
+    checks_alpha: bool = False
 
 
 class Kernels(NamedTuple):
