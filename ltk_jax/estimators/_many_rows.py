@@ -179,7 +179,7 @@ class BlockedModel:
         if _is_long_and_wide(training):
             options |= {"leaf_size": _LARGE_LEAF, "n_landmarks": _LARGE_LEAF}
         dtypes = [np.dtype("f4")] * bool(weight.sum() < _FLOAT32_CONDITION * alpha)
-        for dtype in dict.fromkeys([*dtypes, jax.dtypes.canonicalize_dtype(float)]):
+        for dtype in dict.fromkeys([*dtypes, widest := jax.dtypes.canonicalize_dtype(float)]):
             given = (
                 Sum(tuple(self.chosen.kernels)),
                 training.X,
@@ -190,7 +190,9 @@ class BlockedModel:
             )
             with reporting("Fitting", self.progress) as report:
                 leaves = fit_leaves(*given, report=report, **options)
-            if leaves.gap <= self.tol and _keeps_digits(leaves, y, weight / alpha, basis):
+            if dtype == widest or (
+                leaves.gap <= self.tol and _keeps_digits(leaves, y, weight / alpha, basis)
+            ):
                 break
         return leaves, level, unit
 

@@ -247,9 +247,7 @@ class _MultiTask(Estimator):
             return task_values(X, None if is_shared else task, *models)
 
         data = X, lambda _: columns, None if is_shared else task, self._flag("fit_intercept")
-        return PendingFit(
-            scores=scores, alphas=alphas, finish=finish, **self._fits(training, *data)
-        )
+        return self._pending(training, *data, scores, alphas, finish)
 
     def _shrinks_intercepts(self, training: Training) -> bool:
         is_named = isinstance(self.structure, str) and self.structure != "clusters"
@@ -268,7 +266,7 @@ class _MultiTask(Estimator):
         )
         X, task = with_constant(training.X[rows], center, constant), training.task[rows]  # type: ignore[index]
         columns, known = training.y[rows].reshape(len(rows), -1).T, dict[bytes, Any]()
-        gammas = []  # The last is that of the fit that is kept.
+        gammas: list[Any] = []  # The last is that of the fit that is kept.
 
         def pooled(weight: np.ndarray) -> list[PooledModel]:
             if (key := weight.tobytes()) not in known:
@@ -278,12 +276,6 @@ class _MultiTask(Estimator):
 
         def residuals(weight: np.ndarray) -> list[np.ndarray]:
             return [y - model(X) for y, model in zip(columns, pooled(weight), strict=True)]
-
-        fits = self._fits(training, X, residuals, task, has_intercept=False)
-
-        def fit(alpha: Any, weight: np.ndarray, **stopping: Any) -> Any:
-            gammas.append(alpha)
-            return fits["fit"](alpha, weight, **stopping)
 
         def scores(result: Any, weight: np.ndarray) -> Any:
             coef, absent = np.array(result.coef), np.bincount(task[:m], weight, T) == 0
@@ -296,13 +288,26 @@ class _MultiTask(Estimator):
             pairs = zip(_apart(result), pooled(training.weight), strict=True)
             return finish(_together([with_intercepts(x, own, *given) for x, own in pairs]), units)
 
-        problem = PendingFit(scores=scores, alphas=alphas, finish=whole, **fits)
+        problem = self._pending(training, X, residuals, task, False, scores, alphas, whole)
+
+        def fit(alpha: Any, weight: np.ndarray, **stopping: Any) -> Any:
+            gammas.append(alpha)
+            return problem.fit(alpha, weight, **stopping)
+
         return problem._replace(fit=fit)
 
-    def _fits(
-        self, training: Training, X: np.ndarray, targets: Any, task: Any, has_intercept: bool
-    ) -> dict[str, Any]:
-        """The fields of a `PendingFit` that fit, on padded rows. `targets(weight)` lists each y."""
+    def _pending(
+        self,
+        training: Training,
+        X: np.ndarray,
+        targets: Any,
+        task: Any,
+        has_intercept: bool,
+        scores: Any,
+        alphas: Any,
+        finish: Any,
+    ) -> PendingFit:
+        """On the padded rows X, with a fit for each y that `targets(weight)` lists."""
         (m, d), T, table, loss = training.X.shape, len(self.tasks_), jax.device_put(X), self._loss()
         work = 20 * m * d * training.y[0].size + 20 * T * d * min(T, d)
         options = {"task": task, "n_tasks": T, "loss": loss, "fit_intercept": has_intercept}
@@ -327,13 +332,8 @@ class _MultiTask(Estimator):
 
         # A path saves the cost of posing each fit, but Ctrl-C cannot stop one of its fits.
         is_long = work > WORTH_A_WARM_START
-        has_path = self._shares_features() and not is_long
-        return {
-            "fit": fit,
-            "work": work,
-            "starts_warm": is_long,
-            "along": along if has_path else None,
-        }
+        path = along if self._shares_features() and not is_long else None
+        return PendingFit(fit, scores, alphas, finish, work, starts_warm=is_long, along=path)
 
     def _fitted(self, training: Training, result: Any, units: OutputUnits) -> FittedModel:
         (m, d), source, fits = training.X.shape, self._coding_.source, _apart(result)
