@@ -21,7 +21,7 @@ from ltk_jax.estimators._base import widest_precision
 from ltk_jax.estimators._continuous import MixtureExpansion
 from ltk_jax.estimators._kernel_predictor import KernelPredictor
 from ltk_jax.estimators._linear_predictors import LinearPredictor, TaskPredictor
-from ltk_jax.estimators._multitask import typical_tasks
+from ltk_jax.estimators._multitask_fit import typical_tasks
 from ltk_jax.estimators._precomputed import StackExpansion
 from ltk_jax.estimators._problem import OutputUnits
 
