@@ -91,7 +91,8 @@ class _State(NamedTuple):
 def _step(
     state: _State, model: _Hypothesis, precision: Any, block: _Block, rates: Any, kind: Any
 ) -> _State:
-    """`rates`: Adam's step and correction, its share in the average, and the doubt in the error."""
+    """`rates`: Adam's step and correction, its share in the average, the doubt in the error, and
+    the likelihood's share in the criterion."""
     flat, mean, square, average, usual = state
     counted = block.weight > 0
 
@@ -106,7 +107,7 @@ def _step(
     # Over its own error alone, a block that is already easy would pull as hard as any other.
     own = jnp.where(usual[kind] > 0, 0.9 * usual[kind] + 0.1 * finite(error), finite(error))
     doubt = rates[3]
-    share = _LIKELIHOOD * doubt * (block.groups is None)  # It takes the rows to be independent.
+    share = rates[4] * (block.groups is None)  # The likelihood takes the rows to be independent.
     slope = finite(pull((1 - share) * slope / (0.8 * own + 0.2 * error) + share * likelihood)[0])
     # Student's prior lets a few parameters go far.
     slope += (1 + doubt) * precision * flat / (1 + flat**2)
@@ -118,11 +119,13 @@ def _step(
     )
 
 
-def _rates(step: int, steps: int, lack: float) -> np.ndarray:
+def _rates(step: int, steps: int, lack: float, is_series: bool) -> np.ndarray:
     rate = _LAST_RATE + (_FIRST_RATE - _LAST_RATE) * (1 + np.cos(np.pi * step / steps)) / 2
     first, second = (1 - decay ** (step + 1) for decay in _DECAYS)
     averaged = max(step - int(steps * (1 - _AVERAGED)), 1)
-    return np.array([rate / first, 1 / second, 1 / averaged, lack * (2 * step > steps)], np.float32)
+    doubt = lack * (2 * step > steps)
+    share = 1 if is_series else _LIKELIHOOD * doubt
+    return np.array([rate / first, 1 / second, 1 / averaged, doubt, share], np.float32)
 
 
 class _Targets:
@@ -168,6 +171,7 @@ def learn_kernel(
     *,
     views: Sequence[Sequence[int]] | None = None,
     groups: np.ndarray | None = None,
+    is_series: bool = False,
     steps: int | None = None,
     seed: int = 0,
     report: Callable[[float], Any] = lambda share: None,
@@ -182,6 +186,9 @@ def learn_kernel(
         is_indicator, source: Which columns mark a category, and the column that each codes, (D,).
         views: The columns of each view. By default there is one, of all.
         groups: Labels (m,), of rows that are held out together.
+        is_series: Whether the rows' only numbers are dates. The criterion is then the likelihood:
+            a held-out row lies between its neighbours, so its error is blind to the slow changes
+            that a forecast goes on from.
         steps: By default `default_steps`.
         report: It is told the share of the work that is done, after each step.
     """
@@ -213,7 +220,8 @@ def learn_kernel(
                 pool.measure(model.at(np.asarray(state.flat))[0])
         kind = _TURNS[step % len(_TURNS)] if step >= each else 0
         block = targets.block(pool, pool.block(_CLUMPS[kind]))
-        state = _step(state, held[0], held[1], block, _rates(step, steps, lack), kind)
+        rates = _rates(step, steps, lack, is_series)
+        state = _step(state, held[0], held[1], block, rates, kind)
         report((step + 1) / steps)
     model = dataclasses.replace(model, views=tuple(layouts))
     kernel, noise = model.at(np.asarray(state.average, float), is_final=True)

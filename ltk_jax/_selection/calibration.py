@@ -17,6 +17,7 @@ from ltk_jax._selection.repeats import Repeats
 from ltk_jax._selection.response import Response
 from ltk_jax._selection.training import Rows, Training
 from ltk_jax._selection.uncertainty import Predictor, Uncertainty
+from ltk_jax._tables.covariates import CovariateColumns
 
 # A link is fitted on this many rows at most, since a rare class needs many.
 _LINK_ROWS = 32768
@@ -45,6 +46,7 @@ def _calibration(
     training: Training,
     response: Response | None,
     is_square_loss: bool,
+    covariates: CovariateColumns,
     holdout: Holdout,
     found: HeldOut,
     variance: np.ndarray,
@@ -64,7 +66,7 @@ def _calibration(
     rows, scores, weight = _judged(holdout, HeldOut(found.rows[known], found.scores[known]), size)
     mean, y = (x.reshape(len(rows), -1) for x in (response(scores), training.y[rows]))
     groups = None if holdout.groups is None else holdout.groups[rows]
-    given = mean, y, weight, variance[rows], groups, response.log_link
+    given = mean, y, weight, variance[rows], groups, response.log_link, covariates
     residuals = Residuals.fit(training.rows.take(rows), *given)
     return dataclasses.replace(residuals, values=residuals.values * (1 + found.optimism))
 
@@ -84,6 +86,7 @@ def calibrate(
     held_out: Callable[[Holdout], HeldOut],
     variance: np.ndarray,
     is_square_loss: bool,
+    covariates: CovariateColumns,
     dates: Sequence[int],
 ) -> Uncertainty:
     """For a regressor with that `response`, or with none for a classifier.
@@ -92,7 +95,7 @@ def calibrate(
     judged along one of the coded columns `dates`.
     """
     holdout, found = repeats.for_new_rows, dict[str, Any]()
-    given = training, response, is_square_loss
+    given = training, response, is_square_loss, covariates
     usual = _calibration(
         *given, holdout, values := held_out(holdout), variance, bool(repeats.clusters)
     )
@@ -105,7 +108,7 @@ def calibrate(
         by_task = dataclasses.replace(holdout, groups=training.task)
         typical = _as_if_new_tasks(predictor, training, rows)
         found["new_task"] = _calibration(
-            training._replace(task=None), response, is_square_loss, by_task, typical, variance
+            training._replace(task=None), *given[1:], by_task, typical, variance
         )
     if training.X.ndim == 2:
         rows = rows[np.argsort(holdout.ranks[rows])[:SAMPLE_ROWS]]

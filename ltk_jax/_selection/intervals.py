@@ -11,6 +11,7 @@ from ltk_jax._base.columns import moments, reciprocal
 from ltk_jax._selection.holdout import design_effect, effective_count
 from ltk_jax._selection.noise import NoiseCurve
 from ltk_jax._selection.training import Rows
+from ltk_jax._tables.covariates import CovariateColumns
 
 # Beyond this many outputs, they share one curve of the noise.
 _MOST_CURVES = 8
@@ -62,7 +63,8 @@ class Residuals:
         curves: The noise of each output, or of them all. None for one that is even.
         log_scales: Where the noise varies, its logarithm at those rows, (n, k) or (n, 1).
         degrees_of_freedom: What few groups leave of them.
-        unexplained: The relative variance of y itself, in the mean over the outputs.
+        unexplained: The relative variance of what the covariates leave of y, in the mean over the
+            outputs.
         least_variance: For a new group, the median at those rows: being near others is no help.
     """
 
@@ -86,6 +88,7 @@ class Residuals:
         variance: np.ndarray,
         groups: np.ndarray | None,
         is_count: bool,
+        covariates: CovariateColumns,
     ) -> Self:
         """`mean` and y are (n, k). The weights sum to their Kish count."""
         least = 0.0 if groups is None else float(np.median(variance))
@@ -103,15 +106,15 @@ class Residuals:
         values *= np.exp(_FREEDOM_OF_A_COLUMN * spent / weight.sum() - np.transpose(logs))
         varying = log_scales + np.transpose(logs) if is_count or any(curves) else None
         dof = _degrees_of_freedom(values[:, 0], groups)
-        level = np.average(y, 0, weight)
-        spreads = (y - level) ** 2 / (np.maximum(level, 1e-30) if is_count else 1), values**2
-        total, noise = (np.average(x, 0, weight) for x in spreads)
+        total = moments(covariates.residuals(rows.X, y, weight), weight)[1] ** 2
+        total /= np.maximum(np.average(y, 0, weight), 1e-30) if is_count else 1
+        noise = np.average(values**2, 0, weight)
         unexplained = float(np.mean(total * reciprocal(noise)))
         usual = even.usual_variance
         return cls(values, weight, is_count, usual, curves, varying, dof, unexplained, least)
 
     def stretched(self, variance: np.ndarray, prior: Callable[[], float]) -> np.ndarray:
-        """So that far from all rows the model is at least as unsure as a constant would be.
+        """So that far from all rows the model is at least as unsure as its covariates alone.
 
         An alpha that predicts well among the rows says little of the variance beyond them.
         """

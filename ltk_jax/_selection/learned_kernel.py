@@ -56,7 +56,8 @@ def learn_default(
     y, basis = outputs(training, holdout, classifies), covariates.design(X)
     given = X, y, holdout.importance, basis, is_indicator, coding.source
     options: Any = {"views": [*map(np.unique, columns)], "groups": holdout.groups, "seed": seed}
-    kernel, gamma = learn_kernel(*given, report=report, **options)
+    is_series = coding.is_time.any() and np.all(coding.is_time | coding.is_indicator)
+    kernel, gamma = learn_kernel(*given, is_series=bool(is_series), report=report, **options)
     sample = X[np.resize(holdout.sample(_SAMPLE), _SAMPLE)]
     kernel, gamma, weights = at_unit_variance(kernel._children(), gamma, sample, len(TERMS))
     kernel = kernel._cast(np.float64)._resolve(header)

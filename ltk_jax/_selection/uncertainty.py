@@ -98,11 +98,8 @@ class Uncertainty:
         for residuals, at, share, variance in self._calibrations(model, rows, True):
             given = rows.take(at), flat[at], level
             own = _reach(residuals, *given, residuals.stretched(variance, model.prior_variance))
-            if self.drift and (gained := self.drift.squares(*given)).any():
-                # The model's own widening stands for the same errors, so the wider one counts.
-                near = _reach(residuals, *given, np.minimum(variance, residuals.usual_variance))
-                own = np.maximum(own, np.sqrt(near**2 + gained))
-            squares[at] += share * own**2
+            # Either alone falls short on real series: the kernel has seen the rows of both.
+            squares[at] += share * (own**2 + (self.drift.squares(*given) if self.drift else 0))
         if draws:
             changes = [response(x).reshape(len(x), -1) - flat[lacking] for x in draws]
             deviations = 1 if level is None else stats.norm.ppf((1 + level) / 2)

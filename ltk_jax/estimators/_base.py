@@ -234,7 +234,7 @@ class Estimator(TableReader):
         model, variance = self._predictor_.with_variance(training, holdout, gamma, found.variance)
         given = training, repeats, lambda x: found if x is holdout else held_out(x), variance
         self._predictor_ = model
-        options = self._has_square_loss(), self._dates()
+        options = self._has_square_loss(), self._covariates_, self._dates()
         self._uncertainty_ = calibrate(model, response, *given, *options)
 
     def _dates(self) -> list[int]:

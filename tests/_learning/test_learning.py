@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from scipy import signal, stats
 
 from ltk_jax._learning import criterion
 from ltk_jax._learning.blocks import RowPool
@@ -98,3 +99,19 @@ def test_each_view_has_a_term():
     coef = np.linalg.solve(sum(grams) + found.gamma * np.eye(M), y[:M, 0] - y[:M].mean())
     for gram, part in zip(grams, [NORMAL[:M, 1] ** 2, CATEGORY[:M], 0], strict=True):
         assert np.std(gram @ coef - part) < 0.15
+
+
+def test_a_series_gets_the_likelier_kernel():
+    """Slow changes of level, under quick ones that decide every held-out error."""
+    times, steps = np.arange(900.0)[:, None], np.random.default_rng(1).normal(size=(2, 900))
+    y = 0.1 * steps[0].cumsum() + signal.lfilter([0.2], [1, -1.6, 0.7], steps[1])
+    y = (y - y.mean())[:, None]
+
+    def log_likelihood(is_series):
+        given = times, y, ONES[:, 0], ONES, np.zeros(1, bool), np.zeros(1, int)
+        kernel, gamma = learn_kernel(*given, is_series=is_series)
+        covariance = np.asarray(kernel(times)) + gamma * np.eye(900) + 1
+        covariance *= np.mean(y * np.linalg.solve(covariance, y))
+        return stats.multivariate_normal(cov=covariance).logpdf(y[:, 0])
+
+    assert log_likelihood(True) > log_likelihood(False) + 5

@@ -5,6 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
+from scipy import signal
 
 import ltk_jax as ltk
 from ltk_jax._selection.drift import Drift
@@ -88,6 +89,15 @@ def test_forecasts_of_a_wandering_trend_are_covered(grows, least):
         lower, upper = MKLRegressor().fit(table[:120], y[:120]).predict_interval(table[120:])
         covered.append((lower < y[120:]) & (y[120:] < upper))
     assert np.mean(covered) > least
+
+
+def test_the_size_of_a_season_does_not_widen_a_forecast():
+    """Far ahead, 90% of this noise lies in a range of 3.8."""
+    table = pd.DataFrame({"month": pd.date_range("2001-01-01", periods=144, freq="MS")})
+    noise = signal.lfilter([1], [1, -0.5], np.random.default_rng(0).normal(size=120))
+    model = MKLRegressor().fit(table[:120], 20 * np.cos(np.pi * np.arange(120) / 6) + noise)
+    lower, upper = model.predict_interval(table[132:])
+    assert_allclose(upper - lower, 3.8, rtol=0.3)
 
 
 def test_drift_is_the_variance_of_a_random_walk():
