@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ltk_jax._base.arrays import divide, finite, namespace
+from ltk_jax._base.columns import reciprocal
 from ltk_jax._base.compiling import compiled
 from ltk_jax._base.pytrees import pytree, static
 from ltk_jax._learning import criterion
@@ -141,8 +142,8 @@ class _Targets:
         sizes[sizes == 0] = 1
         left, values, right = np.linalg.svd(columns / sizes, full_matrices=False)
         kept = values > 1e-8
-        self.axes = right[kept].T / values[kept] / sizes[:, None]
-        self.level = left[:, kept].T @ (roots * y[sample])
+        self.axes = right.T * reciprocal(values * kept) / sizes[:, None]
+        self.level = (left * kept).T @ (roots * y[sample])
         rest = roots * (y[sample] - basis[sample] @ self.axes @ self.level)
         self.spread = np.linalg.norm(rest) / y.shape[1] ** 0.5 or 1
 

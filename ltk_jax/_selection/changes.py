@@ -15,6 +15,8 @@ from ltk_jax.kernels._rows import Header
 
 TERMS = "changing trend", "changing seasons"
 _FEWEST_DATES, _CHANGES, _MOST_PERIODS = 20, 16, 12
+# Each term's features are padded to a multiple of these, so that series share compiled programs.
+ROUND_WIDTHS = 1, _CHANGES * _MOST_PERIODS
 _REACH = 100  # spans of the dates, for which a trend goes on beyond them
 
 

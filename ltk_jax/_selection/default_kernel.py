@@ -243,7 +243,9 @@ def _with_changes(
     for view, own, terms in zip(views, sets, changing, strict=True):
         more = [ColumnSet([], [], 0)] * len(changes.TERMS)
         for place, term in enumerate(terms):
-            blocks.append(features := _pieces.features(term, X[:, view]))
+            features = _pieces.features(term, X[:, view])
+            missing = -features.shape[1] % changes.ROUND_WIDTHS[place]
+            blocks.append(features := np.pad(features, [(0, 0), (0, missing)]))
             (date,), count = term._reads(len(view)), features.shape[1]
             positions = range(start, start := start + count)
             more[place] = ColumnSet(positions, [source[view[date]]] * count, features.var(0).sum())

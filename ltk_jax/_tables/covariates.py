@@ -23,7 +23,7 @@ class CovariateColumns:
 
     @property
     def count(self) -> int:
-        return len(self.positions) + (len(self.seasons.names) if self.seasons else 0)
+        return len(self.positions) + (len(self.seasons.columns) if self.seasons else 0)
 
     def standardised(self, X: Any, weight: np.ndarray) -> Self:
         if (Z := self(X)) is None:
@@ -51,12 +51,12 @@ class CovariateColumns:
         return ones if Z is None else np.hstack([ones, (Z - self.origin) * self.factors])
 
     def basis(self, X: Any, weight: np.ndarray) -> np.ndarray:
-        """That span, in columns whose weighted mean products are those of the identity."""
+        """That span, in columns whose weighted mean products are those of the identity, or 0."""
         design = self.design(X)
         if not self.count:
             return design
         _, lengths, axes = linalg.svd(np.sqrt(weight / weight.sum())[:, None] * design, False)
-        return design @ (axes[lengths > 1e-7].T / lengths[lengths > 1e-7])
+        return design @ (axes.T * reciprocal(lengths * (lengths > 1e-7)))
 
     def residuals(self, X: Any, y: np.ndarray, weight: np.ndarray) -> Any:
         """What least squares on the covariates leaves of y (m, k). With none, y."""

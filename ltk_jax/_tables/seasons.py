@@ -19,6 +19,7 @@ _BESIDE, _TO_SHOW, _TO_ADD = np.r_[-6:0, 1:7] + 0.0, 14.0, 4.0
 # The first few harmonics can show a cycle. Over enough turns, their size may change with time.
 _FIRST_HARMONICS, _TURNS_TO_GROW = 4, 5
 _MOST_OTHER_COLUMNS, _MOST_OUTPUTS = 64, 8
+_ROUND_COUNT = 24  # of waves
 
 
 class _Wave(NamedTuple):
@@ -60,7 +61,8 @@ def _power(times: np.ndarray, values: np.ndarray, frequencies: np.ndarray) -> np
 class Seasons:
     """The waves (a + b t) cos(2 pi f t + phase), where t is one of the coded `columns`.
 
-    `numbers` is (4, q): each one's f, phase, a and b.
+    `numbers` is (4, q): each one's f, phase, a and b. Those after the last that has a name are
+    zero, so that series share their compiled programs.
     """
 
     columns: np.ndarray
@@ -90,7 +92,10 @@ class Seasons:
         if not found:
             return None
         columns, each, labels = zip(*found, strict=True)
-        return cls(np.array(columns), np.transpose(each), labels)
+        order = np.arange(len(found) + -len(found) % _ROUND_COUNT)
+        numbers = np.transpose(each).take(order, axis=1, mode="clip")
+        numbers[2:, len(found) :] = 0
+        return cls(np.take(columns, order, mode="clip"), numbers, labels)
 
 
 def _waves_of(times: np.ndarray, y: np.ndarray, others: np.ndarray) -> list[tuple[str, Any]]:

@@ -209,10 +209,10 @@ class Estimator(TableReader):
         self.alpha_, self.result_, self._uncertainty_ = alpha, result, None
         self.intercept_ = self._predictor_.intercept
         if result.covariate_coef is not None:
-            self.covariate_coef_ = result.covariate_coef.T
             names = [self._coding_.names[j] for j in self._covariates_.positions]
             seasons = self._covariates_.seasons
             self.covariate_names_ = distinct([*names, *(seasons.names if seasons else ())])
+            self.covariate_coef_ = result.covariate_coef[: len(self.covariate_names_)].T
         self.gap_ = float(result.gap.max())
         self.status_ = Status(int(result.status.max()))
         self.certified_ = bool(result.certified.all())
