@@ -40,6 +40,14 @@ def design_effect(values: np.ndarray, weight: np.ndarray, groups: np.ndarray | N
     return max(1.0, np.sum(np.bincount(groups, terms) ** 2) / (terms @ terms))
 
 
+def group_size(groups: np.ndarray | None, weight: np.ndarray) -> float:
+    """The total weight of a random row's group."""
+    if groups is None:
+        return 1.0
+    sizes = np.bincount(groups, weight)
+    return float(sizes @ sizes / sizes.sum())
+
+
 def read_groups(groups: Any, n_rows: int) -> np.ndarray | None:
     """Each row's group as a whole number from 0, from labels of any type."""
     if groups is None:
@@ -84,6 +92,7 @@ class Holdout:
         ranks: Its place in the order from which samples and folds are drawn.
         groups: Rows with one label are held out together.
         cv: None, a number of folds, or a list of `Fold`.
+        key: The coded column whose ties are the groups, if they were found and not given.
     """
 
     weight: np.ndarray
@@ -92,6 +101,7 @@ class Holdout:
     ranks: np.ndarray
     groups: np.ndarray | None = None
     cv: Any = None
+    key: int | None = None
 
     def split_by(self, cv: Any, y: np.ndarray) -> Self:
         """With the user's `cv`. A splitter is shown y."""

@@ -211,14 +211,14 @@ def find_repeats(
         return Repeats(holdout)
     clusters, labels, is_by_ties = found
     repeats = _with_clusters(holdout, holdout, rows, labels, clusters)
-    # Where y is a property of each small cluster, those in the fit need no prediction.
+    # Where y is mostly a property of each small cluster, choices are made for new ones. Those in
+    # the fit are known by their key.
     is_own = np.mean((y[rows] - y[rows][labels]) ** 2) < (1e-3 if has_effects else 0.2)
     is_small = len(rows) < _OFTEN_IF_VARYING * len(np.unique(labels))
-    return (
-        repeats._replace(holdout=repeats.for_new_rows)
-        if is_by_ties and is_own and is_small
-        else repeats
-    )
+    if not (is_by_ties and is_own and is_small and repeats.between):
+        return repeats
+    keyed = dataclasses.replace(repeats.between, key=int(clusters.columns[0]))
+    return repeats._replace(holdout=keyed, between=keyed)
 
 
 def look_again(

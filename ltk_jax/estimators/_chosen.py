@@ -1,7 +1,7 @@
 """A kernel that was chosen, weights and all, as the one kernel of a fit: exact or approximate."""
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
@@ -10,7 +10,7 @@ from ltk_jax._base import padding
 from ltk_jax._base.pytrees import with_leaves
 from ltk_jax._selection.changes import with_seasons_apart
 from ltk_jax._selection.default_kernel import DefaultKernel
-from ltk_jax._selection.holdout import Holdout
+from ltk_jax._selection.holdout import Holdout, group_size
 from ltk_jax._selection.training import Training
 from ltk_jax.estimators import _blocked
 from ltk_jax.estimators._expansions import FeatureExpansion, Features, RowExpansion
@@ -18,6 +18,7 @@ from ltk_jax.estimators._given import Approximation
 from ltk_jax.estimators._problem import Kernels
 from ltk_jax.estimators._solving import on_host
 from ltk_jax.kernels import Kernel, Matern, MaternMixture, Sum, White, _pieces
+from ltk_jax.kernels._views import Views
 from ltk_jax.operators import LowRankKernels
 from ltk_jax.operators._scaled import times
 from ltk_jax.operators._stored import StoredKernels
@@ -26,11 +27,34 @@ from ltk_jax.operators._stored import StoredKernels
 RANK_FACTOR = 2
 # Those of `MaternMixture(1)`.
 _MATERNS = Matern(1.0, nu=1.5), Matern(3**0.5, nu=0.5)
-# Of the noise, the share that a row's copies are taken to have in common.
-NUGGET = 0.99
+# Of the noise, the share that a row's copies are taken to have in common; and the rows with one
+# key. More would let changes within a cluster overrule the differences between clusters.
+_SHARE_OF_COPIES, _SHARE_OF_A_KEY = 0.99, 0.8
 
 
-def has_seen_rows_often(training: Training, holdout: Holdout) -> bool:
+class Nugget(NamedTuple):
+    """A `share` of the noise becomes a `White` term on some `columns`, of `variance` times gamma.
+
+    The total noise of a typical set of rows that agree in them stays as it was.
+    """
+
+    share: float = 0.0
+    variance: float = 0.0
+    columns: tuple[int, ...] = ()
+
+    @classmethod
+    def of(cls, training: Training, holdout: Holdout, views: Views) -> Self:
+        """So that the model follows the rows, or the clusters, that it has seen."""
+        read, weight = tuple(sorted(set().union(*views))), holdout.weight
+        if _has_seen_rows_often(training, holdout):
+            return cls(_SHARE_OF_COPIES, _SHARE_OF_COPIES, read)
+        if holdout.key is None or holdout.key not in read:
+            return cls()
+        size = group_size(holdout.groups, weight / weight[weight > 0].mean())
+        return cls(_SHARE_OF_A_KEY, _SHARE_OF_A_KEY / size, (holdout.key,))
+
+
+def _has_seen_rows_often(training: Training, holdout: Holdout) -> bool:
     """Whether most of the weight is that of rows into which many exact copies were pooled."""
     weight = holdout.weight
     if weight[holdout.importance < weight].sum() <= weight.sum() / 2:
@@ -68,17 +92,18 @@ def _terms(kernel: Kernel) -> list[Kernel]:
     ] + linear
 
 
-def exact(training: Training, chosen: DefaultKernel, nugget: float) -> Kernels:
-    """A `nugget` is the variance of a `White` term, which counts towards the first view in use."""
+def exact(training: Training, chosen: DefaultKernel, nugget: Nugget) -> Kernels:
+    """The nugget counts towards the first view that reads any of its columns."""
     X, used = training.X[padding.row_cycle(len(training.X))], _in_use(chosen)
     apart = {v: with_seasons_apart(kernel) for v, kernel in used.items()}
     terms = [term for own in apart.values() for term in own]
     # The seasons' part is reported as that of one more view.
     views = [x for v, own in apart.items() for x in (v, len(chosen.kernels))[: len(own)]]
-    if nugget:
-        read = sorted(set().union(*(kernel._reads(X.shape[1]) for kernel in chosen.kernels)))
-        white = (nugget * White().on(read))._cast(np.float64)._resolve(chosen.header)
-        terms, views = [*terms, white], [*views, views[0]]
+    if nugget.share:
+        white = nugget.variance * chosen.gamma * White().on(nugget.columns)
+        terms.append(white._cast(np.float64)._resolve(chosen.header))
+        reads = [bool({*nugget.columns} & {*x._reads(X.shape[1])}) for x in chosen.kernels]
+        views.append(int(np.argmax(reads)))
     stack = StoredKernels(jax.device_put(_pieces.gram(Sum(tuple(terms)), X)[None]))
 
     def expansion(_: Any, support: np.ndarray, coef: np.ndarray) -> RowExpansion:
@@ -98,7 +123,7 @@ def exact(training: Training, chosen: DefaultKernel, nugget: float) -> Kernels:
 def blocked(training: Training, chosen: DefaultKernel, seed: int) -> Kernels:
     """A sample of the rows is fitted exactly."""
     if len(training.y) <= _blocked.ROWS:
-        return exact(training, chosen, 0)
+        return exact(training, chosen, Nugget())
     whole = _blocked.kernels(training, chosen.kernels, chosen.labels, seed)
     return whole._replace(owners=chosen.owners, shares=chosen.reported_weights())
 

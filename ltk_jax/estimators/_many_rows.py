@@ -20,7 +20,7 @@ from ltk_jax._selection.alpha_range import CONSTANT
 from ltk_jax._selection.default_kernel import DefaultKernel
 from ltk_jax._selection.effects import CategoryEffects
 from ltk_jax._selection.held_out import HeldOut
-from ltk_jax._selection.holdout import Holdout
+from ltk_jax._selection.holdout import Holdout, group_size
 from ltk_jax._selection.learned_kernel import outputs
 from ltk_jax._selection.training import AlphaRange, Rows, Training
 from ltk_jax._tables.coding import Coding
@@ -156,7 +156,7 @@ class BlockedModel:
         ]
         if known := [fit for fit in same if np.array_equal(groups, fit.key[2])]:
             return known[0]
-        size = np.inf if self._tests_views else _ENOUGH * _group_size(groups, weight)
+        size = np.inf if self._tests_views else _ENOUGH * group_size(groups, weight > 0)
         if self.classifies:
             counts = np.bincount(training.strata(True)[weight > 0])
             size = max(size, _ENOUGH * counts.sum() / counts[counts > 0].min())
@@ -318,13 +318,5 @@ def _less_basis(y: np.ndarray, basis: np.ndarray, weight: np.ndarray) -> tuple[A
     return y / (unit := float(np.abs(y).max()) or 1.0), level, unit
 
 
-def _group_size(groups: np.ndarray | None, weight: np.ndarray) -> float:
-    """That of a random row's group."""
-    if groups is None:
-        return 1.0
-    sizes = np.bincount(groups[weight > 0])
-    return float(sizes @ sizes / sizes.sum())
-
-
 def _has_closed_form(holdout: Holdout) -> bool:
-    return holdout.cv is None and _group_size(holdout.groups, holdout.weight) <= _LARGE_GROUP
+    return holdout.cv is None and group_size(holdout.groups, holdout.weight > 0) <= _LARGE_GROUP

@@ -298,17 +298,17 @@ class MKLModel(MKLFit):
         is_fourier = approximation is not None and approximation.method == "fourier"
         has_alpha = self._has_square_loss() and not is_fourier
         sets_alpha = has_alpha and is_alpha_free
-        share = _chosen.NUGGET * (sets_alpha and _chosen.has_seen_rows_often(training, holdout))
+        nugget = _chosen.Nugget.of(training, holdout, columns) if sets_alpha else _chosen.Nugget()
         m = np.count_nonzero(holdout.weight)
         is_wide = self.n_features_in_ > _WIDE * m and holdout.folds()
-        may_check = sets_alpha and not (share or is_wide or isinstance(self, Classifier))
+        may_check = sets_alpha and not (nugget.share or is_wide or isinstance(self, Classifier))
 
         def choose(fitted: Any) -> Prepared:
             chosen = self._choose(training, holdout, columns, fitted)
-            kernels: Any = functools.partial(_chosen.exact, nugget=share * chosen.gamma)
+            kernels: Any = functools.partial(_chosen.exact, nugget=nugget)
             if self.storage_ == "blocked":
                 kernels = functools.partial(_chosen.blocked, seed=self._seed())
-            noise = (1 - share) * chosen.gamma
+            noise = (1 - nugget.share) * chosen.gamma
             if approximation:
                 given = chosen, training, training.weight * fitted, approximation
                 features = _chosen.approximated(*given)

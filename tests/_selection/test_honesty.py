@@ -98,6 +98,24 @@ def test_a_row_of_a_known_cluster_gets_its_clusters_narrow_interval(rng):
     assert is_covered(model, X[later], y[later]).mean() > 0.8
 
 
+def test_a_panel_is_predicted_for_known_firms_and_for_new_ones(rng):
+    """A firm's effect has a variance of 1, so for a new firm no error can be below that."""
+    firm, year = np.divmod(np.arange(1200), 6)
+    X = np.c_[
+        rng.permutation(200)[firm], rng.normal(size=(200, 2))[firm] + rng.normal(size=(1200, 2)) / 2
+    ]
+    y = X[:, 1] / 4 + rng.normal(size=200)[firm] + 0.15 * rng.normal(size=1200)
+    is_new, is_next = firm >= 80, year == 5
+    model = MKLRegressor().fit(X[~is_new & ~is_next], y[~is_new & ~is_next])
+    errors, (lower, upper) = (model.predict(X) - y) ** 2, model.predict_interval(X)
+    for rows, most in (is_next & ~is_new, 0.15), (is_new, 1.3):
+        assert errors[rows].mean() < most
+        assert 0.8 < np.mean((lower < y) & (y < upper), where=rows) < 0.98
+    np.testing.assert_allclose(
+        model.predict_per_view(X)["all"] + model.intercept_, model.predict(X)
+    )
+
+
 def test_balanced_weights_find_a_rare_class(rng):
     X, y, new_X, new_y, *_ = honesty.independent(rng, M)
     fits = (x(class_weight="balanced").fit(X, y > 2.2) for x in (MKLClassifier, LogisticRegression))
