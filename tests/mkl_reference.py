@@ -92,7 +92,7 @@ def functions(grams, y, fit_intercept, covariates=None):
 def minimise(objective, constraints=()):
     """The optimum. A small one is found again at unit size, since Clarabel's error is absolute."""
     value = _by_clarabel(objective, constraints)
-    return value * _by_clarabel(objective / value, constraints) if 1e-5 < value < 1e-2 else value
+    return value * _by_clarabel(objective / value, constraints) if 1e-5 < value < 0.1 else value
 
 
 def _by_clarabel(objective, constraints):
