@@ -30,6 +30,7 @@ from ltk_jax.losses import Cox, Logistic, Poisson, Square
 
 _CURVED = Square, Logistic, Poisson, Cox  # The other losses may be flat in most rows.
 _CAPACITIES = 768, 2560  # The Hessian's memory is cleared in each call, so a small one goes first.
+_FACTORED_CAPACITIES = 4096, 16384  # In these, sweeps read the columns themselves.
 _SPARSE_CAPACITIES = 448, 16384  # In the second, sweeps read the entries of X.
 _SMALL = 2**14  # entries, up to which proximal gradient is as quick for one fit and compiles sooner
 _LARGE = 2**21  # entries, beyond which it pays to take more columns than to scan again
@@ -68,10 +69,15 @@ def capacities(given: SparseArguments, n_fits: int) -> list[Capacity]:
     is_grouped = given.constraint._weight_index(d) is not None
     is_sparse = isinstance(X, SparseMatrix)
     most, sizes = min(d, 2 * (m + WIDTH)), [Capacity(size, True) for size in _CAPACITIES]
-    if is_grouped and most < d and m < _CAPACITIES[0]:  # The columns in use may outnumber the rows.
+    most_grouped = min(d, 4 * most)  # The columns in use may outnumber the rows.
+    if is_grouped and most < d and m < _CAPACITIES[0]:
         is_fine = d <= _LARGE_GROUP * given.constraint._n_weights(d)
         pays = not is_sparse and (n_fits > 1 or (is_fine and m * d > _LARGE // 4))
-        return [Capacity(min(d, 4 * most, _CAPACITIES[-1]), False)] * pays
+        return [Capacity(min(most_grouped, _CAPACITIES[-1]), False)] * pays
+    # A large Hessian repays its cost only along a path, or for least squares on a tall X.
+    if not is_sparse and n_fits == 1 and (m < d or not given.standard.risk.is_square):
+        most = most_grouped if is_grouped else most
+        sizes[1:] = (Capacity(size, False) for size in _FACTORED_CAPACITIES)
     if is_sparse and not is_grouped and not isinstance(given.standard.risk.loss, Cox):
         sizes = [Capacity(_SPARSE_CAPACITIES[0], True), Capacity(_SPARSE_CAPACITIES[1], False)]
         sizes = sizes[X.values.size > _LARGE and d > sizes[0].size :]  # It would take more scans.

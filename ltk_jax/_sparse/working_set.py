@@ -231,7 +231,7 @@ class Tiles:
 
 
 class FactoredTiles(Tiles):
-    """For dense columns that are shorter than their Hessian's rows would be."""
+    """For dense columns, where the sweeps are too few to repay forming their Hessian."""
 
     def _blank_rows(self) -> Any:
         shape = self.count * self.width, -(-self.X.shape[0] // _LANES), _LANES

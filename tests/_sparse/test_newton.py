@@ -130,6 +130,18 @@ def test_a_support_that_outgrows_the_working_set_is_handed_on(monkeypatch):
 
 @slow
 @pytest.mark.usefixtures("alone")
+def test_one_wide_fit_goes_on_without_its_hessian(monkeypatch):
+    monkeypatch.setattr(newton, "_CAPACITIES", (64, 128))
+    monkeypatch.setattr(newton, "_FACTORED_CAPACITIES", (128, 1024))
+    wide = np.random.default_rng(1).normal(size=(300, 400))
+    y = wide @ np.random.default_rng(2).normal(size=400)
+    expected = lasso_path(wide, y, alphas=[0.1], tol=1e-14, max_iter=10**5)[1][:, 0]
+    assert np.count_nonzero(expected) > 128
+    np.testing.assert_allclose(ltk.fit_sparse(wide, y, 60).coef, expected, atol=1e-3)
+
+
+@slow
+@pytest.mark.usefixtures("alone")
 def test_one_fit_of_groups_to_a_large_wide_table_meets_its_conditions():
     wide = np.random.default_rng(3).normal(size=(M, 6000))
     groups = Groups(np.arange(6000) // 5)
