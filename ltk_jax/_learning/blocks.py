@@ -43,8 +43,9 @@ class RowPool:
             return places
         centres = -self.points.T[places[: BLOCK // clump]]
         centres[:, -1] = 1
-        near = np.argpartition(centres @ self.points, clump - 1, axis=1)[:, :clump]
-        places = np.r_[near.ravel(), places]
+        distances = centres @ self.points
+        is_near = distances <= np.partition(distances, clump - 1, axis=1)[:, [clump - 1]]
+        places = np.r_[np.flatnonzero(is_near) % len(self.rows), places]
         return places[np.sort(np.unique(places, return_index=True)[1])][:BLOCK]
 
 

@@ -275,16 +275,17 @@ class Ramps(_NewColumns):
     _arrays: ClassVar[tuple[str, ...]] = "knots", "heights", "center"
 
     def _ramps(self, rows: jax.Array) -> jax.Array:
-        """(m, d, q)."""
+        """r - center, (m, d, q)."""
         xp, starts = namespace(rows, self.knots), self.knots[:, :-1]
         above = rows[..., None] - starts if rows.ndim == 2 else rows[:, 0, :, None] - starts
         above = above if rows.ndim == 2 else above + rows[:, 1, :, None]
         widths = self.knots[:, 1:] - starts
         ramps = (above * ((widths > 0) / xp.where(widths > 0, widths, 1))).clip(0, 1)
-        return self.heights * (ramps - self.center)
+        return ramps - self.center
 
     def _map(self, rows: jax.Array) -> jax.Array:
-        return self._ramps(rows).reshape(len(rows), self.knots.size - len(self.knots))
+        ramps = self.heights * self._ramps(rows)
+        return ramps.reshape(len(rows), self.knots.size - len(self.knots))
 
     def _header(self, header: Header) -> Header:
         d, shape = header.width, self._shape("knots")
@@ -320,10 +321,12 @@ class MonotoneWarp(Ramps):
     _name = "monotone_warp"
 
     def _map(self, rows: jax.Array) -> jax.Array:
-        warped = self._ramps(rows[..., : (d := len(self.knots))]).sum(axis=2)
+        xp, ramps = namespace(rows, self), self._ramps(rows[..., : (d := len(self.knots))])
+        # As a sum, XLA would store the heights and the centres once for each row.
+        warped = xp.einsum("mdq,dq->md", ramps, xp.broadcast_to(self.heights, ramps.shape[1:]))
         if d == rows.shape[-1]:
             return warped
-        return namespace(warped).concatenate([warped, rounded(rows[..., d:])], 1)
+        return xp.concatenate([warped, rounded(rows[..., d:])], 1)
 
     def _header(self, header: Header) -> Header:
         super()._header(Header(min([header.width, *self._shape("knots")[: self.partial]])))
@@ -353,7 +356,7 @@ class ModulatedRamps(Ramps):
         xp = namespace(rows, self)
         angles = 2 * np.pi * rounded(rows, self.knots[:, -1])[..., None] / self.periods
         waves = xp.concatenate([xp.cos(angles), xp.sin(angles)], 2)
-        products = self._ramps(rows)[..., None] * waves[:, :, None]
+        products = (self.heights * self._ramps(rows))[..., None] * waves[:, :, None]
         return products.reshape(len(rows), math.prod(products.shape[1:]))
 
     def _header(self, header: Header) -> Header:
