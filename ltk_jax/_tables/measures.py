@@ -29,7 +29,8 @@ _SAMPLE = 200
 # Fewer distinct values than this lose little as categories.
 _MANY = 10
 # Text with many values, in this share of its rows, names the rows rather than describing them.
-_IDENTIFIER_SHARE = 0.8
+# But what stands in few of all the rows, such as a remark, is read as rare categories.
+_IDENTIFIER_SHARE, _FEW_ROWS = 0.8, 0.1
 # Numbers with separators, and quantities in several parts, which cannot be read without a guess.
 _WRITTEN_NUMBER = re.compile(r"[-+(]?[$€£¥]? ?[-+]?[.,]?\d[\d.,' \xa0]*([eE][-+]?\d+)? ?[%$€£¥)]?")
 _WRITTEN_QUANTITY = re.compile(r"(PT?|[-<>~$€£¥] ?)?(\d[\d.,]*\+? ?([^\W\d]|[°'\"/])+ ?){1,4}")
@@ -76,7 +77,7 @@ class Measures:
                 present, day_first, is_few, len(present) <= max(4, n_rows / 2)
             ):
                 return cls((common,), day_first)
-        if not is_few and len(seen) >= _IDENTIFIER_SHARE * n_rows:
+        if not is_few and len(seen) >= max(_IDENTIFIER_SHARE * n_rows, _FEW_ROWS * counted.sum()):
             raise ValueError(
                 f"Column {name!r} holds text that differs in nearly every row, such as "
                 f"{str(present[0])!r} ({len(seen):,} values in {n_rows:,} rows), so it cannot "

@@ -69,3 +69,11 @@ def test_rows_may_lack_a_whole_view():
     model = MKLRegressor(views=views).fit(table, Y)
     assert model.score(table, Y) > 0.95
     assert model.view_weights_["garden"] == 0
+
+
+def test_a_rare_remark_is_read_and_a_name_for_each_row_is_refused():
+    x, words = np.linspace(0, 1, 300), [f"see page {i} of the file" for i in range(300)]
+    table = pd.DataFrame({"x": x, "remark": pd.Series(words).where(np.arange(300) % 20 == 0)})
+    assert StructuredSparseRegressor().fit(table, 3 * x).score(table, 3 * x) > 0.999
+    with pytest.raises(ValueError, match="'remark' holds text that differs in nearly every row"):
+        StructuredSparseRegressor().fit(table.assign(remark=words), 3 * x)
