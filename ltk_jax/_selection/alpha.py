@@ -19,7 +19,7 @@ _GAIN = 1e-3
 _LOSS = 5e-3
 # To overrule a likelihood, held-out values must overshoot by so many standard errors, which no one
 # row can bring about; and another alpha must gain this share of their error.
-_STANDARD_ERRORS, _CLEAR_GAIN = 3.0, 0.02
+_STANDARD_ERRORS, _CLEAR_GAIN = 1.5, 0.02
 # Folds beyond those that hold out this many values would add little.
 _ENOUGH_VALUES = 4000
 
