@@ -17,6 +17,8 @@ from test_every_fit import FITS, NOISY_Y, X
 
 import ltk_jax as ltk
 
+pytestmark = pytest.mark.lengthy
+
 slow = pytest.mark.slow
 EVERY_LOSS = LOSSES | MORE_LOSSES
 Z = np.random.default_rng(5).normal(size=(24, 2)) + 0.5

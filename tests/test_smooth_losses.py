@@ -24,6 +24,8 @@ from ltk_jax._duality.smooth import transposed
 from ltk_jax._duality.units import standard_form
 from ltk_jax.losses import Cox, Logistic, Poisson, Smooth
 
+pytestmark = pytest.mark.lengthy
+
 slow = pytest.mark.slow
 N, CASES, WEIGHT = 8, make_cases(8), weights()
 

@@ -16,7 +16,7 @@ from ltk_jax._numerics import chebyshev
 from ltk_jax._numerics.ascent import Ascent
 from ltk_jax.kernels import Family, FiniteFamily, GaussianFamily, LaplacianFamily
 
-pytestmark = pytest.mark.filterwarnings("ignore:Every kernel in the range")
+pytestmark = [pytest.mark.lengthy, pytest.mark.filterwarnings("ignore:Every kernel in the range")]
 
 
 def assert_encloses(X, c, lower, upper, tightness=1e-7):

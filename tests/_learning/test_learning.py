@@ -11,6 +11,8 @@ from ltk_jax._learning.blocks import RowPool
 from ltk_jax._learning.learn import learn_kernel
 from ltk_jax._leaves.fit import fit_leaves
 
+pytestmark = pytest.mark.lengthy
+
 rng = np.random.default_rng(0)
 M, NORMAL, CATEGORY = 600, rng.normal(size=(900, 3)), rng.integers(3, size=900)
 X = np.c_[np.exp(3 * NORMAL[:, 0]), NORMAL[:, 1:], np.eye(3)[CATEGORY]]

@@ -12,6 +12,8 @@ from mkl_reference import LOSSES
 import ltk_jax as ltk
 from ltk_jax import constraints as sets
 
+pytestmark = pytest.mark.lengthy
+
 slow = pytest.mark.slow
 N = 8
 CASES = make_cases(N)

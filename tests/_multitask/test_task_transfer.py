@@ -8,6 +8,8 @@ from task_reference import MODELS, D, M, T
 
 import ltk_jax as ltk
 
+pytestmark = pytest.mark.lengthy
+
 slow = pytest.mark.slow
 
 

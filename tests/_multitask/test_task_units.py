@@ -10,6 +10,8 @@ from task_reference import MODELS, D, M, T
 
 import ltk_jax as ltk
 
+pytestmark = pytest.mark.lengthy
+
 slow = pytest.mark.slow
 WEIGHT = reference.weights()
 OPTIONS = {"sample_weight": WEIGHT, "fit_intercept": True}

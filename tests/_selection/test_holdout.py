@@ -17,6 +17,8 @@ from ltk_jax._selection import clustering
 from ltk_jax._selection.holdout import Holdout
 from ltk_jax.estimators import MKLRegressor, StructuredSparseRegressor
 
+pytestmark = pytest.mark.lengthy
+
 rng = np.random.default_rng(2)
 GROUPS = np.arange(120) // 4
 NAMES = np.char.add("patient ", GROUPS.astype(str))

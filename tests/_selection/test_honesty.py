@@ -21,6 +21,8 @@ from ltk_jax.estimators import (
     StructuredSparseRegressor,
 )
 
+pytestmark = pytest.mark.lengthy
+
 slow = pytest.mark.slow
 FAMILIES = [
     "MKL",

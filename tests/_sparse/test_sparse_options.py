@@ -13,6 +13,8 @@ from sparse_reference import CASES, D, optimum, overlapping, problem
 import ltk_jax as ltk
 from ltk_jax.constraints import OverlappingGroups
 
+pytestmark = pytest.mark.lengthy
+
 slow = pytest.mark.slow
 M = 30
 EVERY_LOSS, SETS = LOSSES | MORE_LOSSES, CASES | {"overlapping": overlapping()}

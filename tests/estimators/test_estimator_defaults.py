@@ -23,6 +23,8 @@ from ltk_jax.estimators import (
 )
 from ltk_jax.kernels import Gaussian
 
+pytestmark = pytest.mark.lengthy
+
 slow = pytest.mark.slow
 rng = np.random.default_rng(0)
 X, X_NEW = rng.normal(size=(120, 6)), rng.normal(size=(2000, 6))

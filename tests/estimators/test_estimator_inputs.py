@@ -15,6 +15,8 @@ from ltk_jax.estimators import (
 from ltk_jax.kernels import GaussianFamily
 from ltk_jax.losses import Hinge
 
+pytestmark = pytest.mark.lengthy
+
 rng = np.random.default_rng(1)
 X = np.column_stack([rng.integers(-5, 6, (40, 2)), rng.integers(2, size=40)]).astype(float)
 IS_POSITIVE, Y = X[:, 0] + X[:, 2] > 0, X[:, 0] - X[:, 1]

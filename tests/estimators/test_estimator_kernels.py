@@ -13,6 +13,8 @@ import ltk_jax as ltk
 from ltk_jax.estimators import MKLClassifier, MKLRegressor
 from ltk_jax.kernels import Gaussian, Linear, Matern, Periodic, make_bank
 
+pytestmark = pytest.mark.lengthy
+
 rng = np.random.default_rng(0)
 TABLE = pd.DataFrame(rng.normal(size=(60, 3)) * [1, 50, 1] + [0, 900, 0], columns=["a", "b", "c"])
 TABLE["day"] = rng.uniform(0, 70, 60)

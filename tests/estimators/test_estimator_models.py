@@ -20,6 +20,8 @@ from ltk_jax.estimators import (
 )
 from ltk_jax.kernels import Gaussian, Linear
 
+pytestmark = pytest.mark.lengthy
+
 matplotlib.use("Agg")
 slow = pytest.mark.slow
 rng = np.random.default_rng(0)

@@ -15,6 +15,8 @@ from ltk_jax._selection.training import Rows, Training
 from ltk_jax._tables.seasons import Seasons
 from ltk_jax.estimators import MKLRegressor
 
+pytestmark = pytest.mark.lengthy
+
 matplotlib.use("Agg")
 DAY = 86400.0
 

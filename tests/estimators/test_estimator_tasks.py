@@ -8,6 +8,8 @@ from sklearn.linear_model import RidgeCV
 import ltk_jax as ltk
 from ltk_jax.estimators import MultiTaskClassifier, MultiTaskRegressor
 
+pytestmark = pytest.mark.lengthy
+
 rng = np.random.default_rng(0)
 X = rng.normal(size=(120, 2)) * [1, 1000] + [0, 2000]
 TABLE = pd.DataFrame(X, columns=["x", "year"]).assign(site=np.repeat(list("abcdef"), 20))

@@ -8,6 +8,8 @@ from sklearn.metrics import roc_auc_score
 from ltk_jax._selection.probabilities import Link
 from ltk_jax.estimators import MKLClassifier
 
+pytestmark = pytest.mark.lengthy
+
 
 @pytest.mark.slow
 @pytest.mark.parametrize(

@@ -14,6 +14,8 @@ from ltk_jax._io import names
 from ltk_jax._selection.survival import concordance
 from ltk_jax.estimators import MKLSurvival, StructuredSparseSurvival
 
+pytestmark = pytest.mark.lengthy
+
 slow = pytest.mark.slow
 rng = np.random.default_rng(0)
 X, NEW = rng.normal(size=(2, 120, 4))

@@ -11,6 +11,8 @@ from ltk_jax._ridge.system import Ridge
 from ltk_jax.kernels import Linear, Matern
 from ltk_jax.operators import blocked, make_partition
 
+pytestmark = pytest.mark.lengthy
+
 rng = np.random.default_rng(0)
 X, NEW = rng.normal(size=(50, 3)), rng.normal(size=(9, 3))
 Y, WEIGHT = np.c_[np.sin(2 * X[:, 0]), X[:, 1] * X[:, 2]], np.arange(50) % 3 * 1.0

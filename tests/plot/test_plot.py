@@ -21,6 +21,8 @@ from ltk_jax.estimators import (
     StructuredSparseRegressor,
 )
 
+pytestmark = pytest.mark.lengthy
+
 matplotlib.use("agg")
 NAMES = ["cost_$_per_$", "_hidden", r"50% \alpha"]
 rng = np.random.default_rng(5)

@@ -16,6 +16,8 @@ from ltk_jax import kernels
 from ltk_jax._selection import kernel_search
 from ltk_jax.tuning import choose_kernel, log_marginal_likelihood
 
+pytestmark = pytest.mark.lengthy
+
 rng = np.random.default_rng(0)
 X = rng.normal(size=(40, 3))
 Y = np.sin(2 * X[:, 0]) + X[:, 1] + 0.1 * rng.normal(size=40)

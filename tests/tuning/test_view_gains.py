@@ -11,6 +11,8 @@ from ltk_jax.estimators import MKLClassifier, MKLRegressor, StructuredSparseRegr
 from ltk_jax.kernels import Linear, Precomputed
 from ltk_jax.tuning import view_gains
 
+pytestmark = pytest.mark.lengthy
+
 matplotlib.use("Agg")
 rng = np.random.default_rng(0)
 X = rng.normal(size=(60, 3))
