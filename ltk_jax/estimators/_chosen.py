@@ -93,7 +93,7 @@ def _terms(kernel: Kernel) -> list[Kernel]:
 
 
 def exact(training: Training, chosen: DefaultKernel, nugget: Nugget) -> Kernels:
-    """The nugget counts towards the first view that reads any of its columns."""
+    """The nugget counts towards the first view that reads its columns, in use if any is."""
     X, used = training.X[padding.row_cycle(len(training.X))], _in_use(chosen)
     apart = {v: with_seasons_apart(kernel) for v, kernel in used.items()}
     terms = [term for own in apart.values() for term in own]
@@ -103,7 +103,7 @@ def exact(training: Training, chosen: DefaultKernel, nugget: Nugget) -> Kernels:
         white = nugget.variance * chosen.gamma * White().on(nugget.columns)
         terms.append(white._cast(np.float64)._resolve(chosen.header))
         reads = [bool({*nugget.columns} & {*x._reads(X.shape[1])}) for x in chosen.kernels]
-        views.append(int(np.argmax(reads)))
+        views.append(next((v for v in used if reads[v]), reads.index(True)))
     stack = StoredKernels(jax.device_put(_pieces.gram(Sum(tuple(terms)), X)[None]))
 
     def expansion(_: Any, support: np.ndarray, coef: np.ndarray) -> RowExpansion:

@@ -38,3 +38,12 @@ def test_a_customer_who_was_seen_once_is_not_taken_for_a_new_one():
     (is_covered, width), visits = covered(X, y, m), np.bincount(who[:m], None, customers)[who[m:]]
     assert 0.84 < is_covered[visits == 1].mean() < 0.96
     assert np.median(width[visits == 1]) < np.median(width[visits == 0]) / 2
+
+
+def test_rows_seen_often_give_no_part_to_a_view_that_was_dropped():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(60, 2))
+    y = np.sin(2 * X[:, 1]) + 0.2 * rng.normal(size=60)
+    model = MKLRegressor(views={"noise": [0], "signal": [1]}).fit(X.repeat(6, 0), y.repeat(6))
+    assert model.view_weights_["noise"] == 0
+    assert not model.predict_per_view(X)["noise"].any()
